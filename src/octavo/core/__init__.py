@@ -1,0 +1,1 @@
+"""Formats, casts and recipes: plain data that every other part reads."""

@@ -1,0 +1,110 @@
+"""How one operand is quantised."""
+
+from collections.abc import Callable
+from dataclasses import KW_ONLY, dataclass
+
+import torch
+
+from octavo.core.errors import UsageError, require_choice, require_flag, require_integer
+from octavo.core.formats import FORMATS, Format
+
+SCALES = ("none", "float32", "pow2", "e8m0", "e8m0-floor", "e4m3")
+ROUNDINGS = ("nearest", "stochastic")
+BUILT_IN_ALGORITHMS = ("max", "most_recent")
+USER_ALGORITHMS: dict[str, Callable[[torch.Tensor], torch.Tensor]] = {}
+
+
+def register_amax_algorithm(name: str, function: Callable[[torch.Tensor], torch.Tensor]) -> None:
+    """Make `algorithm=name` available to delayed scaling.
+
+    `function` takes one history (float32, newest first, zeros where nothing is recorded yet) and
+    returns the amax to scale by. Recipes store only the name, so register it before loading one.
+    """
+    if not isinstance(name, str) or name in BUILT_IN_ALGORITHMS or not callable(function):
+        raise UsageError(
+            f"An amax algorithm needs a name other than {' or '.join(BUILT_IN_ALGORITHMS)} "
+            f"and a function; got {name!r} and {function!r}."
+        )
+    USER_ALGORITHMS[name] = function
+
+
+@dataclass(frozen=True)
+class Delayed:
+    """Take the scale from earlier steps: `largest · 2**-margin / algorithm(history)`."""
+
+    history: int = 1024
+    margin: int = 0
+    algorithm: str = "max"
+    overflow: str = "saturate"
+    reduce_amax: bool = False
+
+    def __post_init__(self) -> None:
+        require_integer("history", self.history, 1, 2**20)
+        require_integer("margin", self.margin, 0, 64)
+        require_choice("amax algorithm", self.algorithm, (*BUILT_IN_ALGORITHMS, *USER_ALGORITHMS))
+        require_choice("overflow rule", self.overflow, ("saturate", "rescale"))
+        require_flag("reduce_amax", self.reduce_amax)
+
+
+@dataclass(frozen=True)
+class Cast:
+    """An element format, the block that shares a scale, the scale's rule and the rounding.
+
+    `block` is None for the whole tensor, (1, -1) for a row, or a tile such as (1, 32). Its second
+    side runs along the axis that the product sums over.
+    """
+
+    format: str = "e4m3"
+    block: tuple[int, int] | None = None
+    scale: str = "float32"
+    rounding: str = "nearest"
+    _: KW_ONLY
+    delayed: Delayed | None = None
+
+    def __post_init__(self) -> None:
+        require_choice("format", self.format, FORMATS)
+        require_choice("scale", self.scale, SCALES)
+        require_choice("rounding", self.rounding, ROUNDINGS)
+        if self.block is not None:
+            object.__setattr__(self, "block", _checked_block(self.block))
+        if self.scale == "none" and self.block is not None:
+            raise UsageError(f"scale='none' has no scale for block={self.block} to share; use block=None.")
+        if self.scale == "e4m3" and self.block is None:
+            raise UsageError("scale='e4m3' scales blocks within a tensor; give a block such as (1, 16).")
+        if self.delayed is None:
+            return
+        if not isinstance(self.delayed, Delayed):
+            raise UsageError(f"delayed must be octavo.Delayed(...) or None, not {self.delayed!r}.")
+        if self.block is not None or self.scale not in ("float32", "pow2"):
+            raise UsageError(
+                "Delayed scaling keeps one scale per tensor; use block=None and scale='float32' or 'pow2', "
+                f"not block={self.block} and scale={self.scale!r}."
+            )
+
+    @property
+    def element(self) -> Format:
+        return FORMATS[self.format]
+
+    @property
+    def stochastic(self) -> bool:
+        return self.rounding == "stochastic"
+
+    @property
+    def transposable(self) -> bool:
+        """Whether a matrix and its transpose get the same codes, so that one cast serves both."""
+        return self.block is None or self.block[0] == self.block[1]
+
+    @property
+    def target(self) -> float:
+        """The magnitude that a float32 or pow2 scale maps amax to."""
+        return self.element.largest * 2.0 ** -(self.delayed.margin if self.delayed else 0)
+
+
+def _checked_block(block: object) -> tuple[int, int]:
+    if isinstance(block, tuple | list) and len(block) == 2 and all(type(side) is int for side in block):
+        rows, length = block
+        if (rows, length) == (1, -1) or (0 < rows < 2**31 and 0 < length < 2**31):
+            return rows, length
+    raise UsageError(
+        f"block must be None (the tensor), (1, -1) (a row) or two positive sizes like (1, 32), not {block!r}."
+    )

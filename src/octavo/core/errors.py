@@ -1,0 +1,35 @@
+"""The errors that Octavo raises, and the wording that they share."""
+
+import difflib
+from collections.abc import Collection
+
+
+class OctavoError(Exception):
+    """The base of every error that Octavo raises. The message is one line: the cause and the way out."""
+
+
+class UsageError(OctavoError, ValueError):
+    """An argument, option or file that Octavo cannot use."""
+
+
+class TensorError(OctavoError, TypeError, RuntimeError):
+    """A tensor of the wrong type, shape or device. PyTorch's own layers raise these bases."""
+
+
+def require_choice(what: str, given: object, known: Collection[str]) -> None:
+    """Raise unless `given` is one of `known`, listing them and the nearest."""
+    if isinstance(given, str) and given in known:
+        return
+    nearest = difflib.get_close_matches(str(given).lower(), list(known), n=1, cutoff=0.3)
+    hint = f" Did you mean {nearest[0]!r}?" if nearest else ""
+    raise UsageError(f"Unknown {what} {given!r}.{hint} Choose from: {', '.join(known)}.")
+
+
+def require_integer(what: str, given: object, least: int, most: int) -> None:
+    if isinstance(given, bool) or not isinstance(given, int) or not least <= given <= most:
+        raise UsageError(f"{what} must be a whole number from {least} to {most}, not {given!r}.")
+
+
+def require_flag(what: str, given: object) -> None:
+    if not isinstance(given, bool):
+        raise UsageError(f"{what} must be True or False, not {given!r}.")

@@ -1,0 +1,93 @@
+"""The named recipes. A row's meaning never changes once it is released."""
+
+from dataclasses import fields, replace
+from typing import Any
+
+import torch
+
+from octavo.core.cast import Cast, Delayed
+from octavo.core.errors import UsageError, require_choice
+from octavo.core.recipe import PRODUCTS, Product, Recipe
+
+ROW = (1, -1)
+
+
+def _row(activations: Cast, weights: Cast, gradients: Cast, *, rotate: bool = False) -> Recipe:
+    return Recipe(
+        forward=Product(activations, weights),
+        grad_input=Product(gradients, weights),
+        grad_weight=Product(gradients, activations, rotate=rotate),
+    )
+
+
+_E4M3, _E5M2 = Cast("e4m3"), Cast("e5m2")
+_E4M3_DELAYED, _E5M2_DELAYED = Cast("e4m3", delayed=Delayed()), Cast("e5m2", delayed=Delayed())
+_E4M3_ROW = Cast("e4m3", ROW, "pow2")
+_E4M3_128 = Cast("e4m3", (1, 128), "pow2")
+_MXFP8 = Cast("e4m3", (1, 32), "e8m0")
+_MXFP6 = Cast("e2m3", (1, 32), "e8m0")
+_MXFP4 = Cast("e2m1", (1, 32), "e8m0")
+_NVFP4 = Cast("e2m1", (1, 16), "e4m3")
+_INT8_ROW = Cast("int8", ROW)
+
+_TABLE = {
+    "fp32": Recipe(dtype=torch.float32),
+    "bf16": Recipe(dtype=torch.bfloat16),
+    "fp16": Recipe(dtype=torch.float16),
+    "fp8": _row(_E4M3, _E4M3, _E5M2),
+    "fp8-delayed": _row(_E4M3_DELAYED, _E4M3_DELAYED, _E5M2_DELAYED),
+    "fp8-rowwise": _row(_E4M3_ROW, _E4M3_ROW, _E4M3_ROW),
+    "fp8-block": _row(_E4M3_128, replace(_E4M3_128, block=(128, 128)), _E4M3_128),
+    "mxfp8": _row(_MXFP8, _MXFP8, _MXFP8),
+    "mxfp6": _row(_MXFP6, _MXFP6, replace(_MXFP6, format="e3m2")),
+    "mxfp4": _row(_MXFP4, replace(_MXFP4, block=(32, 32)), replace(_MXFP4, rounding="stochastic"), rotate=True),
+    "nvfp4": _row(_NVFP4, replace(_NVFP4, block=(16, 16)), replace(_NVFP4, rounding="stochastic"), rotate=True),
+    "int8": _row(_INT8_ROW, _INT8_ROW, _INT8_ROW),
+}
+PRESETS = {name: replace(row, name=name) for name, row in _TABLE.items()}
+RECIPES = tuple(PRESETS)
+
+_NAMED_CASTS = {
+    **{name: Cast(name) for name in ("e4m3", "e5m2", "int8")},
+    **{"mxfp8": _MXFP8, "mxfp6": _MXFP6, "mxfp4": _MXFP4, "nvfp4": _NVFP4},
+}
+_DELAYED_OPTIONS = tuple(entry.name for entry in fields(Delayed))
+
+
+def recipe(base: str | Recipe, /, **changes: Any) -> Recipe:
+    """A preset, or another recipe, with changes.
+
+    A change is a field of `Recipe`, or a field of `Delayed`, which then applies to every delayed cast.
+    """
+    if not isinstance(base, Recipe):
+        require_choice("recipe", base, RECIPES)
+        base = PRESETS[base]
+    for option in changes:
+        require_choice("recipe option", option, (*_DELAYED_OPTIONS, *PRODUCTS, "dtype", "name"))
+    timing = {option: changes.pop(option) for option in _DELAYED_OPTIONS if option in changes}
+    changed = replace(base, **changes) if changes else base
+    if timing:
+        changed = _retimed(changed, timing)
+    if changed != base and "name" not in changes:
+        changed = replace(changed, name=base.name.removesuffix("*") + "*")
+    return changed
+
+
+def _retimed(base: Recipe, timing: dict[str, Any]) -> Recipe:
+    def retime(cast: Cast | None) -> Cast | None:
+        return replace(cast, delayed=replace(cast.delayed, **timing)) if cast and cast.delayed else cast
+
+    if not any(cast and cast.delayed for product in base.products for cast in (product.lhs, product.rhs)):
+        raise UsageError(
+            f"{', '.join(timing)} applies to delayed scaling, which {base.name!r} does not use; "
+            "start from 'fp8-delayed'."
+        )
+    products = (replace(old, lhs=retime(old.lhs), rhs=retime(old.rhs)) for old in base.products)
+    return Recipe(*products, dtype=base.dtype, name=base.name)  # type: ignore[misc, arg-type]
+
+
+def named_cast(cast: str | Cast) -> Cast:
+    if isinstance(cast, Cast):
+        return cast
+    require_choice("cast", cast, _NAMED_CASTS)
+    return _NAMED_CASTS[cast]
