@@ -1,0 +1,1 @@
+"""The ready-made trainer behind `octavo train`. Nothing here is public API."""
