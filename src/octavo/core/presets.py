@@ -40,8 +40,12 @@ _TABLE = {
     "fp8-block": _row(_E4M3_128, replace(_E4M3_128, block=(128, 128)), _E4M3_128),
     "mxfp8": _row(_MXFP8, _MXFP8, _MXFP8),
     "mxfp6": _row(_MXFP6, _MXFP6, replace(_MXFP6, format="e3m2")),
-    "mxfp4": _row(_MXFP4, replace(_MXFP4, block=(32, 32)), replace(_MXFP4, rounding="stochastic"), rotate=True),
-    "nvfp4": _row(_NVFP4, replace(_NVFP4, block=(16, 16)), replace(_NVFP4, rounding="stochastic"), rotate=True),
+    "mxfp4": _row(
+        _MXFP4, replace(_MXFP4, block=(32, 32)), replace(_MXFP4, rounding="stochastic"), rotate=True
+    ),
+    "nvfp4": _row(
+        _NVFP4, replace(_NVFP4, block=(16, 16)), replace(_NVFP4, rounding="stochastic"), rotate=True
+    ),
     "int8": _row(_INT8_ROW, _INT8_ROW, _INT8_ROW),
 }
 PRESETS = {name: replace(row, name=name) for name, row in _TABLE.items()}

@@ -1,0 +1,88 @@
+"""What a recipe asks of each tensor, derived once."""
+
+import functools
+from dataclasses import dataclass
+
+import torch
+
+from octavo.core.cast import Cast
+from octavo.core.recipe import Product, Recipe
+
+
+@dataclass(frozen=True)
+class Use:
+    """One matrix as one operand of one product."""
+
+    product: Product
+    cast: Cast | None
+    axis: int  # the axis that the product sums over
+    salt: int = 0  # gives each operand its own random bits
+    slot: int | None = None  # which of the layer's delayed scales applies
+    keep: bool = False  # saved for backward, so it must be real codes
+
+    def shares_codes_with(self, other: "Use") -> bool:
+        same_cast = self.cast == other.cast and (self.cast is None or self.cast.transposable)
+        return same_cast and not (self.product.rotate or other.product.rotate)
+
+
+@dataclass(frozen=True)
+class Slot:
+    """A delayed cast of one tensor, which has a history of its own."""
+
+    name: str
+    cast: Cast
+
+
+@dataclass(frozen=True)
+class Plan:
+    """The six operands, for x [tokens, in], w [out, in] and g [tokens, out]."""
+
+    x_forward: Use
+    w_forward: Use
+    g_for_input: Use
+    w_for_input: Use
+    g_for_weight: Use
+    x_for_weight: Use
+    slots: tuple[Slot, ...]
+    dtype: torch.dtype | None
+
+    @property
+    def random_forward(self) -> bool:
+        return _any_stochastic(self.x_forward, self.w_forward, self.x_for_weight)
+
+    @property
+    def random_backward(self) -> bool:
+        return _any_stochastic(self.g_for_input, self.w_for_input, self.g_for_weight)
+
+
+def _any_stochastic(*uses: Use) -> bool:
+    return any(use.cast is not None and use.cast.stochastic for use in uses)
+
+
+@functools.cache
+def plan_for(recipe_json: str) -> Plan:
+    """Keyed by the recipe's text, which is how it passes through a registered op."""
+    recipe = Recipe.from_json(recipe_json)
+    forward, grad_input, grad_weight = recipe.products
+    slots: list[Slot] = []
+    first_uses: dict[str, Use] = {}
+    uses = []
+    for tensor, product, cast, axis, keep in (
+        ("input", forward, forward.lhs, 1, False),
+        ("weight", forward, forward.rhs, 1, False),
+        ("grad_output", grad_input, grad_input.lhs, 1, False),
+        ("weight", grad_input, grad_input.rhs, 0, False),
+        ("grad_output", grad_weight, grad_weight.lhs, 0, False),
+        ("input", grad_weight, grad_weight.rhs, 0, True),
+    ):
+        first = first_uses.get(tensor)
+        if first is not None and first.shares_codes_with(Use(product, cast, axis)):
+            salt, slot = first.salt, first.slot
+        else:
+            salt, slot = len(uses), None
+            if cast is not None and cast.delayed:
+                slot = len(slots)
+                slots.append(Slot(tensor if first is None else f"{tensor}_transposed", cast))
+        uses.append(Use(product, cast, axis, salt, slot, keep))
+        first_uses.setdefault(tensor, uses[-1])
+    return Plan(*uses, slots=tuple(slots), dtype=recipe.dtype)  # type: ignore[misc, arg-type]

@@ -1,0 +1,1 @@
+"""The ops on plain tensors, with one implementation for each back end."""

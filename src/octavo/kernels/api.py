@@ -1,0 +1,75 @@
+"""`quantize` and `dequantize` for tensors of any shape."""
+
+import math
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+
+from octavo.core.cast import Cast
+from octavo.core.errors import TensorError, require_integer
+from octavo.core.plan import Use
+from octavo.core.presets import named_cast
+from octavo.core.recipe import DTYPES, Product
+from octavo.kernels.dispatch import backend_name, load_backend, process_rank
+from octavo.kernels.operands import CastState, Quantized, codes_dtype, empty_scales
+
+
+def quantize(x: Tensor, cast: str | Cast, *, seed: int | None = None) -> Quantized:
+    """Cast `x`, with blocks along its last axis. The other axes count as the rows of one matrix.
+
+    Ties go to even, finite values saturate, and a NaN or infinity gives a NaN element or scale.
+    Stochastic rounding repeats for the same `seed`, which by default comes from PyTorch's generator.
+    """
+    cast = named_cast(cast)
+    if not isinstance(x, Tensor) or x.dtype not in DTYPES.values() or x.layout != torch.strided:
+        given = f"a {x.layout} tensor of {x.dtype}" if isinstance(x, Tensor) else type(x).__name__
+        raise TensorError(
+            f"quantize takes a dense float32, bfloat16 or float16 tensor, not {given.replace('torch.strided ', '')}; "
+            "convert it first, for example with .float()."
+        )
+    if seed is not None:
+        require_integer("seed", seed, 0, 2**63 - 1)
+    state = CastState()
+    if cast.stochastic:
+        seed = int(torch.randint(2**62, (), device="cpu")) if seed is None else seed
+        state = CastState(stream=torch.tensor(divmod(seed, 2**32), device=x.device), rank=process_rank())
+    rows = x.detach().reshape(_matrix_shape(x.shape)).contiguous()
+    matrix = load_backend(backend_name(x.device)).quantize(rows, Use(Product(), cast, axis=1), state)
+    scales = matrix.scales
+    if scales is not None and cast.block is not None and cast.block[0] == 1:
+        scales = _unflattened(scales, x.shape)
+    return replace(matrix, codes=_unflattened(matrix.codes, x.shape), scales=scales, shape=x.shape, axis=-1)
+
+
+def dequantize(quantized: Quantized) -> Tensor:
+    shape, axis = _matrix_shape(quantized.shape), quantized.axis % 2
+    cast, device = quantized.cast, quantized.codes.device
+    # Kernels read raw memory, so parts that a user swapped in must be checked.
+    meta = torch.device("meta")
+    codes = torch.empty(shape[0], cast.element.packed_bytes(shape[1]), dtype=codes_dtype(cast), device=meta)
+    expected = dict(
+        zip(("codes", "scales", "tensor_scale"), (codes, *empty_scales(cast, shape, axis, meta)), strict=True)
+    )
+    parts = [_as_expected(name, getattr(quantized, name), like, device) for name, like in expected.items()]
+    matrix = Quantized(*parts, cast=cast, shape=shape, axis=axis)  # type: ignore[misc, arg-type]
+    return load_backend(backend_name(device)).dequantize(matrix).reshape(quantized.shape)
+
+
+def _matrix_shape(shape: tuple[int, ...]) -> tuple[int, int]:
+    return math.prod(shape[:-1]), shape[-1] if shape else 1
+
+
+def _unflattened(matrix: Tensor, shape: tuple[int, ...]) -> Tensor:
+    return matrix.view(*shape[:-1], matrix.shape[1])
+
+
+def _as_expected(name: str, part: Tensor | None, like: Tensor | None, device: torch.device) -> Tensor | None:
+    if like is None:
+        return None
+    if part is None or (part.numel(), part.dtype, part.device) != (like.numel(), like.dtype, device):
+        given = "None" if part is None else f"{part.numel()} of {part.dtype} on {part.device}"
+        raise TensorError(
+            f"This cast and shape need {like.numel()} {name} of {like.dtype} on {device}, not {given}."
+        )
+    return part.reshape(like.shape).contiguous()

@@ -1,0 +1,71 @@
+"""Codes back to float32."""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from octavo.core.cast import Cast
+from octavo.kernels.cpu.elements import Codes, decode
+from octavo.kernels.cpu.launch import Kernel, Share, worker_count
+from octavo.kernels.cpu.quantize_kernels import saturate
+from octavo.kernels.cpu.scales import compiled_as, scale_follows_product, scale_values, stored_type
+from octavo.kernels.cpu.simd import F32, LANES, Array, Value, loop, minimum
+from octavo.kernels.operands import Quantized, block_extent
+
+
+class _Variant(NamedTuple):
+    cast: Cast
+    ragged: bool
+    scale_per_column: bool
+    for_product: bool
+
+
+@Kernel
+def _decode_rows(variant: _Variant, share: Share, *arguments: Value) -> None:
+    codes_at, scales_at, tensor_scale_at, values_at, cols, tile_rows, tile_cols = arguments
+    cast = variant.cast
+    codes, values = Codes(codes_at, cast.element, cols, variant.ragged), Array(values_at, F32)
+    scales, per_row = Array(scales_at, stored_type(cast)), (cols + tile_cols - 1) // tile_cols
+    scaled = cast.scale != "none" and not (variant.for_product and scale_follows_product(cast))
+    divisor = Array(tensor_scale_at, F32)[0] if cast.scale == "e4m3" and not variant.for_product else None
+
+    def remaining(col: Value) -> Value | None:
+        return cols - col if variant.ragged else None
+
+    def write(row: Value, col: Value, scale: Value | None) -> None:
+        vector = decode(codes.load(row, col, remaining(col)), cast.element)
+        if scale is not None:
+            vector = saturate(vector * scale if divisor is None else vector * scale / divisor)
+        values.store(row * cols + col, vector, remaining(col))
+
+    for row in loop(share.first, share.last):
+        first_scale = row // tile_rows * per_row
+        if variant.scale_per_column or not scaled:
+            for col in loop(0, cols, LANES):
+                write(
+                    row,
+                    col,
+                    scale_values(scales.load(first_scale + col, remaining(col)), cast) if scaled else None,
+                )
+            continue
+        for block in loop(0, per_row):
+            scale = scale_values(scales[first_scale + block], cast)
+            for col in loop(block * tile_cols, minimum((block + 1) * tile_cols, cols), LANES):
+                write(row, col, scale)
+
+
+def dequantize(matrix: Quantized, *, for_product: bool = False) -> Tensor:
+    """With `for_product`, the scales that can multiply the product afterwards are left out."""
+    rows, cols = matrix.shape
+    values = matrix.codes.new_empty((rows, cols), dtype=torch.float32)
+    if values.numel() == 0:
+        return values
+    tile_rows, tile_cols = block_extent(matrix.cast, matrix.shape, matrix.axis)
+    scales, per_column = matrix.scales, tile_cols % LANES != 0 and tile_cols != cols
+    if per_column and tile_cols > 1 and scales is not None:
+        scales, tile_cols = scales.repeat_interleave(tile_cols, 1)[:, :cols].contiguous(), 1
+    variant = _Variant(compiled_as(matrix.cast), cols % LANES != 0, per_column, for_product)
+    buffers = (matrix.codes, scales, matrix.tensor_scale, values)
+    _decode_rows(variant, rows, worker_count(rows, rows * cols), *buffers, cols, tile_rows, tile_cols)
+    return values

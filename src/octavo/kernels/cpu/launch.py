@@ -1,0 +1,120 @@
+"""Runs a kernel over a range of tasks, on as many threads as PyTorch uses."""
+
+import functools
+import os
+import threading
+from array import array
+from collections.abc import Callable, Hashable
+from typing import Any, NamedTuple
+
+import numba
+import torch
+from llvmlite import ir
+from numba.core import types
+from numba.extending import intrinsic
+from torch import Tensor
+
+from octavo.kernels.cpu.jit import CheckedCache, compile_function
+from octavo.kernels.cpu.simd import I64, Array, Value, constant
+
+# Below this many elements a thread, waking it costs more than it saves.
+_ELEMENTS_PER_THREAD = 1 << 15
+
+_forked = False
+_pool_lock = threading.Lock()  # Numba's fallback pool aborts if two threads enter it
+
+
+def _note_fork() -> None:
+    global _forked
+    _forked = True  # the parent's OpenMP threads do not exist here
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_note_fork)
+
+
+class Share(NamedTuple):
+    """One worker's tasks."""
+
+    first: Value
+    last: Value
+    worker: Value
+
+
+def worker_count(tasks: int, elements: int) -> int:
+    if _forked:
+        return 1
+    return max(1, min(torch.get_num_threads(), tasks, elements // _ELEMENTS_PER_THREAD))
+
+
+class Kernel:
+    """Decorates `body(variant, share, *arguments)`.
+
+    `variant` is fixed when the kernel compiles. Each other argument arrives as an int64: a tensor's
+    address, or a number. The body may return an int64, and a call gives the largest over the workers.
+    """
+
+    def __init__(self, body: Callable[..., Value | None]) -> None:
+        self._body = body
+        self._compiled: dict[Hashable, Any] = {}
+
+    def _compile(self, variant: Hashable, argument_count: int) -> Any:
+        def emit(arguments: Value, *share: Value) -> Value:
+            words = Array(arguments, I64)
+            result = self._body(variant, Share(*share), *(words[i] for i in range(argument_count)))
+            return constant(0, I64) if result is None else result
+
+        compiled = compile_function(self._body.__name__, variant, emit)
+        return self._compiled.setdefault(variant, compiled)
+
+    def __call__(self, variant: Hashable, tasks: int, workers: int, *arguments: Tensor | int | None) -> int:
+        function = self._compiled.get(variant) or self._compile(variant, len(arguments))
+        words = array("q", [item.data_ptr() if isinstance(item, Tensor) else item or 0 for item in arguments])
+        address, _ = words.buffer_info()
+        if workers == 1:
+            return function.ctypes(address, 0, tasks, 0)
+        with _pool_lock:
+            return _run_on_pool(function.address, address, tasks, workers)
+
+
+@intrinsic
+def _call(context: Any, address: Any, arguments: Any, first: Any, last: Any, worker: Any) -> Any:
+    def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        function = builder.inttoptr(values[0], ir.FunctionType(I64, [I64] * 4).as_pointer())
+        return builder.call(function, values[1:])
+
+    return types.int64(*[types.int64] * 5), generate
+
+
+def _share_out(address: int, arguments: int, tasks: int, workers: int) -> int:
+    largest = 0
+    for index in numba.prange(workers):
+        worker = numba.int64(index)
+        first, last = tasks * worker // workers, tasks * (worker + 1) // workers
+        largest = max(largest, _call(address, arguments, first, last, worker))  # type: ignore[call-arg]
+    return largest
+
+
+@functools.cache
+def _pool() -> Any:
+    """One parallel loop serves every kernel, since each one takes Numba a second to compile."""
+    threads = torch.get_num_threads()
+    numba.get_num_threads()  # starts the pool, which resets the OpenMP count that PyTorch shares
+    torch.set_num_threads(threads)
+    pool = numba.njit(parallel=True, nogil=True)(_share_out)
+    pool._cache = CheckedCache("share_out")
+    return pool
+
+
+def _run_on_pool(address: int, arguments: int, tasks: int, workers: int) -> int:
+    pool = _pool()
+    before = numba.get_num_threads()
+    # The same team size as PyTorch's, so that OpenMP does not retire and restart threads.
+    wanted = min(torch.get_num_threads(), numba.config.NUMBA_NUM_THREADS)
+    if wanted == before:
+        return pool(address, arguments, tasks, workers)
+    numba.set_num_threads(wanted)
+    try:
+        return pool(address, arguments, tasks, workers)
+    finally:
+        numba.set_num_threads(before)

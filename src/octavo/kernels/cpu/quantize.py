@@ -1,0 +1,116 @@
+"""Chooses and launches the kernel for a cast."""
+
+import math
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from octavo.core.plan import Use
+from octavo.kernels.cpu.elements import INFINITY, bits_of, float_of
+from octavo.kernels.cpu.launch import worker_count
+from octavo.kernels.cpu.quantize_kernels import SPAN, Variant, cast_runs, cast_tensor, cast_tiles, find_amax
+from octavo.kernels.cpu.scales import compiled_as
+from octavo.kernels.cpu.simd import LANES
+from octavo.kernels.noise import stream_key
+from octavo.kernels.operands import (
+    CastState,
+    Quantized,
+    block_extent,
+    ceil_div,
+    empty_codes,
+    empty_scales,
+    round_up,
+)
+
+_LONGEST_UNROLLED_BLOCK = 128
+_STRIP_ELEMENTS = 1 << 16  # a strip is read twice, so it should stay in the second-level cache
+_NARROWEST_STRIP = 512
+
+
+def readable(x: Tensor) -> Tensor:
+    """The kernels read float32 and bfloat16; not every CPU has an instruction for float16."""
+    return x.float() if x.dtype == torch.float16 else x
+
+
+class CastLaunch:
+    """One cast of one matrix, to packed codes, to rounded values or to both."""
+
+    def __init__(self, x: Tensor, use: Use, state: CastState, *, codes: bool, values: bool) -> None:
+        assert use.cast is not None
+        self.x, self.use, self.cast, self.state = readable(x), use, use.cast, state
+        self.codes = empty_codes(self.cast, x.shape, x.device) if codes else None
+        self.values = x.new_empty(x.shape, dtype=torch.float32) if values else None
+        self.scales, self.tensor_scale = empty_scales(self.cast, x.shape, use.axis, x.device)
+        self.key = 0
+        if self.cast.stochastic:
+            assert state.stream is not None
+            seed, counter = state.stream.tolist()
+            self.key = stream_key(seed, counter, use.salt, state.rank)
+        if self.cast.block is not None:
+            self._cast_blocks()
+        elif self.cast.delayed:
+            self._cast_delayed()
+        else:
+            self._cast_tensor(amax=0 if self.cast.scale == "none" else self._amax())
+
+    def quantized(self, axis: int) -> Quantized:
+        assert self.codes is not None
+        return Quantized(self.codes, self.scales, self.tensor_scale, self.cast, tuple(self.x.shape), axis)
+
+    def _variant(self, ragged: bool, block_length: int = 0) -> Variant:
+        outputs = (self.codes is not None, self.values is not None)
+        return Variant(compiled_as(self.cast), self.x.dtype, ragged, *outputs, block_length)
+
+    def _share(self, tasks: int) -> tuple[int, int]:
+        return tasks, worker_count(tasks, self.x.numel())
+
+    def _buffers(self, rows: int, cols: int, amax: int) -> tuple[Tensor | int | None, ...]:
+        return self.x, self.codes, self.values, self.scales, self.tensor_scale, rows, cols, self.key, amax
+
+    def _amax(self, finite_only: bool = False) -> int:
+        length = self.x.numel()
+        return find_amax((self.x.dtype, finite_only), *self._share(ceil_div(length, SPAN)), self.x, length)
+
+    def _cast_tensor(self, *, amax: int = 0, known_scale: float = 0.0) -> int:
+        rows, cols = self.x.shape
+        if self.cast.element.packed_bytes(cols) * 8 == cols * self.cast.element.bits:
+            rows, cols = 1, rows * cols  # rows without padding join into one
+        share = self._share(rows * ceil_div(cols, SPAN))
+        variant = self._variant(ragged=cols % LANES != 0)
+        return cast_tensor(variant, *share, bits_of(known_scale), *self._buffers(rows, cols, amax))
+
+    def _cast_delayed(self) -> None:
+        assert self.cast.delayed is not None
+        assert self.scales is not None
+        slot, element = self.use.slot, self.cast.element
+        known = 0.0 if self.state.scales is None else self.state.scales.numpy()[slot].item()
+        amax = self._cast_tensor(known_scale=known) if known else self._amax(finite_only=True)
+        may_redo = self.cast.delayed.overflow == "rescale"
+        if not known or (may_redo and np.float32(min(float_of(amax) * known, 1e30)) > element.largest):
+            self._cast_tensor(amax=amax)
+        if self.state.amax is not None:
+            recorded = self.state.amax.numpy()
+            recorded[slot] = max(recorded[slot].item(), float_of(amax))
+        if element.nan_code is None and self._amax() >= INFINITY:
+            self.scales.fill_(math.nan)
+            if self.values is not None:
+                self.values.fill_(math.nan)
+
+    def _cast_blocks(self) -> None:
+        rows, cols = self.x.shape
+        tile_rows, tile_cols = block_extent(self.cast, self.x.shape, self.use.axis)
+        buffers = self._buffers(rows, cols, self._amax() if self.cast.scale == "e4m3" else 0)
+        if tile_rows == 1 and (tile_cols % LANES == 0 or tile_cols == cols):
+            ragged = cols % tile_cols != 0 or cols % LANES != 0
+            unrolled = tile_cols if tile_cols <= _LONGEST_UNROLLED_BLOCK and not ragged else 0
+            share = self._share(ceil_div(rows * ceil_div(cols, tile_cols), LANES))
+            cast_runs(self._variant(ragged, unrolled), *share, tile_cols, *buffers)
+            return
+        width = min(cols, max(_NARROWEST_STRIP, _STRIP_ELEMENTS // tile_rows))
+        width = round_up(width, math.lcm(tile_cols, LANES))
+        tasks, workers = self._share(ceil_div(rows, tile_rows) * ceil_div(cols, width))
+        scratch = self.x.new_empty((workers, 3, width), dtype=torch.float32)
+        cast_tiles(
+            self._variant(cols % LANES != 0), tasks, workers, tile_rows, tile_cols, width, scratch, *buffers
+        )

@@ -1,0 +1,82 @@
+"""The scale rules, for sixteen blocks at a time."""
+
+import functools
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+from octavo.core.cast import Cast, Delayed
+from octavo.core.formats import E4M3
+from octavo.kernels.cpu.elements import INFINITY, QUIET_NAN, bits_of, decode, round_to
+from octavo.kernels.cpu.simd import F32, I8, I32, Value, maximum, minimum, where
+from octavo.kernels.operands import FLOAT32_MAX, FLOAT32_TINY
+
+NAN = float("nan")
+
+
+class BlockScales(NamedTuple):
+    multiplier: Value  # 0 voids the block: all its codes are 0
+    stored: Value
+
+
+@functools.cache
+def compiled_as(cast: Cast) -> Cast:
+    """Drop what a kernel is told at run time, so that similar casts share its machine code."""
+    block = cast.block if cast.block in (None, (1, -1)) else (1, 1)
+    return replace(cast, block=block, delayed=cast.delayed and Delayed(margin=cast.delayed.margin))
+
+
+def stored_type(cast: Cast) -> Any:
+    return F32 if cast.scale in ("float32", "pow2") else I8
+
+
+def guarded_ratio(target: float, amax: Value) -> Value:
+    """As in `reference`; `amax` comes as its bits."""
+    ratio = maximum(minimum(target / amax.view(F32), FLOAT32_MAX), FLOAT32_TINY)
+    return where(amax < INFINITY, where(amax.equals(0), 1.0, ratio), NAN)
+
+
+def tensor_scale_of(amax: Value, cast: Cast) -> Value:
+    return guarded_ratio(E4M3.largest * cast.element.largest, amax)
+
+
+def block_scales(amax: Value, cast: Cast, tensor_scale: Value) -> BlockScales:
+    finite = amax < INFINITY
+    if cast.scale in ("float32", "pow2"):
+        scale = guarded_ratio(cast.target, amax)
+        if cast.scale == "pow2":
+            scale = (scale.view(I32) & INFINITY).view(F32)
+        return BlockScales(where(finite, scale, 0.0), where(finite, 1.0 / scale, NAN))
+    if cast.scale == "e4m3":
+        codes, block = round_to(amax.view(F32) * (tensor_scale * (1 / cast.element.largest)), E4M3)
+        multiplier = minimum(1.0 / (block * (1.0 / tensor_scale)), FLOAT32_MAX)
+        finite = tensor_scale > 0.0
+        usable = where(finite, where(block > 0.0, multiplier, 0.0), 0.0)
+        return BlockScales(usable, where(finite, codes, E4M3.nan_code or 0).to(I8))
+    if cast.scale == "e8m0-floor":
+        byte = maximum((amax >> 23) - cast.element.max_exponent, 0)
+    else:
+        needed = (amax.view(F32) * (1 / cast.element.largest)).view(I32)
+        byte = where(needed > bits_of(2.0**-127), (needed + 0x7FFFFF) >> 23, 0)
+    return BlockScales(where(finite, (254 - byte) << 23, 0).view(F32), where(finite, byte, 255).to(I8))
+
+
+def scale_values(stored: Value, cast: Cast) -> Value:
+    """Stored scales as the float32 numbers that multiply the codes."""
+    if cast.scale in ("float32", "pow2"):
+        return stored
+    if cast.scale == "e4m3":
+        return decode(stored, E4M3)
+    byte = stored.to(I32)
+    return where(byte.equals(255), QUIET_NAN, maximum(byte << 23, bits_of(2.0**-127))).view(F32)
+
+
+def scale_follows_product(cast: Cast) -> bool:
+    """A float32 scale would spoil the values for BF16; a tensor's or row's can multiply the product instead."""
+    return cast.scale == "float32" and cast.block in (None, (1, -1))
+
+
+def exact_in_bf16(cast: Cast) -> bool:
+    """Whether a code times the scale that is folded into it fits BF16's eight bits."""
+    if cast.scale == "e4m3":
+        return not cast.element.is_integer
+    return cast.scale != "float32" or scale_follows_product(cast)

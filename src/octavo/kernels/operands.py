@@ -1,0 +1,126 @@
+"""What a cast reads and what it gives: the containers that every back end shares."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from octavo.core.cast import Cast
+from octavo.core.plan import Use
+
+ROTATION_SIZE = 16
+ROTATION_SIGNS = tuple(1.0 if sign == "+" else -1.0 for sign in "+++-+------+-+--")
+FLOAT32_MAX = torch.finfo(torch.float32).max
+FLOAT32_TINY = torch.finfo(torch.float32).tiny
+_SCALE_DTYPES = {"e8m0": torch.uint8, "e8m0-floor": torch.uint8, "e4m3": torch.float8_e4m3fn}
+
+
+@dataclass(frozen=True, eq=False)
+class Quantized:
+    """Codes and the scales that turn them back into values.
+
+    `codes` is packed along the last axis. Blocks run along `axis`. `scales` has one entry a block,
+    and is None for `scale="none"`. `tensor_scale` is NVFP4's second level, and divides.
+    """
+
+    codes: Tensor
+    scales: Tensor | None
+    tensor_scale: Tensor | None
+    cast: Cast
+    shape: tuple[int, ...]
+    axis: int
+
+    @property
+    def nbytes(self) -> int:
+        return sum(part.nbytes for part in (self.codes, self.scales, self.tensor_scale) if part is not None)
+
+    def dequantize(self) -> Tensor:
+        """The values that the codes stand for, in float32."""
+        from octavo.kernels.api import dequantize  # the back ends are built on this module
+
+        return dequantize(self)
+
+
+@dataclass(frozen=True, eq=False)
+class Dense:
+    """A matrix of plain values that a product sums along `axis`.
+
+    `scale`, one number or one for each index of the other axis, still has to multiply the product.
+    """
+
+    values: Tensor
+    axis: int
+    scale: Tensor | None = None
+    exact_in_bf16: bool = False
+
+
+Operand = Quantized | Dense
+
+
+class CastState(NamedTuple):
+    """The part of a layer's scaling state that one pass needs."""
+
+    scales: Tensor | None = None  # float32 [slots]; 0 while the history is empty
+    amax: Tensor | None = None  # float32 [slots], maxed in place; None records nothing
+    stream: Tensor | None = None  # int64 [2]: seed and counter of stochastic rounding
+    rank: int = 0
+
+
+def sharing_groups(uses: Sequence[Use]) -> list[Sequence[Use]]:
+    """A matrix has at most two uses in a pass; they form one group if one cast serves both."""
+    if len(uses) == 2 and uses[0].shares_codes_with(uses[1]):
+        return [uses]
+    return [[use] for use in uses]
+
+
+def ceil_div(count: int, size: int) -> int:
+    return (count + size - 1) // size
+
+
+def round_up(count: int, multiple: int) -> int:
+    return ceil_div(count, multiple) * multiple
+
+
+def rotated_shape(shape: tuple[int, ...], axis: int) -> tuple[int, int]:
+    """A rotation spreads values into its padding, so the padding stays."""
+    rows, cols = shape
+    return (round_up(rows, ROTATION_SIZE), cols) if axis == 0 else (rows, round_up(cols, ROTATION_SIZE))
+
+
+def block_extent(cast: Cast, shape: tuple[int, ...], axis: int) -> tuple[int, int]:
+    """The rows and columns of a matrix that one block covers."""
+    across, along = cast.block or (-1, -1)
+    sides = (across, along) if axis == 1 else (along, across)
+    rows, cols = (
+        max(1, size if side == -1 else min(side, size)) for side, size in zip(sides, shape, strict=True)
+    )
+    return rows, cols
+
+
+def scales_shape(cast: Cast, shape: tuple[int, ...], axis: int) -> tuple[int, ...]:
+    if cast.block is None:
+        return ()
+    sides = cast.block if axis == 1 else cast.block[::-1]
+    return tuple(1 if side == -1 else ceil_div(size, side) for side, size in zip(sides, shape, strict=True))
+
+
+def codes_dtype(cast: Cast) -> torch.dtype:
+    return torch.int8 if cast.element.is_integer else torch.uint8
+
+
+def empty_scales(
+    cast: Cast, shape: tuple[int, ...], axis: int, device: torch.device
+) -> tuple[Tensor | None, Tensor | None]:
+    """Room for a matrix's `scales` and `tensor_scale`."""
+    if cast.scale == "none":
+        return None, None
+    dtype = _SCALE_DTYPES.get(cast.scale, torch.float32)
+    scales = torch.empty(scales_shape(cast, shape, axis), dtype=dtype, device=device)
+    return scales, torch.empty((), dtype=torch.float32, device=device) if cast.scale == "e4m3" else None
+
+
+def empty_codes(cast: Cast, shape: tuple[int, ...], device: torch.device) -> Tensor:
+    rows, cols = shape
+    return torch.empty((rows, cast.element.packed_bytes(cols)), dtype=codes_dtype(cast), device=device)

@@ -1,0 +1,26 @@
+"""A float32 product that neither autocast nor the user's precision switches can change."""
+
+import threading
+from typing import Any
+
+import torch
+from torch import Tensor
+
+_switch_lock = threading.Lock()
+
+
+def float32_product(a: Tensor, b: Tensor, precision: str = "ieee") -> Tensor:
+    """`a @ b`. With `precision="bf16"`, a CPU multiplies in BF16 and adds in float32."""
+    result = a.new_empty((a.shape[0], b.shape[1]))
+    backends: Any = torch.backends
+    switch = (backends.cuda if a.is_cuda else backends.mkldnn).matmul
+    # PyTorch has only a process-wide switch, so it is held for this one product.
+    with _switch_lock:
+        before = switch.fp32_precision
+        if precision != ("ieee" if before == "none" else before):
+            switch.fp32_precision = precision
+            try:
+                return torch.mm(a, b, out=result)
+            finally:
+                switch.fp32_precision = before
+    return torch.mm(a, b, out=result)  # autocast leaves `out=` calls alone

@@ -1,0 +1,84 @@
+"""Single values to codes and back, and codes to bytes."""
+
+import functools
+import math
+
+import torch
+from torch import Tensor
+from torch.nn.functional import pad
+
+from octavo.core.formats import Format
+from octavo.kernels.noise import RANDOM_BITS
+
+
+def power_of_two(exponent: Tensor) -> Tensor:
+    """Exactly `2**exponent`, for int32 exponents from -126 to 127."""
+    return ((exponent + 127) << 23).view(torch.float32)
+
+
+def exponent_of(magnitude: Tensor) -> Tensor:
+    """`floor(log2(magnitude))`; -127 for zero and subnormals."""
+    return (magnitude.view(torch.int32) >> 23) - 127
+
+
+def encode(values: Tensor, element: Format, random: Tensor | None = None) -> Tensor:
+    """One uint8 code for each float32 value.
+
+    Ties go to even, or `random` decides between the two neighbours. Zero keeps its sign, large values
+    saturate, and NaN gives the format's NaN, or zero where it has none.
+    """
+    magnitude = values.abs().nan_to_num(nan=0.0).clamp(max=element.largest)
+    exponent = exponent_of(magnitude).clamp(min=element.min_exponent)
+    steps = magnitude * power_of_two(element.mantissa_bits - exponent)
+    if random is None:
+        count = steps.round().int()
+    else:
+        count = ((steps * 2.0**RANDOM_BITS).int() + random.int()) >> RANDOM_BITS
+    code = ((exponent - element.min_exponent) << element.mantissa_bits) + count
+    signed = -code & 0xFF if element.is_integer else code | (1 << (element.bits - 1))
+    code = torch.where(values.signbit(), signed, code)
+    return torch.where(values.isnan(), element.nan_code or 0, code).to(torch.uint8)
+
+
+def _value_of(code: int, element: Format) -> float:
+    negative, magnitude = divmod(code, 1 << (element.bits - 1))
+    if element.is_integer:
+        return code - 256.0 * negative
+    field, mantissa = divmod(magnitude, 1 << element.mantissa_bits)
+    fraction = mantissa / (1 << element.mantissa_bits) + (field > 0)
+    value = math.ldexp(fraction, element.min_exponent + max(field - 1, 0))
+    return math.nan if value > element.largest else -value if negative else value
+
+
+@functools.cache
+def _values(element: Format, device: torch.device) -> Tensor:
+    table = [_value_of(code, element) for code in range(1 << element.bits)]
+    return torch.tensor(table, dtype=torch.float32, device=device)
+
+
+def decode(codes: Tensor, element: Format) -> Tensor:
+    return _values(element, codes.device)[codes.view(torch.uint8).int()]
+
+
+def pack(codes: Tensor, bits: int) -> Tensor:
+    """Rows of uint8 codes as little-endian bit strings, padded with zero codes to whole groups."""
+    return _regroup(codes, bits, 8)
+
+
+def unpack(packed: Tensor, bits: int, count: int) -> Tensor:
+    return _regroup(packed.view(torch.uint8), 8, bits)[:, :count]
+
+
+def _regroup(fields: Tensor, old_bits: int, new_bits: int) -> Tensor:
+    if old_bits == new_bits:
+        return fields
+    word_bits = math.lcm(old_bits, new_bits)
+    group = word_bits // old_bits
+    fields = pad(fields, (0, -fields.shape[1] % group)).int()
+    grouped = fields.unflatten(1, (fields.shape[1] // group, group))
+    old_shifts, new_shifts = (
+        torch.arange(0, word_bits, bits, dtype=torch.int32, device=fields.device)
+        for bits in (old_bits, new_bits)
+    )
+    words = (grouped << old_shifts).sum(-1, keepdim=True, dtype=torch.int32)
+    return ((words >> new_shifts) & ((1 << new_bits) - 1)).flatten(1).to(torch.uint8)

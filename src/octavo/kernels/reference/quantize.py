@@ -1,0 +1,83 @@
+"""The definition of a cast."""
+
+import math
+
+import torch
+from torch import Tensor
+from torch.nn.functional import pad
+
+from octavo.core.cast import Cast
+from octavo.core.plan import Use
+from octavo.kernels.noise import random_bits, stream_key
+from octavo.kernels.operands import CastState, Quantized, block_extent, codes_dtype, scales_shape
+from octavo.kernels.reference.elements import encode, pack
+from octavo.kernels.reference.scales import block_scales, divide, float_scale
+
+
+def quantize(x: Tensor, use: Use, state: CastState) -> Quantized:
+    """Cast the matrix `x`, with blocks along `use.axis`."""
+    cast = use.cast
+    assert cast is not None
+    x = x.float()
+    random = _random_bits(x, use, state) if cast.stochastic else None
+    scales: Tensor | None = None
+    tensor_scale = None
+    if cast.scale == "none":
+        codes = encode(_infinity_as_nan(x), cast.element, random)
+    elif cast.delayed:
+        scale = _delayed_scale(x, cast, use.slot, state)
+        codes = encode(_infinity_as_nan(x) * scale, cast.element, random)
+        scales = divide(1.0, scale)
+        if cast.element.nan_code is None:
+            scales = torch.where(x.isfinite().all(), scales, math.nan)
+    else:
+        multiplier, scales, tensor_scale = block_scales(_block_amax(x, cast, use.axis), cast)
+        multiplier = spread(multiplier, cast, x.shape, use.axis)
+        codes = encode(torch.where(multiplier.isnan(), 0.0, x * multiplier), cast.element, random)
+    packed = pack(codes, cast.element.bits).view(codes_dtype(cast)).contiguous()
+    return Quantized(packed, scales, tensor_scale, cast, tuple(x.shape), use.axis)
+
+
+def spread(per_block: Tensor, cast: Cast, shape: tuple[int, ...], axis: int) -> Tensor:
+    """Repeat each block's number over the block's elements."""
+    if cast.block is None:
+        return per_block
+    rows, cols = block_extent(cast, shape, axis)
+    return per_block.repeat_interleave(rows, 0).repeat_interleave(cols, 1)[: shape[0], : shape[1]]
+
+
+def _block_amax(x: Tensor, cast: Cast, axis: int) -> Tensor:
+    grid = scales_shape(cast, x.shape, axis)
+    if x.numel() == 0:
+        return x.new_zeros(grid)
+    if cast.block is None:
+        return x.abs().amax()
+    rows, cols = block_extent(cast, x.shape, axis)
+    padded = pad(x.abs(), (0, -x.shape[1] % cols, 0, -x.shape[0] % rows))
+    return padded.reshape(grid[0], rows, grid[1], cols).amax((1, 3))
+
+
+def _infinity_as_nan(x: Tensor) -> Tensor:
+    return torch.where(x.isfinite(), x, math.nan)
+
+
+def _delayed_scale(x: Tensor, cast: Cast, slot: int | None, state: CastState) -> Tensor:
+    """The scale to cast with. Records the largest finite magnitude."""
+    assert cast.delayed is not None
+    amax = _block_amax(x.nan_to_num(0.0, 0.0, 0.0), cast, 1)
+    if state.amax is not None:
+        state.amax[slot].clamp_(min=amax)
+    current = float_scale(amax, cast)
+    if state.scales is None:
+        return current
+    known = state.scales[slot]
+    unusable = known == 0
+    if cast.delayed.overflow == "rescale":
+        unusable = unusable | (amax * known > cast.element.largest)
+    return torch.where(unusable, current, known)
+
+
+def _random_bits(x: Tensor, use: Use, state: CastState) -> Tensor:
+    assert state.stream is not None
+    key = stream_key(state.stream[0], state.stream[1], use.salt, state.rank)
+    return random_bits(torch.arange(x.numel(), device=x.device).view(x.shape), key)
