@@ -1,3 +1,35 @@
-"""Train PyTorch models in 8, 6 and 4 bits."""
+"""Train PyTorch models in 8, 6 and 4 bits. Only the names listed here and in `octavo.nn` are public."""
+
+from octavo import nn
+from octavo.conversion import convert, revert, summary
+from octavo.core.cast import Cast, Delayed, register_amax_algorithm
+from octavo.core.errors import OctavoError
+from octavo.core.presets import RECIPES, recipe
+from octavo.core.recipe import Product, Recipe
+from octavo.kernels.api import quantize
+from octavo.kernels.dispatch import backend
+from octavo.kernels.operands import Quantized
+from octavo.nn.state import load_scaling_state, scaling_state, step
 
 __version__ = "0.1.0"
+
+__all__ = [
+    "RECIPES",
+    "Cast",
+    "Delayed",
+    "OctavoError",
+    "Product",
+    "Quantized",
+    "Recipe",
+    "backend",
+    "convert",
+    "load_scaling_state",
+    "nn",
+    "quantize",
+    "recipe",
+    "register_amax_algorithm",
+    "revert",
+    "scaling_state",
+    "step",
+    "summary",
+]

@@ -1,0 +1,154 @@
+"""`convert` and `revert`. Every change is planned before the first is made."""
+
+import warnings
+import zlib
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass
+from fnmatch import fnmatchcase
+from typing import TypeVar
+
+from torch import nn
+
+from octavo.conversion.summary import REASON_ATTRIBUTE, emulation
+from octavo.conversion.survey import Site, survey
+from octavo.conversion.swap import class_with, class_without, set_class
+from octavo.core import presets
+from octavo.core.errors import UsageError
+from octavo.core.recipe import Recipe
+from octavo.nn.layer import RecipeLayer
+from octavo.nn.scaling import Scaling
+
+Model = TypeVar("Model", bound=nn.Module)
+Skip = str | Iterable[str] | Callable[[str, nn.Module], bool]
+
+
+@dataclass(frozen=True)
+class _Change:
+    module: nn.Module
+    cls: type[nn.Module]
+    scaling: Scaling | None = None  # None leaves a plain module
+    reason: str | None = None
+
+
+def convert(
+    model: Model,
+    recipe: str | Recipe = "fp8",
+    *,
+    skip: Skip = (),
+    overrides: Mapping[str, str | Recipe] | None = None,
+    strict: bool = False,
+) -> Model:
+    """Make the model's linear layers run under `recipe`, in place, and return it.
+
+    `skip` is glob patterns, or a predicate of (name, module), for layers to leave in full precision.
+    `overrides` maps patterns to other recipes; the last match wins, and `skip` wins over all. A pattern
+    that matches a module covers the layers inside it. `strict` raises rather than emulate or pass over
+    a layer. A call that fails changes nothing.
+    """
+    default = presets.recipe(recipe)
+    if overrides is not None and not isinstance(overrides, Mapping):
+        raise UsageError(
+            f"overrides must map patterns to recipes, like {{'*.mlp': 'mxfp8'}}; got {overrides!r}."
+        )
+    _patterns("overrides", overrides or ())
+    chosen = {pattern: presets.recipe(choice) for pattern, choice in (overrides or {}).items()}
+    skip_patterns = [] if callable(skip) else _patterns("skip", skip)
+    sites = survey(model)
+
+    changes = []
+    for site in sites:
+        skipped = (
+            _ask(skip, site) if callable(skip) else any(_matches(site, pattern) for pattern in skip_patterns)
+        )
+        named = [choice for pattern, choice in chosen.items() if _matches(site, pattern)]
+        if skipped or (site.role and not named):
+            changes.append(_to_plain(site.module, "skipped" if skipped else None))
+        else:
+            changes.append(_to_recipe(site, named[-1] if named else default, strict))
+
+    # Warnings come first: a filter may turn them into errors.
+    for option, patterns in (("skip", skip_patterns), ("overrides", chosen)):
+        for pattern in patterns:
+            if not any(_matches(site, pattern) for site in sites):
+                _complain(
+                    f"The {option} pattern {pattern!r} matches no layer; octavo.summary(model) lists them.",
+                    strict,
+                )
+    if not any(change.scaling for change in changes):
+        _complain("Nothing was converted; octavo.summary(model) gives each layer's reason.", strict)
+    _commit(changes)
+    return model
+
+
+def revert(model: Model) -> Model:
+    """Give every converted layer its original class back, in place, and return the model."""
+    _commit([_to_plain(site.module, None) for site in survey(model)])
+    return model
+
+
+def _patterns(option: str, given: object) -> list[str]:
+    patterns = list(given) if isinstance(given, Iterable) and not isinstance(given, str) else [given]
+    for pattern in patterns:
+        if not isinstance(pattern, str):
+            raise UsageError(f"{option} takes glob patterns such as '*.q_proj', not {pattern!r}.")
+    return patterns
+
+
+def _matches(site: Site, pattern: str) -> bool:
+    return any(fnmatchcase(name, pattern) or fnmatchcase(name, pattern + ".*") for name in site.names)
+
+
+def _ask(predicate: Callable[[str, nn.Module], bool], site: Site) -> bool:
+    return any(predicate(name, site.module) for name in site.names)
+
+
+def _complain(message: str, strict: bool) -> None:
+    if strict:
+        raise UsageError(message)
+    warnings.warn(message, stacklevel=3)
+
+
+def _to_recipe(site: Site, recipe: Recipe, strict: bool) -> _Change:
+    module = site.module
+    if not isinstance(module, RecipeLayer) and (site.obstacle or site.adapter is None):
+        if strict:
+            raise UsageError(
+                f"Cannot convert {site.name!r}: {site.obstacle}. Add it to skip, or drop strict=True."
+            )
+        return _Change(module, type(module))
+    assert site.adapter is not None
+    device = site.weights[0].device
+    if strict and (why := emulation(recipe, device)):
+        raise UsageError(
+            f"{recipe} would be emulated in {site.name!r}: {why}. Drop strict=True to accept that."
+        )
+    if isinstance(module, RecipeLayer) and module.recipe.to_json() == recipe.to_json():
+        return _Change(module, type(module), module._scaling)
+    scaling = Scaling(recipe, zlib.crc32(site.name.encode()), device)
+    return _Change(module, class_with(module, site.adapter.mixin), scaling)
+
+
+def _to_plain(module: nn.Module, reason: str | None) -> _Change:
+    if not isinstance(module, RecipeLayer):
+        return _Change(module, type(module), reason=reason)
+    plain = class_without(module)
+    if plain is None:
+        raise UsageError(
+            f"{type(module).__name__} is built on a low-precision layer and has no plain class to return to; "
+            "give it the recipe 'fp32' through overrides instead."
+        )
+    return _Change(module, plain, reason=reason)
+
+
+def _commit(changes: list[_Change]) -> None:
+    for change in changes:
+        module = change.module
+        if isinstance(module, RecipeLayer) and change.scaling is None:
+            module._detach()
+        set_class(module, change.cls)
+        if isinstance(module, RecipeLayer) and change.scaling not in (None, vars(module).get("_scaling")):
+            assert change.scaling is not None
+            module._attach(change.scaling)
+        vars(module).pop(REASON_ATTRIBUTE, None)
+        if change.reason:
+            vars(module)[REASON_ATTRIBUTE] = change.reason

@@ -1,0 +1,102 @@
+"""What a model runs in, layer by layer."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import nn
+
+from octavo.conversion.survey import Site, survey
+from octavo.core.recipe import Recipe
+from octavo.kernels.dispatch import backend_name, load_backend
+from octavo.nn.layer import RecipeLayer
+
+REASON_ATTRIBUTE = "_octavo_reason"
+
+
+@dataclass(frozen=True)
+class LayerSummary:
+    """`recipe` and `backend` are None for a layer left alone. `reason` says why, or why it is emulated."""
+
+    name: str
+    recipe: Recipe | None
+    emulated: bool
+    reason: str | None
+    backend: str | None
+    weights: int
+
+
+@dataclass(frozen=True, repr=False)
+class Summary:
+    """`coverage` is the converted share of the matrix weights, leaving out embeddings, heads, routers and adapters."""
+
+    layers: list[LayerSummary]
+    coverage: float
+
+    @property
+    def backend(self) -> str:
+        return "+".join(sorted({layer.backend for layer in self.layers if layer.backend})) or "none"
+
+    @property
+    def emulated(self) -> bool:
+        return any(layer.emulated for layer in self.layers)
+
+    def __repr__(self) -> str:
+        rows = [("layer", "weights", "recipe", "back end", "note")]
+        for layer in self.layers:
+            note = f"emulated: {layer.reason}" if layer.emulated else layer.reason or ""
+            recipe = str(layer.recipe or "-")
+            rows.append((layer.name or "(model)", f"{layer.weights:,}", recipe, layer.backend or "-", note))
+        name, weights, recipe_width, backend = (max(len(row[column]) for row in rows) for column in range(4))
+        lines = [
+            f"{a:<{name}}  {b:>{weights}}  {c:<{recipe_width}}  {d:<{backend}}  {e}".rstrip()
+            for a, b, c, d, e in rows
+        ]
+        converted = sum(layer.recipe is not None for layer in self.layers)
+        total = (
+            f"{converted} of {len(self.layers)} layers converted, {self.coverage:.1%} of the matrix weights"
+        )
+        return "\n".join([*lines, total])
+
+
+def summary(model: nn.Module) -> Summary:
+    """Each layer that holds a matrix: its recipe and back end where the model is now, or why it was left alone."""
+    sites = survey(model)
+    counted = [site for site in sites if site.role is None]
+    total = _weight_count(counted)
+    converted = _weight_count([site for site in counted if isinstance(site.module, RecipeLayer)])
+    return Summary([_describe(site) for site in sites], converted / total if total else 0.0)
+
+
+def emulation(recipe: Recipe, device: torch.device) -> str | None:
+    """Why some quantised product of `recipe` would be multiplied in a wider type on `device`, if one would."""
+    name = backend_name(device)
+    quantised = [product for product in recipe.products if product.lhs or product.rhs]
+    if not quantised or (
+        name == "cuda" and all(load_backend(name).is_native(product, device) for product in quantised)
+    ):
+        return None
+    if name == "cuda":
+        return "no tensor-core product for this recipe on this card"
+    return "the rounded values are multiplied in a wider type"
+
+
+def _weight_count(sites: list[Site]) -> int:
+    distinct = {id(weight): weight for site in sites for weight in site.weights}
+    return sum(weight.numel() for weight in distinct.values() if not nn.parameter.is_lazy(weight))
+
+
+def _describe(site: Site) -> LayerSummary:
+    module, weights = site.module, _weight_count([site])
+    if not isinstance(module, RecipeLayer):
+        reason = vars(module).get(REASON_ATTRIBUTE) or site.role or site.obstacle or "not converted"
+        return LayerSummary(site.name, None, False, reason, None, weights)
+    device = site.weights[0].device
+    why, backend = emulation(module.recipe, device), backend_name(device)
+    return LayerSummary(
+        site.name,
+        module.recipe,
+        why is not None,
+        why,
+        "reference" if why and backend == "cuda" else backend,
+        weights,
+    )

@@ -1,0 +1,115 @@
+"""The autograd function of a linear layer."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+import octavo.kernels.linear  # noqa: F401  (registers the ops)
+from octavo.core.errors import OctavoError, TensorError
+from octavo.kernels.dispatch import backend_name
+from octavo.nn.scaling import Scaling
+
+_FLOATS = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
+
+
+class _LinearFunction(torch.autograd.Function):
+    """Saves the input's codes and the weight itself, which backward casts again."""
+
+    @staticmethod
+    def forward(
+        ctx: Any,
+        x: Tensor,
+        weight: Tensor,
+        bias: Tensor | None,
+        scaling: Scaling,
+        dtype: torch.dtype,
+        training: bool,
+        needs_grad: tuple[bool, bool],
+    ) -> Tensor:
+        # Backward may run after `with octavo.backend(...)` has ended.
+        ctx.backend = backend_name(x.device)
+        y, *kept = torch.ops.octavo.linear_forward(
+            x,
+            weight,
+            bias,
+            *scaling.forward_state(training, x.is_meta),
+            scaling.recipe_json,
+            ctx.backend,
+            dtype,
+            needs_grad[1] and scaling.keeps_codes,
+        )
+        if not needs_grad[1]:
+            kept = []
+        elif not scaling.keeps_codes:
+            kept = [x.to(scaling.plain_dtype or dtype)]
+        ctx.save_for_backward(weight if needs_grad[0] else None, *kept)
+        ctx.state, ctx.recipe_json = scaling.backward_state(training, x.is_meta), scaling.recipe_json
+        ctx.options = (x.shape[1], x.dtype, weight.dtype, training)
+        ctx.bias_dtype = bias.dtype if bias is not None and bias.requires_grad else None
+        return y
+
+    @staticmethod
+    def backward(ctx: Any, g: Tensor) -> tuple[Tensor | None, ...]:
+        if not torch.compiler.is_compiling() and torch.is_grad_enabled():
+            raise OctavoError(
+                "A converted layer has no second derivative, so create_graph=True cannot pass through it; "
+                "leave such layers out with convert(..., skip=...)."
+            )
+        weight, *kept = ctx.saved_tensors
+        g = g.contiguous()
+        grad_x, grad_w = torch.ops.octavo.linear_backward(
+            g, weight, kept, *ctx.state, ctx.recipe_json, ctx.backend, *ctx.options
+        )
+        grad_bias = None
+        if ctx.bias_dtype is not None:
+            grad_bias = g.sum(0, dtype=torch.promote_types(g.dtype, ctx.bias_dtype)).to(ctx.bias_dtype)
+        return None if weight is None else grad_x, grad_w if kept else None, grad_bias, None, None, None, None
+
+
+def linear(x: Tensor, weight: Tensor, bias: Tensor | None, scaling: Scaling, training: bool) -> Tensor:
+    """`torch.nn.functional.linear` under a recipe, with the same shapes and dtypes."""
+    dtype = _output_dtype(x, weight)
+    _check_shapes(x, weight, bias)
+    grad = torch.is_grad_enabled()
+    needs_grad = (grad and x.requires_grad, grad and weight.requires_grad)
+    # Reshaping stays outside the function: a view made inside one cannot be changed in place.
+    rows = x.unsqueeze(0) if x.ndim == 1 else x.flatten(0, -2)
+    y: Tensor = _LinearFunction.apply(rows, weight, bias, scaling, dtype, training, needs_grad)
+    return y if x.ndim == 2 else y.view(*x.shape[:-1], weight.shape[0])
+
+
+def _output_dtype(x: Tensor, weight: Tensor) -> torch.dtype:
+    if x.dtype not in _FLOATS or weight.dtype not in _FLOATS:
+        raise TensorError(
+            f"A converted layer takes floating-point tensors, but the input is {x.dtype} and the weight "
+            f"{weight.dtype}; convert them, for example with .float()."
+        )
+    kind = x.device.type
+    if kind != "meta" and torch.is_autocast_enabled(kind) and torch.float64 not in (x.dtype, weight.dtype):
+        return torch.get_autocast_dtype(kind)
+    if x.dtype != weight.dtype:
+        raise TensorError(
+            f"The input is {x.dtype} but the weight is {weight.dtype}; convert one, or use torch.autocast."
+        )
+    return x.dtype
+
+
+def _check_shapes(x: Tensor, weight: Tensor, bias: Tensor | None) -> None:
+    if x.is_nested or x.layout != torch.strided:
+        raise TensorError(
+            "A converted layer takes dense tensors, not nested or sparse ones; pad or densify the input."
+        )
+    if x.ndim == 0 or weight.ndim != 2 or x.shape[-1] != weight.shape[1]:
+        raise TensorError(
+            f"An input of shape {tuple(x.shape)} does not fit a weight of shape {tuple(weight.shape)}; "
+            "their last axes must match."
+        )
+    if bias is not None and bias.shape != weight.shape[:1]:
+        raise TensorError(
+            f"The bias has shape {tuple(bias.shape)}, but the weight needs ({weight.shape[0]},)."
+        )
+    if x.device != weight.device or (bias is not None and bias.device != x.device):
+        raise TensorError(
+            f"The input is on {x.device} but the layer is on {weight.device}; move one with .to()."
+        )

@@ -1,0 +1,46 @@
+"""The linear layer."""
+
+import zlib
+
+import torch
+from torch import Tensor, nn
+
+from octavo.core import presets
+from octavo.core.recipe import Recipe
+from octavo.nn.autograd import linear
+from octavo.nn.layer import RecipeLayer
+from octavo.nn.scaling import Scaling
+
+
+class LinearForward(RecipeLayer):
+    """`torch.nn.Linear`'s forward pass under a recipe; `convert` mixes it into existing layers."""
+
+    bias: Tensor | None
+
+    def forward(self, input: Tensor) -> Tensor:
+        weight = self.weight
+        return linear(input, weight, self.bias, self._scaling_for(weight), self.training)
+
+
+class Linear(LinearForward, nn.Linear):
+    """`torch.nn.Linear`, with its three products run under `recipe`."""
+
+    def __init__(
+        self,
+        in_features: int,
+        out_features: int,
+        bias: bool = True,
+        device: torch.device | str | int | None = None,
+        dtype: torch.dtype | None = None,
+        *,
+        recipe: str | Recipe = "fp8",
+    ) -> None:
+        chosen = presets.recipe(recipe)
+        super().__init__(in_features, out_features, bias, device, dtype)
+        self._attach(Scaling(chosen, _seed_from_generator(self.weight.device), self.weight.device))
+
+
+def _seed_from_generator(device: torch.device) -> int:
+    """Differs from layer to layer and follows `manual_seed`, yet draws nothing that `nn.Linear` would not."""
+    state = torch.cuda.get_rng_state(device) if device.type == "cuda" else torch.get_rng_state()
+    return zlib.crc32(state.numpy().tobytes())

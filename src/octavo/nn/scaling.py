@@ -1,0 +1,79 @@
+"""What one layer remembers between steps: delayed scales, and the counters of stochastic rounding."""
+
+import torch
+from torch import Tensor
+
+from octavo.core.plan import plan_for
+from octavo.core.recipe import Recipe
+
+PassState = tuple[Tensor | None, Tensor | None, Tensor | None]
+
+
+class Scaling:
+    """A layer's recipe and scaling state.
+
+    The tensors are not module buffers, which DDP would overwrite and `.to(dtype)` would round. They
+    change in place, so compiled code and CUDA graphs keep seeing them. Each pass writes its own, since
+    torch.compile cannot have both write one.
+    """
+
+    def __init__(self, recipe: Recipe, seed: int, device: torch.device) -> None:
+        self.recipe, self.recipe_json = recipe, recipe.to_json()
+        plan = plan_for(self.recipe_json)
+        self.slots, self.plain_dtype = plan.slots, plan.dtype
+        self.keeps_codes = plan.x_for_weight.cast is not None
+        self.device = torch.device("cpu")
+        with torch.inference_mode(False):
+            self.tensors = self._initial_tensors(plan.random_forward, plan.random_backward, seed)
+        self.move_to(device)
+
+    def _initial_tensors(self, random_forward: bool, random_backward: bool, seed: int) -> dict[str, Tensor]:
+        # Zero stands for "nothing yet": no scale, no amax this step, no entry in the history.
+        lengths = dict.fromkeys(
+            ("scales", "forward_amax", "backward_amax") if self.slots else (), len(self.slots)
+        )
+        lengths |= {
+            f"{slot.name}_history": slot.cast.delayed.history for slot in self.slots if slot.cast.delayed
+        }
+        tensors = {
+            name: torch.zeros(size, dtype=torch.float32, device="cpu") for name, size in lengths.items()
+        }
+        for name, wanted in (("forward_stream", random_forward), ("backward_stream", random_backward)):
+            if wanted:
+                tensors[name] = torch.tensor([seed, 0], dtype=torch.int64, device="cpu")
+        return tensors
+
+    @property
+    def follows_steps(self) -> bool:
+        return bool(self.slots) or "forward_stream" in self.tensors
+
+    def forward_state(self, training: bool, shapes_only: bool) -> PassState:
+        return self._pass_state("forward", training, shapes_only)
+
+    def backward_state(self, training: bool, shapes_only: bool) -> PassState:
+        return self._pass_state("backward", training, shapes_only)
+
+    def _pass_state(self, name: str, training: bool, shapes_only: bool) -> PassState:
+        tensors = {} if shapes_only else self.tensors
+        return (
+            tensors.get("scales"),
+            tensors.get(name + "_amax") if training else None,
+            tensors.get(name + "_stream"),
+        )
+
+    def move_to(self, device: torch.device) -> None:
+        """A layer on the meta device keeps real state, so nothing is lost when it is materialised."""
+        if device.type != "meta" and device != self.device:
+            with torch.inference_mode(False):
+                self.tensors = {name: tensor.to(device) for name, tensor in self.tensors.items()}
+            self.device = device
+
+    def forget(self) -> None:
+        """Empty the histories, so that casts take the current amax until the next step."""
+        for tensor in self.tensors.values():
+            if tensor.is_floating_point():
+                tensor.data.zero_()
+
+    def advance_forward_stream(self) -> None:
+        if "forward_stream" in self.tensors:
+            self.tensors["forward_stream"].data[1].add_(1)

@@ -1,0 +1,102 @@
+"""Stepping, saving and loading a model's scaling state."""
+
+from collections.abc import Mapping
+
+import torch
+from torch import Tensor, nn
+
+from octavo.core.errors import UsageError
+from octavo.nn import clock
+from octavo.nn.layer import RecipeLayer
+
+STATE_VERSION = 1
+_VERSION_KEY = "format_version"
+# torch.compile and activation checkpointing add these to module names; state_dict keys may lack them.
+_WRAPPER_NAMES = ("_orig_mod", "_checkpoint_wrapped_module", "_fsdp_wrapped_module")
+
+
+def named_modules(model: nn.Module) -> list[tuple[str, nn.Module]]:
+    """Every path to every module, named as if the model were not wrapped."""
+    if not isinstance(model, nn.Module):
+        raise UsageError(f"The model must be a torch.nn.Module, not {type(model).__name__}.")
+    while (
+        isinstance(model, nn.parallel.DistributedDataParallel | nn.DataParallel)
+        or "_orig_mod" in model._modules
+    ):
+        (model,) = model.children()
+    return [
+        (".".join(part for part in name.split(".") if part not in _WRAPPER_NAMES), module)
+        for name, module in model.named_modules(remove_duplicate=False)
+    ]
+
+
+def recipe_layers(model: nn.Module) -> dict[RecipeLayer, str]:
+    """Each low-precision layer once, with its first name."""
+    layers: dict[RecipeLayer, str] = {}
+    for name, module in named_modules(model):
+        if isinstance(module, RecipeLayer):
+            layers.setdefault(module, name)
+    return layers
+
+
+def step(model: nn.Module) -> None:
+    """Move each recorded amax into its history and set the scales. A PyTorch optimizer's step does this too."""
+    clock.step_layers(list(recipe_layers(model)))
+
+
+def _live_tensors(model: nn.Module) -> dict[str, Tensor]:
+    return {
+        f"{name}.{part}" if name else part: tensor
+        for layer, name in recipe_layers(model).items()
+        for part, tensor in layer._scaling.tensors.items()
+    }
+
+
+def scaling_state(model: nn.Module) -> dict[str, Tensor]:
+    """A copy of the histories, scales and rounding counters, as a flat dict that safetensors can store."""
+    state = {key: tensor.clone() for key, tensor in _live_tensors(model).items()}
+    return {_VERSION_KEY: torch.tensor(STATE_VERSION, device="cpu"), **state}
+
+
+def load_scaling_state(model: nn.Module, state: Mapping[str, Tensor]) -> None:
+    """Restore what `scaling_state` gave. Load the weights first, since that empties the histories."""
+    live = _live_tensors(model)
+    _check_state(state, live)
+    for key, tensor in live.items():
+        tensor.data.copy_(state[key])
+    for layer in recipe_layers(model):
+        clock.accept_weight(layer)
+
+
+def _check_state(state: Mapping[str, Tensor], live: dict[str, Tensor]) -> None:
+    version = state.get(_VERSION_KEY) if isinstance(state, Mapping) else None
+    if not isinstance(version, Tensor) or version.numel() != 1:
+        raise UsageError(
+            f"This has no {_VERSION_KEY!r} entry, so it is not what octavo.scaling_state() gives."
+        )
+    if version.item() != STATE_VERSION:
+        raise UsageError(
+            f"This scaling state has format version {version.item()} and this Octavo reads {STATE_VERSION}; "
+            "upgrade Octavo."
+        )
+    advice = "convert the model with the recipe and options that the state was saved under"
+    given = state.keys() - {_VERSION_KEY}
+    for problem, keys in (("lacks", live.keys() - given), ("has no place for", given - live.keys())):
+        if keys:
+            subject = "scaling state" if problem == "lacks" else "model"
+            raise UsageError(f"The {subject} {problem} {min(keys)!r} ({len(keys)} in all); {advice}.")
+    for key, tensor in live.items():
+        stored = state[key]
+        if not isinstance(stored, Tensor) or (stored.shape, stored.dtype) != (tensor.shape, tensor.dtype):
+            found = (
+                f"{stored.dtype} {list(stored.shape)}"
+                if isinstance(stored, Tensor)
+                else type(stored).__name__
+            )
+            raise UsageError(
+                f"{key!r} is {found}, but the model needs {tensor.dtype} {list(tensor.shape)}; {advice}."
+            )
+        if not (stored.isfinite() & (stored >= 0)).all():
+            raise UsageError(
+                f"{key!r} holds a negative or non-finite number, so the state is damaged; load another."
+            )
