@@ -1,0 +1,21 @@
+"""The ways in which a run ends early that are not a mistake in its options."""
+
+from octavo.core.errors import OctavoError
+
+
+class DivergedError(OctavoError):
+    """The loss or its gradient is no longer finite."""
+
+
+class StoppedError(OctavoError):
+    """A signal ended the run, after a checkpoint."""
+
+    def __init__(self, message: str, signal_number: int) -> None:
+        super().__init__(message)
+        self.signal_number = signal_number
+
+
+def reason(error: BaseException) -> str:
+    """What another library's error says, as a clause for a one-line message."""
+    text = getattr(error, "strerror", None) or str(error).strip() or type(error).__name__
+    return text.splitlines()[0].rstrip(".: ")

@@ -1,0 +1,138 @@
+"""The `--out` folder: who may write there, and how each file arrives whole."""
+
+import os
+import shutil
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from filelock import FileLock, Timeout
+from safetensors import SafetensorError
+
+from octavo.core.errors import UsageError
+from octavo.training.checkpoint import Checkpoint, read_checkpoint, write_checkpoint
+from octavo.training.errors import reason
+from octavo.training.metrics import Metrics, MetricsLog
+from octavo.training.record import Record, read_record
+
+RECORD = "run.json"
+METRICS = "metrics.jsonl"
+CHECKPOINT = "checkpoint.safetensors"
+RESULT = "result.json"
+MODEL = "model"
+LOCK = ".octavo-lock"
+STAGING = ".octavo-partial"
+
+
+class RunFolder:
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.saved_step = 0
+        self._metrics = MetricsLog(path / METRICS)
+
+    def require_unused(self) -> None:
+        with self._explaining_faults():
+            if self.path.exists() and not self.path.is_dir():
+                raise UsageError(f"--out {self.path} is a file; give a new or empty folder.")
+            names = {entry.name for entry in self.path.iterdir()} if self.path.exists() else set()
+        if RECORD in names:
+            raise UsageError(
+                f"{self.path} already holds a run; add --resume to continue it, or choose another --out."
+            )
+        if others := sorted(names - {LOCK, STAGING}):
+            raise UsageError(
+                f"{self.path} holds other files, such as {others[0]}; give --out a new or empty folder."
+            )
+
+    def read_record(self) -> Record:
+        with self._explaining_faults():
+            if not (self.path / RECORD).is_file():
+                raise UsageError(
+                    f"{self.path} holds no run to resume; check --out, or drop --resume to start one."
+                )
+            return read_record(self.path / RECORD)
+
+    @contextmanager
+    def locked(self) -> Iterator[None]:
+        """The operating system frees the lock when its process dies, so a kill leaves none behind."""
+        lock = FileLock(self.path / LOCK)
+        with self._explaining_faults():
+            self.path.mkdir(parents=True, exist_ok=True)
+            try:
+                lock.acquire(timeout=0)
+            except Timeout:
+                raise UsageError(
+                    f"Another process is training in {self.path}; wait for it, or choose another --out."
+                ) from None
+        try:
+            yield
+        finally:
+            lock.release()
+
+    def read_checkpoint(self, record: Record) -> Checkpoint | None:
+        path = self.path / CHECKPOINT
+        if not path.exists():
+            return None
+        checkpoint, identity = read_checkpoint(path), record.identity()
+        differing = [name for name, value in checkpoint.run.items() if identity.get(name) != value]
+        if checkpoint.step > record.options.steps:
+            differing.append("steps")
+        if differing:
+            raise UsageError(
+                f"The checkpoint {path} belongs to another run: it and {RECORD} differ in "
+                f"{', '.join(differing)}. Restore the two files from one run."
+            )
+        return checkpoint
+
+    def begin(self, record: Record, step: int) -> int:
+        """Get ready to train on from `step`. Returns how many of the steps so far have their metrics."""
+        self.saved_step = step
+        self._publish(RECORD, lambda path: path.write_text(record.to_json()))
+        with self._explaining_faults():
+            if step < record.options.steps:
+                (self.path / RESULT).unlink(missing_ok=True)
+            return self._metrics.rewind(step)
+
+    def log(self, metrics: Metrics) -> None:
+        with self._explaining_faults():
+            self._metrics.append(metrics)
+
+    def save(self, checkpoint: Checkpoint) -> None:
+        with self._explaining_faults():
+            self._metrics.sync()  # a checkpoint must never be ahead of the metrics
+        self._publish(CHECKPOINT, lambda path: write_checkpoint(checkpoint, path))
+        self.saved_step = checkpoint.step
+
+    def finish(self, export: Callable[[Path], None], result: str) -> None:
+        """The result comes last, so it marks a run whose files are all there."""
+        if not (self.path / RESULT).exists() or not (self.path / MODEL).exists():
+            self._publish(MODEL, export)
+            self._publish(RESULT, lambda path: path.write_text(result + "\n"))
+
+    def _publish(self, name: str, write: Callable[[Path], object]) -> None:
+        """Write a file or a folder aside, flush it to the disk, and only then give it its name."""
+        staging, target = self.path / STAGING, self.path / name
+        draft = staging / name
+        with self._explaining_faults():
+            shutil.rmtree(staging, ignore_errors=True)  # what a kill left
+            staging.mkdir()
+            try:
+                write(draft)
+                for file in [path for path in (draft, *draft.rglob("*")) if path.is_file()]:
+                    # safetensors makes its files private; follow the user's umask, as the new folder did.
+                    file.chmod(staging.stat().st_mode & 0o666)
+                    with file.open("rb+") as opened:
+                        os.fsync(opened.fileno())
+                if draft.is_dir() and target.exists():
+                    target.rename(staging / "replaced")
+                draft.replace(target)
+            finally:
+                shutil.rmtree(staging, ignore_errors=True)
+
+    @contextmanager
+    def _explaining_faults(self) -> Iterator[None]:
+        try:
+            yield
+        except (OSError, SafetensorError) as error:
+            kept = f" --resume continues from step {self.saved_step}." if self.saved_step else ""
+            raise UsageError(f"Cannot use --out {self.path}: {reason(error)}.{kept}") from error

@@ -1,0 +1,117 @@
+"""A converted model with its optimizer and data: one step, the validation loss and a sample."""
+
+import math
+import warnings
+from collections.abc import Iterable
+from typing import Any
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+
+from octavo.conversion import convert
+from octavo.core.recipe import Recipe
+from octavo.training.corpus import Corpus
+from octavo.training.errors import DivergedError
+from octavo.training.metrics import Metrics
+from octavo.training.options import Options
+from octavo.training.schedule import learning_rate
+from octavo.training.source import Source
+
+BETAS = (0.9, 0.95)
+WEIGHT_DECAY = 0.1
+MAX_GRAD_NORM = 1.0
+PROMPT_TOKENS = 16
+TEMPERATURE = 0.8
+TOP_K = 40
+
+
+class Learner:
+    def __init__(
+        self, source: Source, corpus: Corpus, options: Options, recipe: Recipe, device: torch.device
+    ) -> None:
+        self.source, self.corpus, self.options, self.device = source, corpus, options, device
+        self.peak_lr = options.lr or source.default_lr
+        self.step = 0
+        torch.manual_seed(options.seed)
+        self.model = source.build().to(device)
+        with warnings.catch_warnings():
+            # The trainer says this itself, in terms of its flags.
+            warnings.filterwarnings("ignore", "Nothing was converted")
+            convert(self.model, recipe)
+        trained = [parameter for parameter in self.model.parameters() if parameter.requires_grad]
+        groups: list[dict[str, Any]] = [
+            {"params": [parameter for parameter in trained if parameter.dim() > 1]},
+            {"params": [parameter for parameter in trained if parameter.dim() <= 1], "weight_decay": 0.0},
+        ]
+        self.optimizer = torch.optim.AdamW(groups, betas=BETAS, weight_decay=WEIGHT_DECAY, fused=True)
+
+    def train_step(self) -> Metrics:
+        """Take the next step. A non-finite loss or gradient raises before any weight changes."""
+        step = self.step + 1
+        self._seed_dropout(step)
+        self.model.train()
+        total = torch.zeros((), device=self.device)
+        for batch in self.corpus.training_batches(self.options, step):
+            share = self._loss(batch) / self.options.accumulate
+            share.backward()
+            total += share.detach()
+        norm = torch.nn.utils.clip_grad_norm_(self.model.parameters(), MAX_GRAD_NORM)
+        loss, grad_norm = torch.stack((total, norm)).tolist()
+        _require_finite(loss, f"The loss at step {step}")
+        _require_finite(grad_norm, f"The gradient norm at step {step}")
+        lr = learning_rate(step, self.options.steps, self.peak_lr)
+        for group in self.optimizer.param_groups:
+            group["lr"] = lr
+        self.optimizer.step()
+        self.optimizer.zero_grad()
+        self.step = step
+        return Metrics(step, loss, lr, grad_norm)
+
+    def require_sound(self) -> None:
+        """A step with a finite loss can still ruin the weights, so try them before they are saved."""
+        batch = next(self.corpus.training_batches(self.options, self.step + 1))
+        _require_finite(self._mean_loss([batch]), f"The loss after step {self.step}")
+
+    def validation_loss(self) -> float:
+        loss = self._mean_loss(self.corpus.validation_batches(self.options, self.source.validation_tokens))
+        _require_finite(loss, f"The validation loss after step {self.step}")
+        return loss
+
+    @torch.no_grad()
+    def sample(self) -> str:
+        """The first tokens of the held-out text, and how the model goes on."""
+        self.model.eval()
+        generator = torch.Generator().manual_seed(self.options.seed)
+        tokens = self.corpus.validation[:PROMPT_TOKENS].tolist()
+        for _ in range(self.source.sample_tokens):
+            context = torch.tensor([tokens[-self.options.seq_len :]], device=self.device)
+            logits = self.source.logits(self.model, context)[0, -1].double().cpu()
+            _require_finite(logits.max().item(), f"A logit after step {self.step}")
+            best = logits.topk(min(TOP_K, len(logits)))
+            choice = torch.multinomial((best.values / TEMPERATURE).softmax(0), 1, generator=generator)
+            tokens.append(int(best.indices[choice]))
+        return self.source.decode(tokens)
+
+    def _loss(self, batch: torch.Tensor) -> torch.Tensor:
+        batch = batch.to(self.device)
+        logits = self.source.logits(self.model, batch[:, :-1])
+        return F.cross_entropy(logits.flatten(0, 1).float(), batch[:, 1:].flatten())
+
+    @torch.no_grad()
+    def _mean_loss(self, batches: Iterable[torch.Tensor]) -> float:
+        self.model.eval()
+        losses = [(self._loss(batch).item(), len(batch)) for batch in batches]
+        return sum(loss * windows for loss, windows in losses) / sum(windows for _, windows in losses)
+
+    def _seed_dropout(self, step: int) -> None:
+        """Seeding each step afresh leaves no generator state for a checkpoint to carry."""
+        seed = int(np.random.SeedSequence([self.options.seed, step], spawn_key=[1]).generate_state(1)[0])
+        torch.default_generator.manual_seed(seed)
+        if self.device.type == "cuda":
+            torch.cuda.default_generators[self.device.index].manual_seed(seed)
+
+
+def _require_finite(value: float, what: str) -> None:
+    if not math.isfinite(value):
+        raise DivergedError(f"{what} is {value}, so the run stopped; try a lower --lr or a wider --recipe.")

@@ -1,0 +1,46 @@
+"""The loop of steps, with its metrics, checkpoints and clean stops."""
+
+import time
+from contextlib import nullcontext
+
+from octavo.training.checkpoint import Checkpoint
+from octavo.training.errors import StoppedError
+from octavo.training.folder import RunFolder
+from octavo.training.learner import Learner
+from octavo.training.record import Record
+from octavo.training.report import Observer
+from octavo.training.signals import held_signals
+from octavo.training.state import capture
+
+
+def take_steps(
+    learner: Learner, record: Record, folder: RunFolder | None, observer: Observer
+) -> tuple[float | None, float | None]:
+    """Train to the run's last step. Returns the last loss and the tokens a second, if a step was left."""
+    options = record.options
+    loss, taken, seconds = None, 0, 0.0
+    no_signals: list[int] = []
+    with held_signals() if folder else nullcontext(no_signals) as signals:
+        while learner.step < options.steps:
+            began = time.perf_counter()
+            metrics = learner.train_step()
+            # The first step compiles kernels, so its time counts only if it is the only one.
+            seconds = (seconds if taken > 1 else 0.0) + time.perf_counter() - began
+            loss, taken = metrics.loss, taken + 1
+            if folder:
+                folder.log(metrics)
+            observer.stepped(metrics)
+            if folder and (
+                signals or learner.step % options.save_every == 0 or learner.step == options.steps
+            ):
+                learner.require_sound()
+                folder.save(
+                    Checkpoint(learner.step, record.identity(), capture(learner.model, learner.optimizer))
+                )
+                if signals:
+                    raise StoppedError(
+                        f"Stopped and saved after step {learner.step}; "
+                        f"continue with --resume --out {folder.path}",
+                        signals[0],
+                    )
+    return loss, max(1, taken - 1) * options.tokens_per_step / seconds if taken else None

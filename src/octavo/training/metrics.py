@@ -1,0 +1,51 @@
+"""`metrics.jsonl`: one line a step. It holds no timings, so equal runs give equal files."""
+
+import json
+import os
+from dataclasses import asdict, dataclass
+from pathlib import Path
+
+VERSION = 1
+
+
+@dataclass(frozen=True)
+class Metrics:
+    step: int
+    loss: float
+    lr: float
+    grad_norm: float
+
+
+class MetricsLog:
+    def __init__(self, path: Path) -> None:
+        self.path = path
+
+    def append(self, metrics: Metrics) -> None:
+        with self.path.open("ab") as file:
+            file.write(json.dumps({"version": VERSION, **asdict(metrics)}).encode() + b"\n")
+
+    def sync(self) -> None:
+        with self.path.open("ab") as file:
+            os.fsync(file.fileno())
+
+    def rewind(self, step: int) -> int:
+        """Drop the lines after `step`, which will run again. Returns how many earlier steps have a line."""
+        count = end = 0
+        with self.path.open("a+b") as file:
+            file.seek(0)
+            for line in file:
+                logged = _step_of(line)
+                if logged is not None and logged > step:
+                    break
+                if logged is not None:
+                    count, end = count + 1, file.tell()
+            file.truncate(end)
+        return count
+
+
+def _step_of(line: bytes) -> int | None:
+    """None for a line that a kill cut short, or that is not ours."""
+    try:
+        return int(json.loads(line)["step"]) if line.endswith(b"\n") else None
+    except (ValueError, TypeError, KeyError, OverflowError, RecursionError):
+        return None

@@ -1,0 +1,151 @@
+"""A whole run, from options to result. Every check that can refuse it comes before the first write."""
+
+from contextlib import nullcontext
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from octavo.conversion import summary
+from octavo.core import presets
+from octavo.core.errors import UsageError
+from octavo.core.recipe import Recipe
+from octavo.training.catalogue import find_model, lasting_name
+from octavo.training.corpus import describe_data, load_corpus
+from octavo.training.device import find_device
+from octavo.training.errors import DivergedError
+from octavo.training.folder import CHECKPOINT, METRICS, RunFolder
+from octavo.training.learner import Learner
+from octavo.training.loop import take_steps
+from octavo.training.memory import explaining_exhaustion, peak_bytes, require_room
+from octavo.training.options import Options
+from octavo.training.record import Record
+from octavo.training.report import Observer, Result, Setup
+from octavo.training.state import restore
+
+
+@explaining_exhaustion()
+def train(options: Options, out: Path | None, observer: Observer) -> Result:
+    """Start a run. Without `out`, nothing is written."""
+    recipe = presets.recipe(options.recipe)
+    folder = None if out is None else RunFolder(out)
+    if folder:
+        folder.require_unused()
+    learner, record = _prepare(replace(options, model=lasting_name(options.model)), recipe, observer)
+    with folder.locked() if folder else nullcontext():
+        if folder:
+            folder.require_unused()  # another process may have taken it while the model loaded
+        return _complete(learner, record, folder, observer)
+
+
+@explaining_exhaustion()
+def resume(out: Path, changes: dict[str, Any], observer: Observer) -> Result:
+    """Continue the run in `out`. `changes` holds the fields of `Options` that were given again."""
+    folder = RunFolder(out)
+    folder.read_record()  # leave no lock file in a folder that is not a run
+    if "model" in changes:
+        changes = {**changes, "model": lasting_name(changes["model"])}
+    with folder.locked():
+        stored = folder.read_record()
+        options = stored.options.resumed(changes)
+        checkpoint = folder.read_checkpoint(stored)
+        learner, record = _prepare(options, stored.recipe, observer)
+        if record.tokens_sha256 != stored.tokens_sha256:
+            raise UsageError(
+                f"The data ({describe_data(options.data)}) is not what this run was started with; "
+                "give the original files with --data, or start a new run in another --out."
+            )
+        if checkpoint:
+            restore(learner.model, learner.optimizer, checkpoint.tensors)
+            learner.step = checkpoint.step
+        else:
+            observer.warned(f"{out} has no checkpoint yet, so the run starts again from step 1.")
+        del checkpoint  # unmap the file, which is about to be replaced
+        return _complete(learner, record, folder, observer)
+
+
+def _prepare(options: Options, recipe: Recipe, observer: Observer) -> tuple[Learner, Record]:
+    device = find_device(options.device)
+    observer.working("Finding the model")
+    source = find_model(options.model)
+    if source.max_seq_len and options.seq_len > source.max_seq_len:
+        raise UsageError(
+            f"--seq-len {options.seq_len} is more than the {source.max_seq_len} that {options.model} reads."
+        )
+    spare_bytes = require_room(source, options, device)
+    observer.working("Reading the data")
+    corpus = load_corpus(options.data, source, seq_len=options.seq_len, max_bytes=spare_bytes)
+    observer.working("Loading the model")
+    learner = Learner(source, corpus, options, recipe, device)
+    lasting = replace(
+        options, lr=learner.peak_lr, data=tuple(str(Path(path).absolute()) for path in options.data)
+    )
+    return learner, Record(lasting, recipe, corpus.digest())
+
+
+def _complete(learner: Learner, record: Record, folder: RunFolder | None, observer: Observer) -> Result:
+    options, device = record.options, learner.device
+    if folder and (logged := folder.begin(record, learner.step)) < learner.step:
+        observer.warned(f"{folder.path / METRICS} has lost {learner.step - logged} of the steps so far.")
+    observer.started(_setup(learner, options))
+    _warn_of_unconverted(learner, options, observer)
+    if device.type == "cuda":
+        torch.cuda.reset_peak_memory_stats(device)
+    try:
+        with torch.cuda.device(device) if device.type == "cuda" else nullcontext():
+            loss, tokens_per_s = take_steps(learner, record, folder, observer)
+            observer.working("Validating")
+            val_loss = learner.validation_loss()
+            observer.working("Writing a sample")
+            sample = learner.sample()
+    except DivergedError as error:
+        if folder and folder.saved_step:
+            raise DivergedError(
+                f"{error} {folder.path / CHECKPOINT} keeps step {folder.saved_step}."
+            ) from None
+        raise
+    converted = summary(learner.model)
+    result = Result(
+        model=options.model,
+        recipe=options.recipe,
+        device=str(device),
+        backend=converted.backend,
+        emulated=converted.emulated,
+        coverage=converted.coverage,
+        steps=options.steps,
+        loss=loss,
+        val_loss=val_loss,
+        tokens_per_s=tokens_per_s,
+        peak_bytes=peak_bytes(device),
+        sample=sample,
+    )
+    if folder:
+        observer.working("Saving the model")
+        folder.finish(partial(learner.source.export, learner.model), result.to_json())
+    return result
+
+
+def _setup(learner: Learner, options: Options) -> Setup:
+    return Setup(
+        options=options,
+        device=str(learner.device),
+        parameters=sum(parameter.numel() for parameter in learner.model.parameters()),
+        training_tokens=len(learner.corpus.training),
+        validation_tokens=len(learner.corpus.validation),
+        steps_done=learner.step,
+    )
+
+
+def _warn_of_unconverted(learner: Learner, options: Options, observer: Observer) -> None:
+    coverage = summary(learner.model).coverage
+    if coverage == 0:
+        observer.warned(
+            f"Octavo cannot convert any layer of {options.model}, "
+            f"so it trains in float32, not in {options.recipe}."
+        )
+    elif coverage < 1:
+        observer.warned(
+            f"Only {coverage:.1%} of the matrix weights train in {options.recipe}; the rest are float32."
+        )

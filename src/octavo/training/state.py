@@ -1,0 +1,54 @@
+"""Everything that training changes, as one flat dict of tensors, and back."""
+
+import torch
+from torch import nn
+
+from octavo.core.errors import UsageError
+from octavo.nn.state import load_scaling_state, scaling_state
+
+Tensors = dict[str, torch.Tensor]
+
+
+def capture(model: nn.Module, optimizer: torch.optim.Optimizer) -> Tensors:
+    """Keys are `model.<name>`, `optimizer.<parameter>.<field>` and `scaling.<name>`."""
+    weights = model.state_dict()
+    tensors = {f"model.{name}": weights[name] for name in _stored_names(model).values()}
+    for name, parameter in model.named_parameters():
+        for field, value in optimizer.state.get(parameter, {}).items():
+            tensors[f"optimizer.{name}.{field}"] = value
+    return tensors | {f"scaling.{name}": value for name, value in scaling_state(model).items()}
+
+
+def restore(model: nn.Module, optimizer: torch.optim.Optimizer, tensors: Tensors) -> None:
+    weights, names = _part(tensors, "model."), _stored_names(model)
+    shapes = {name: tensor.shape for name, tensor in model.state_dict().items() if names[name] == name}
+    if shapes != {name: tensor.shape for name, tensor in weights.items()}:
+        raise UsageError(
+            "The model's layers have changed since the checkpoint was written; restore the model."
+        )
+    model.load_state_dict({name: weights[stored] for name, stored in names.items()})
+    _restore_optimizer(model, optimizer, _part(tensors, "optimizer."))
+    load_scaling_state(model, _part(tensors, "scaling."))  # last: loading weights empties the history
+
+
+def _restore_optimizer(model: nn.Module, optimizer: torch.optim.Optimizer, tensors: Tensors) -> None:
+    parameters = dict(model.named_parameters())
+    in_order = (parameter for group in optimizer.param_groups for parameter in group["params"])
+    positions = {parameter: position for position, parameter in enumerate(in_order)}
+    state: dict[int, Tensors] = {}
+    for key, value in tensors.items():
+        name, field = key.rsplit(".", 1)
+        state.setdefault(positions[parameters[name]], {})[field] = value.clone()
+    optimizer.load_state_dict({**optimizer.state_dict(), "state": state})
+
+
+def _stored_names(model: nn.Module) -> dict[str, str]:
+    """For each key of the state dict, the key that it is stored under: tied weights are stored once."""
+    first: dict[int, str] = {}
+    return {
+        name: first.setdefault(id(value), name) for name, value in model.state_dict(keep_vars=True).items()
+    }
+
+
+def _part(tensors: Tensors, prefix: str) -> Tensors:
+    return {name.removeprefix(prefix): value for name, value in tensors.items() if name.startswith(prefix)}
