@@ -1,0 +1,60 @@
+"""The list of commands, and how errors become one line and an exit status."""
+
+import signal
+import sys
+import warnings
+from collections.abc import Sequence
+from importlib.metadata import version
+from typing import Annotated
+
+import typer
+
+from octavo.cli import train
+from octavo.cli.terminal import say
+from octavo.core.errors import OctavoError
+from octavo.training.errors import DivergedError, StoppedError
+
+FAILED, MISTAKE, SIGNALLED = 1, 2, 128
+
+app = typer.Typer(
+    add_completion=False, rich_markup_mode=None, context_settings={"help_option_names": ["-h", "--help"]}
+)
+app.command(context_settings={"allow_extra_args": True})(train.train)
+
+
+def _print_version(asked: bool) -> None:
+    if asked:
+        print(f"octavo {version('octavo')}")
+        raise typer.Exit
+
+
+@app.callback()
+def _octavo(
+    _: Annotated[
+        bool,
+        typer.Option("--version", callback=_print_version, is_eager=True, help="Show the version and exit."),
+    ] = False,
+) -> None:
+    """Train PyTorch models in 8, 6 and 4 bits."""
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    """Run a command and return its exit status."""
+    arguments = sys.argv[1:] if arguments is None else arguments
+    command = typer.main.get_command(app)
+    try:
+        with warnings.catch_warnings():
+            warnings.showwarning = lambda message, *_, **__: say(f"Warning: {message}")
+            status = command.main(list(arguments) or ["--help"], prog_name="octavo", standalone_mode=False)
+    except typer.TyperException as error:
+        say(f"Error: {' '.join(error.format_message().split())}")
+        return MISTAKE
+    except StoppedError as stop:
+        say(str(stop))
+        return SIGNALLED + stop.signal_number
+    except OctavoError as error:
+        say(f"Error: {error}")
+        return FAILED if isinstance(error, DivergedError) else MISTAKE
+    if status == SIGNALLED + signal.SIGINT:
+        say("Interrupted.")
+    return status or 0

@@ -1,0 +1,89 @@
+"""Shows a training run: about twenty lines of loss, and under them, on a terminal, a bar."""
+
+import math
+import statistics
+import sys
+
+from rich.console import Console
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
+
+from octavo.cli.terminal import say, show
+from octavo.training.metrics import Metrics
+from octavo.training.report import Observer, Result, Setup
+
+LOSS_LINES = 20
+MAX_STEPS_PER_LINE = 100
+
+
+class TrainingView(Observer):
+    def __init__(self) -> None:
+        self._steps = 0
+        self._losses: list[float] = []
+        self._bar = Progress(
+            TextColumn("{task.description}", markup=False),
+            BarColumn(),
+            MofNCompleteColumn(),
+            TimeRemainingColumn(),
+            console=Console(stderr=True, markup=False, emoji=False, highlight=False, soft_wrap=True),
+            transient=True,
+            redirect_stdout=False,
+            disable=not sys.stderr.isatty(),
+        )
+        self._task = self._bar.add_task("", total=None)
+
+    def close(self) -> None:
+        if self._bar.live.is_started:
+            self._bar.stop()
+
+    def working(self, activity: str) -> None:
+        self._bar.update(self._task, description=activity)
+        self._bar.start()
+
+    def warned(self, message: str) -> None:
+        say(f"Warning: {message}")
+
+    def started(self, setup: Setup) -> None:
+        options = setup.options
+        self._steps = options.steps
+        say(
+            f"Model {options.model} ({setup.parameters:,} parameters), "
+            f"recipe {options.recipe}, on {setup.device}"
+        )
+        say(
+            f"{setup.training_tokens:,} training and {setup.validation_tokens:,} held-out tokens; "
+            f"{options.steps:,} steps of {options.tokens_per_step:,} tokens; learning rate {options.lr:g}"
+        )
+        if setup.steps_done:
+            say(f"Resuming after step {setup.steps_done}")
+        self._bar.reset(self._task, total=options.steps, completed=setup.steps_done, description="Training")
+
+    def stepped(self, metrics: Metrics) -> None:
+        self._bar.update(self._task, completed=metrics.step, description=f"Training, loss {metrics.loss:.4f}")
+        self._losses.append(metrics.loss)
+        every = min(math.ceil(self._steps / LOSS_LINES), MAX_STEPS_PER_LINE)
+        if metrics.step % every == 0 or metrics.step in (1, self._steps):
+            # The mean since the last line shows the trend, which one batch's loss can hide.
+            mean = statistics.fmean(self._losses)
+            say(f"step {metrics.step:>{len(str(self._steps))}}/{self._steps}  loss {mean:.4f}")
+            self._losses.clear()
+
+
+def show_result(result: Result, saved_in: object | None) -> None:
+    rows = {
+        "Validation loss": f"{result.val_loss:.4f}",
+        "Back end": _what_ran(result),
+        "Speed": result.tokens_per_s and f"{result.tokens_per_s:,.0f} tokens/s",
+        "Peak memory": result.peak_bytes and f"{result.peak_bytes / 2**20:,.0f} MiB",
+        "Saved in": saved_in,
+    }
+    for label, value in rows.items():
+        if value:
+            show(f"{label:<17}{value}")
+    show(f"\nSample:\n{result.sample}")
+
+
+def _what_ran(result: Result) -> str:
+    if result.coverage == 0:
+        return f"none: no layer was converted, so {result.recipe} did not run"
+    how = f"{result.recipe}, emulated," if result.emulated else result.recipe
+    return f"{result.backend} ({how} in {result.coverage:.0%} of the matrix weights)"
