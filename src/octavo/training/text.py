@@ -46,7 +46,9 @@ def _read(path: Path, *, by_line: bool) -> Iterator[str]:
                 text := stream.readline(MAX_JSON_CHARACTERS + 1) if by_line else stream.read(PIECE_CHARACTERS)
             ):
                 if "\0" in text:
-                    raise UsageError(f"The data file {path} is binary; --data takes text or JSON Lines.")
+                    raise UsageError(
+                        f"The data file {path} is binary (it holds a NUL); give text or JSON Lines."
+                    )
                 yield text
     except UnicodeError as error:
         raise UsageError(
