@@ -9,7 +9,7 @@ from typing import Annotated
 
 import typer
 
-from octavo.cli import train
+from octavo.cli import bench, train
 from octavo.cli.terminal import say
 from octavo.core.errors import OctavoError
 from octavo.training.errors import DivergedError, StoppedError
@@ -20,6 +20,7 @@ app = typer.Typer(
     add_completion=False, rich_markup_mode=None, context_settings={"help_option_names": ["-h", "--help"]}
 )
 app.command(context_settings={"allow_extra_args": True})(train.train)
+app.command()(bench.bench)
 
 
 def _print_version(asked: bool) -> None:

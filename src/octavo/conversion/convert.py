@@ -52,7 +52,7 @@ def convert(
         )
     _patterns("overrides", overrides or ())
     chosen = {pattern: presets.recipe(choice) for pattern, choice in (overrides or {}).items()}
-    skip_patterns = [] if callable(skip) else _patterns("skip", skip)
+    skip_patterns = [] if callable(skip) and not isinstance(skip, type) else _patterns("skip", skip)
     sites = survey(model)
 
     changes = []
@@ -60,7 +60,9 @@ def convert(
         skipped = (
             _ask(skip, site) if callable(skip) else any(_matches(site, pattern) for pattern in skip_patterns)
         )
-        named = [choice for pattern, choice in chosen.items() if _matches(site, pattern)]
+        named = [
+            choice for pattern, choice in chosen.items() if _matches(site, pattern, inside=not site.role)
+        ]
         if skipped or (site.role and not named):
             changes.append(_to_plain(site.module, "skipped" if skipped else None))
         else:
@@ -94,8 +96,10 @@ def _patterns(option: str, given: object) -> list[str]:
     return patterns
 
 
-def _matches(site: Site, pattern: str) -> bool:
-    return any(fnmatchcase(name, pattern) or fnmatchcase(name, pattern + ".*") for name in site.names)
+def _matches(site: Site, pattern: str, inside: bool = True) -> bool:
+    """With `inside`, a pattern for an enclosing module counts too."""
+    patterns = (pattern, pattern + ".*") if inside else (pattern,)
+    return any(fnmatchcase(name, each) for name in site.names for each in patterns)
 
 
 def _ask(predicate: Callable[[str, nn.Module], bool], site: Site) -> bool:

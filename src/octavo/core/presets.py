@@ -12,9 +12,11 @@ from octavo.core.recipe import PRODUCTS, Product, Recipe
 ROW = (1, -1)
 
 
-def _row(activations: Cast, weights: Cast, gradients: Cast, *, rotate: bool = False) -> Recipe:
+def _row(
+    activations: Cast, weights: Cast, gradients: Cast, *, rotate: bool = False, fast: bool = False
+) -> Recipe:
     return Recipe(
-        forward=Product(activations, weights),
+        forward=Product(activations, weights, fast_accumulate=fast),
         grad_input=Product(gradients, weights),
         grad_weight=Product(gradients, activations, rotate=rotate),
     )
@@ -34,9 +36,9 @@ _TABLE = {
     "fp32": Recipe(dtype=torch.float32),
     "bf16": Recipe(dtype=torch.bfloat16),
     "fp16": Recipe(dtype=torch.float16),
-    "fp8": _row(_E4M3, _E4M3, _E5M2),
-    "fp8-delayed": _row(_E4M3_DELAYED, _E4M3_DELAYED, _E5M2_DELAYED),
-    "fp8-rowwise": _row(_E4M3_ROW, _E4M3_ROW, _E4M3_ROW),
+    "fp8": _row(_E4M3, _E4M3, _E5M2, fast=True),
+    "fp8-delayed": _row(_E4M3_DELAYED, _E4M3_DELAYED, _E5M2_DELAYED, fast=True),
+    "fp8-rowwise": _row(_E4M3_ROW, _E4M3_ROW, _E4M3_ROW, fast=True),
     "fp8-block": _row(_E4M3_128, replace(_E4M3_128, block=(128, 128)), _E4M3_128),
     "mxfp8": _row(_MXFP8, _MXFP8, _MXFP8),
     "mxfp6": _row(_MXFP6, _MXFP6, replace(_MXFP6, format="e3m2")),

@@ -1,5 +1,6 @@
 """A float32 product that neither autocast nor the user's precision switches can change."""
 
+import functools
 import threading
 from typing import Any
 
@@ -7,6 +8,15 @@ import torch
 from torch import Tensor
 
 _switch_lock = threading.Lock()
+
+
+@functools.cache
+def has_bf16_instructions() -> bool:
+    """oneDNN also accepts BF16 on CPUs that only imitate it, slowly, so ask for the instructions."""
+    features = torch.cpu.get_capabilities()
+    return torch.backends.mkldnn.is_available() and any(
+        features.get(name) for name in ("avx512_bf16", "amx_bf16", "bf16")
+    )
 
 
 def float32_product(a: Tensor, b: Tensor, precision: str = "ieee") -> Tensor:

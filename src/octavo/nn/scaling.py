@@ -38,7 +38,10 @@ class Scaling:
         tensors = {
             name: torch.zeros(size, dtype=torch.float32, device="cpu") for name, size in lengths.items()
         }
-        for name, wanted in (("forward_stream", random_forward), ("backward_stream", random_backward)):
+        for name, wanted in (
+            ("forward_stream", random_forward),
+            ("backward_stream", random_forward or random_backward),
+        ):
             if wanted:
                 tensors[name] = torch.tensor([seed, 0], dtype=torch.int64, device="cpu")
         return tensors
@@ -75,5 +78,6 @@ class Scaling:
                 tensor.data.zero_()
 
     def advance_forward_stream(self) -> None:
+        """Forward's counter catches up with backward's only at a step, so recomputation draws the same bits."""
         if "forward_stream" in self.tensors:
-            self.tensors["forward_stream"].data[1].add_(1)
+            self.tensors["forward_stream"].data.copy_(self.tensors["backward_stream"])

@@ -10,6 +10,7 @@ from octavo.kernels.cpu.elements import Codes, decode
 from octavo.kernels.cpu.launch import Kernel, Share, worker_count
 from octavo.kernels.cpu.quantize_kernels import saturate
 from octavo.kernels.cpu.scales import compiled_as, scale_follows_product, scale_values, stored_type
+from octavo.kernels.cpu.scratch import scratch_matrix
 from octavo.kernels.cpu.simd import F32, LANES, Array, Value, loop, minimum
 from octavo.kernels.operands import Quantized, block_extent
 
@@ -58,7 +59,11 @@ def _decode_rows(variant: _Variant, share: Share, *arguments: Value) -> None:
 def dequantize(matrix: Quantized, *, for_product: bool = False) -> Tensor:
     """With `for_product`, the scales that can multiply the product afterwards are left out."""
     rows, cols = matrix.shape
-    values = matrix.codes.new_empty((rows, cols), dtype=torch.float32)
+    values = (
+        scratch_matrix(rows, cols)
+        if for_product
+        else matrix.codes.new_empty((rows, cols), dtype=torch.float32)
+    )
     if values.numel() == 0:
         return values
     tile_rows, tile_cols = block_extent(matrix.cast, matrix.shape, matrix.axis)

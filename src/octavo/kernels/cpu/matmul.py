@@ -1,7 +1,5 @@
 """Products of rounded values: in BF16 instructions where the CPU has them, else in float32."""
 
-import functools
-
 import torch
 from torch import Tensor
 
@@ -12,16 +10,7 @@ from octavo.kernels.cpu.launch import Kernel, Share, worker_count
 from octavo.kernels.cpu.scales import exact_in_bf16, scale_follows_product
 from octavo.kernels.cpu.simd import F32, F64, LANES, Array, Value, constant, loop
 from octavo.kernels.operands import Dense, Operand
-from octavo.kernels.precision import float32_product
-
-
-@functools.cache
-def has_bf16_instructions() -> bool:
-    """oneDNN also accepts BF16 on CPUs that only imitate it, slowly, so ask for the instructions."""
-    features = torch.cpu.get_capabilities()
-    return torch.backends.mkldnn.is_available() and any(
-        features.get(name) for name in ("avx512_bf16", "amx_bf16", "bf16")
-    )
+from octavo.kernels.precision import float32_product, has_bf16_instructions
 
 
 def rounded_operand(

@@ -11,6 +11,7 @@ from octavo.kernels.cpu.elements import INFINITY, bits_of, float_of
 from octavo.kernels.cpu.launch import worker_count
 from octavo.kernels.cpu.quantize_kernels import SPAN, Variant, cast_runs, cast_tensor, cast_tiles, find_amax
 from octavo.kernels.cpu.scales import compiled_as
+from octavo.kernels.cpu.scratch import scratch_matrix
 from octavo.kernels.cpu.simd import LANES
 from octavo.kernels.noise import stream_key
 from octavo.kernels.operands import (
@@ -25,7 +26,7 @@ from octavo.kernels.operands import (
 
 _LONGEST_UNROLLED_BLOCK = 128
 _STRIP_ELEMENTS = 1 << 16  # a strip is read twice, so it should stay in the second-level cache
-_NARROWEST_STRIP = 512
+_NARROWEST_STRIP = 128
 
 
 def readable(x: Tensor) -> Tensor:
@@ -40,7 +41,7 @@ class CastLaunch:
         assert use.cast is not None
         self.x, self.use, self.cast, self.state = readable(x), use, use.cast, state
         self.codes = empty_codes(self.cast, x.shape, x.device) if codes else None
-        self.values = x.new_empty(x.shape, dtype=torch.float32) if values else None
+        self.values = scratch_matrix(*x.shape) if values else None
         self.scales, self.tensor_scale = empty_scales(self.cast, x.shape, use.axis, x.device)
         self.key = 0
         if self.cast.stochastic:
@@ -107,7 +108,9 @@ class CastLaunch:
             share = self._share(ceil_div(rows * ceil_div(cols, tile_cols), LANES))
             cast_runs(self._variant(ragged, unrolled), *share, tile_cols, *buffers)
             return
-        width = min(cols, max(_NARROWEST_STRIP, _STRIP_ELEMENTS // tile_rows))
+        width = min(cols, _STRIP_ELEMENTS // tile_rows)
+        if width < min(cols, _NARROWEST_STRIP):  # too tall for the cache, so read long rows instead
+            width = ceil_div(cols, worker_count(ceil_div(cols, _NARROWEST_STRIP), rows * cols))
         width = round_up(width, math.lcm(tile_cols, LANES))
         tasks, workers = self._share(ceil_div(rows, tile_rows) * ceil_div(cols, width))
         scratch = self.x.new_empty((workers, 3, width), dtype=torch.float32)

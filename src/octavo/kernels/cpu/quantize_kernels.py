@@ -244,6 +244,8 @@ def cast_tiles(
                 multiplier, unscale = multipliers[block], unscales[block]
                 for col in loop(block * tile_cols, (block + 1) * tile_cols):
                     multipliers[col], unscales[col] = multiplier, unscale
+        to_next_strip = where(left + width < buffers.cols, width, tile_rows * buffers.cols - left)
         for row in loop(top, bottom):
             for col in loop(0, cols, LANES):
+                caster.source.prefetch(row * buffers.cols + left + col + to_next_strip)
                 caster.write_block(row, left + col, multipliers.load(col), unscales.load(col))

@@ -6,6 +6,7 @@ from torch import Tensor
 from octavo.kernels.cpu.elements import Floats
 from octavo.kernels.cpu.launch import Kernel, Share, worker_count
 from octavo.kernels.cpu.quantize import readable
+from octavo.kernels.cpu.scratch import scratch_matrix
 from octavo.kernels.cpu.simd import F32, LANES, Array, Value, loop, where
 from octavo.kernels.operands import ROTATION_SIGNS, ROTATION_SIZE, rotated_shape
 
@@ -39,7 +40,7 @@ def rotate(x: Tensor, axis: int) -> Tensor:
         return rotate(x.T.contiguous(), 0).T.contiguous()
     x = readable(x)
     rows, cols = x.shape
-    rotated = x.new_empty(rotated_shape(x.shape, 0), dtype=torch.float32)
+    rotated = scratch_matrix(*rotated_shape(x.shape, 0))
     groups, ragged = len(rotated) // ROTATION_SIZE, rows % ROTATION_SIZE != 0 or cols % LANES != 0
     _rotate_rows((x.dtype, ragged), groups, worker_count(groups, x.numel()), x, rotated, rows, cols)
     return rotated

@@ -1,0 +1,31 @@
+"""The hardware and library versions that a figure belongs to."""
+
+import platform
+from importlib import metadata
+
+import torch
+
+from octavo.kernels.precision import has_bf16_instructions
+
+_PACKAGES = ("octavo", "torch", "numba", "triton", "torchao", "transformer_engine")
+
+
+def describe_machine(device: torch.device) -> dict[str, str]:
+    facts = {"device": _device_name(device), "python": platform.python_version()}
+    if torch.version.cuda:
+        facts["cuda"] = torch.version.cuda
+    for package in _PACKAGES:
+        try:
+            facts[package] = metadata.version(package)
+        except metadata.PackageNotFoundError:
+            continue
+    return facts
+
+
+def _device_name(device: torch.device) -> str:
+    if device.type == "cuda":
+        major, minor = torch.cuda.get_device_capability(device)
+        return f"{torch.cuda.get_device_name(device)} (sm_{major}{minor})"
+    name = torch.cpu.get_capabilities().get("cpu_name") or platform.machine()
+    bf16 = "with" if has_bf16_instructions() else "no"
+    return f"{name} ({torch.backends.cpu.get_cpu_capability()}, {bf16} BF16 instructions)"

@@ -1,0 +1,81 @@
+"""Single casts and products."""
+
+import functools
+from collections.abc import Iterator
+
+import torch
+
+from octavo.bench.measure import Row, Setting, ratio_rows
+from octavo.bench.peers import peer_casts
+from octavo.core import presets
+from octavo.core.cast import Cast
+from octavo.core.plan import Use, plan_for
+from octavo.core.recipe import Product
+from octavo.kernels.api import quantize
+from octavo.kernels.dispatch import backend_name, load_backend
+from octavo.kernels.operands import CastState
+from octavo.kernels.stopwatch import Work
+
+
+def _nearest_casts(recipes: tuple[str, ...]) -> dict[str, Cast]:
+    products = [product for name in recipes for product in presets.recipe(name).products]
+    casts = [
+        cast for product in products for cast in (product.lhs, product.rhs) if cast and not cast.stochastic
+    ]
+    return {_label(cast): cast for cast in casts}
+
+
+def _label(cast: Cast) -> str:
+    block = (
+        "tensor" if cast.block is None else "row" if cast.block[1] == -1 else "×".join(map(str, cast.block))
+    )
+    return f"{cast.format}, {block}, {'delayed' if cast.delayed else cast.scale}"
+
+
+def _warm_state(device: torch.device) -> CastState:
+    """As in the middle of a run, when delayed scales are known."""
+    stream = torch.zeros(2, dtype=torch.int64, device=device)
+    return CastState(torch.full((6,), 64.0, device=device), torch.zeros(6, device=device), stream)
+
+
+def casts(setting: Setting) -> Iterator[Row]:
+    """Against a copy into memory that is already there; the casts allocate their own output."""
+    x, copy = (
+        setting.random(setting.cast_side, setting.cast_side),
+        setting.random(setting.cast_side, setting.cast_side),
+    )
+    ops, state = load_backend(backend_name(setting.device)), _warm_state(setting.device)
+
+    def cast_work(cast: Cast) -> Work:
+        if cast.delayed:
+            return functools.partial(ops.quantize, x, Use(Product(), cast, axis=1, slot=0), state)
+        return functools.partial(quantize, x, cast)
+
+    def target(cast: Cast) -> float | None:
+        if not setting.on_gpu:
+            return 2.0 if cast.element.bits == 8 else 3.0
+        one_pass = cast.delayed or (cast.block is not None and cast.scale != "e4m3")
+        moved = x.nbytes + quantize(x, cast).nbytes
+        return moved / (2 * x.nbytes) / 0.9 if one_pass else None  # 90% of the copy's bandwidth
+
+    ours = _nearest_casts(setting.recipes)
+    rivals = {name: functools.partial(cast_work, cast) for name, cast in ours.items()}
+    rivals |= {name: functools.partial(functools.partial, cast, x) for name, cast in peer_casts().items()}
+    targets = {name: target(cast) for name, cast in ours.items()}
+    return ratio_rows(setting, ("a copy", lambda: copy.copy_(x)), rivals, targets)
+
+
+def products(setting: Setting) -> Iterator[Row]:
+    """The forward product alone, with its operands already cast."""
+    in_features, out_features = setting.linears[0]
+    x, w = setting.random(setting.tokens, in_features), setting.random(out_features, in_features)
+    ops, state = load_backend(backend_name(setting.device)), _warm_state(setting.device)
+
+    def product_work(name: str) -> Work:
+        plan = plan_for(presets.recipe(name).to_json())
+        pairs = ((x, plan.x_forward), (w, plan.w_forward))
+        (lhs,), (rhs,) = (ops.prepare(matrix, [use], state, plan.dtype or x.dtype) for matrix, use in pairs)
+        return functools.partial(ops.matmul, lhs, rhs, plan.x_forward.product, None, x.dtype)
+
+    rivals = {name: functools.partial(product_work, name) for name in setting.recipes}
+    return ratio_rows(setting, (setting.dtype_name, lambda: x @ w.T), rivals, {})

@@ -1,0 +1,75 @@
+"""The benchmark's sections, run on each thread count."""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
+
+import torch
+
+from octavo.bench import layers, ops
+from octavo.bench.measure import Row, Setting, setting_for
+from octavo.bench.startup import startup
+from octavo.core.errors import require_choice
+from octavo.core.presets import RECIPES
+
+REPORT_VERSION = 1
+
+
+@dataclass(frozen=True)
+class _Section:
+    run: Callable[[Setting], Iterator[Row]]
+    title: Callable[[Setting], str]
+    timed_per_thread_count: bool = True
+
+
+def _linears(setting: Setting, count: int | None = None) -> str:
+    shapes = ", ".join(f"{a} to {b}" for a, b in setting.linears[:count])
+    return f"{setting.tokens} tokens, {shapes}"
+
+
+SECTIONS = {
+    "casts": _Section(ops.casts, lambda s: f"quantize, {s.cast_side}×{s.cast_side} {s.dtype_name}"),
+    "products": _Section(ops.products, lambda s: f"forward product, {_linears(s, 1)}"),
+    "linear": _Section(layers.linear, lambda s: f"Linear forward and backward, {_linears(s)}"),
+    "block": _Section(
+        layers.block, lambda s: f"Llama block forward and backward, {s.tokens} tokens, width {s.block.width}"
+    ),
+    "step": _Section(layers.training_step, lambda s: f"training step of the {s.model} model"),
+    "memory": _Section(layers.memory, lambda s: "input saved for backward", False),
+    "startup": _Section(startup, lambda s: "start-up", False),
+}
+
+
+@dataclass(frozen=True)
+class Table:
+    section: str
+    title: str
+    threads: int
+    rows: list[Row]
+
+
+def run_suite(
+    device: torch.device, sections: Sequence[str], recipes: Sequence[str], quick: bool
+) -> Iterator[Table]:
+    """Nothing chosen means everything. A CPU is timed on one thread and on all."""
+    for section in sections:
+        require_choice("section", section, SECTIONS)
+    for recipe in recipes:
+        require_choice("recipe", recipe, RECIPES)
+    return _tables(setting_for(device, tuple(recipes) or RECIPES, quick), sections or list(SECTIONS), quick)
+
+
+def _tables(setting: Setting, sections: Sequence[str], quick: bool) -> Iterator[Table]:
+    everything = torch.get_num_threads()
+    try:
+        for name in sections:
+            section = SECTIONS[name]
+            for threads in (
+                sorted({1, everything})
+                if section.timed_per_thread_count and not setting.on_gpu
+                else [everything]
+            ):
+                torch.set_num_threads(threads)
+                rows = [replace(row, target=None) if quick else row for row in section.run(setting)]
+                yield Table(name, section.title(setting), threads, rows)
+    finally:
+        torch.set_num_threads(everything)

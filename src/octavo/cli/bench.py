@@ -1,0 +1,65 @@
+"""`octavo bench`."""
+
+import json
+import sys
+from contextlib import redirect_stdout
+from dataclasses import asdict
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from octavo.cli.terminal import say, show
+
+if TYPE_CHECKING:
+    from octavo.bench.measure import Row
+
+
+def bench(
+    only: Annotated[
+        str,
+        typer.Option(metavar="A,B", help="Some of: casts, products, linear, block, step, memory, startup."),
+    ] = "",
+    recipes: Annotated[str, typer.Option(metavar="A,B", help="The recipes to time; all by default.")] = "",
+    device: Annotated[str, typer.Option(metavar="NAME", help="auto, cpu, cuda or cuda:N.")] = "auto",
+    quick: Annotated[bool, typer.Option("--quick", help="Tiny sizes, only to see that it all runs.")] = False,
+    as_json: Annotated[bool, typer.Option("--json", help="Print the result as one JSON object.")] = False,
+) -> None:
+    """Time Octavo beside plain PyTorch and the installed peers."""
+    from octavo.bench.machine import describe_machine
+    from octavo.bench.suite import REPORT_VERSION, run_suite
+    from octavo.training.device import find_device
+
+    chosen = find_device(device)
+    suite, machine = run_suite(chosen, _listed(only), _listed(recipes), quick), describe_machine(chosen)
+    write, tables = say if as_json else show, []
+    write(", ".join(value if name == "device" else f"{name} {value}" for name, value in machine.items()))
+    while True:
+        with redirect_stdout(sys.stderr):  # peers print as they load
+            table = next(suite, None)
+        if table is None:
+            break
+        tables.append(table)
+        write("")
+        write(table.title if chosen.type == "cuda" else f"{table.title}; threads: {table.threads}")
+        width = max((len(row.name) for row in table.rows), default=0)
+        for row in table.rows:
+            write(f"  {row.name:<{width}}  {_figures(row)}")
+    if as_json:
+        print(
+            json.dumps({"version": REPORT_VERSION, "machine": machine, "tables": [asdict(t) for t in tables]})
+        )
+
+
+def _listed(text: str) -> list[str]:
+    return [item.strip() for item in text.split(",") if item.strip()]
+
+
+def _figures(row: "Row") -> str:
+    if row.value is None:
+        return f"failed: {row.error}"
+    text = f"{row.value:6.2f} {row.unit}"
+    if row.seconds is not None:
+        text += f"  ({row.low:.2f} to {row.high:.2f}; {row.seconds * 1e3:.3g} ms)"
+    if row.target is not None:
+        text += f"  target {row.target:.3g}: {'met' if row.value <= row.target else 'MISSED'}"
+    return text

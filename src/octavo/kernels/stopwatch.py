@@ -1,0 +1,63 @@
+"""Times rival functions against each other."""
+
+import statistics
+import time
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import TypeVar
+
+import torch
+
+Name = TypeVar("Name")
+Work = Callable[[], object]
+
+_WARM_UP_CALLS = 2
+_SAMPLE_SECONDS = 0.01  # short calls are repeated until one sample is this long
+
+
+@dataclass(frozen=True)
+class Timing:
+    """Seconds a call, one sample a round."""
+
+    samples: list[float]
+
+    @property
+    def seconds(self) -> float:
+        return statistics.median(self.samples)
+
+    def ratios_to(self, baseline: "Timing") -> tuple[float, float, float]:
+        """The quartiles of the round-by-round ratio, in which a slow spell of the machine cancels."""
+        ratios = [ours / theirs for ours, theirs in zip(self.samples, baseline.samples, strict=True)]
+        low, middle, high = statistics.quantiles(ratios, n=4, method="inclusive")
+        return low, middle, high
+
+
+def race(rivals: Mapping[Name, Work], device: torch.device, rounds: int) -> dict[Name, Timing]:
+    """Warm every rival up, then time them in turn, `rounds` times over."""
+    repeats = {}
+    for name, work in rivals.items():
+        for _ in range(_WARM_UP_CALLS):
+            once = _seconds(work, 1, device)
+        repeats[name] = max(1, round(_SAMPLE_SECONDS / max(once, 1e-5)))
+    timings = {name: Timing([]) for name in rivals}
+    for _ in range(rounds):
+        for name, work in rivals.items():
+            timings[name].samples.append(_seconds(work, repeats[name], device))
+    return timings
+
+
+def _seconds(work: Work, repeats: int, device: torch.device) -> float:
+    if device.type != "cuda":
+        began = time.perf_counter()
+        for _ in range(repeats):
+            work()
+        return (time.perf_counter() - began) / repeats
+    with torch.cuda.device(device):
+        start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
+        torch.cuda.synchronize()
+        start.record()
+        for _ in range(repeats):
+            work()
+        end.record()
+        end.synchronize()
+    return start.elapsed_time(end) / 1e3 / repeats

@@ -1,0 +1,41 @@
+import os
+from pathlib import Path
+
+# Before torch loads: spinning threads starve each other when tests run side by side.
+os.environ.setdefault("OMP_WAIT_POLICY", "passive")
+os.environ.setdefault("OCTAVO_CACHE", str(Path(__file__).parents[1] / ".octavo_cache"))
+os.environ.pop("OCTAVO_BACKEND", None)
+
+import pytest
+import torch
+from hypothesis import HealthCheck, settings
+
+import octavo
+
+settings.register_profile(
+    "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
+)
+settings.load_profile("seeded")
+
+
+def pytest_collection_modifyitems(items):
+    if not (torch.cuda.is_available() and torch.cuda.get_device_capability() >= (8, 9)):
+        for item in items:
+            if item.get_closest_marker("gpu"):
+                item.add_marker(pytest.mark.skip(reason="needs a GPU with FP8 tensor cores"))
+
+
+@pytest.fixture(autouse=True)
+def seeded():
+    torch.manual_seed(0)
+
+
+@pytest.fixture(params=["reference", "cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def each_backend(request):
+    with octavo.backend(request.param):
+        yield request.param
+
+
+@pytest.fixture
+def device(each_backend):
+    return "cuda" if each_backend == "cuda" else "cpu"

@@ -1,0 +1,181 @@
+"""Delayed scales: their arithmetic, and when they advance."""
+
+import gc
+
+import numpy as np
+import pytest
+import torch
+from torch import nn
+
+import octavo
+from tests.support import layers, oracle
+from tests.support.checks import assert_all_same, assert_same_bits, relative_error
+from tests.support.layers import batch, forward_backward
+
+
+def identity(device="cpu", **options):
+    layer = nn.Linear(16, 16, bias=False, device=device)
+    nn.init.eye_(layer.weight)
+    return octavo.convert(layer, octavo.recipe("fp8-delayed", **options))
+
+
+def ramp(amax, device="cpu"):
+    return (torch.linspace(-1, 1, 64).view(4, 16) * amax).to(device)
+
+
+def feed(layer, amaxes):
+    for amax in amaxes:
+        layer(ramp(amax, layer.weight.device))
+        octavo.step(layer)
+
+
+def history(model, prefix=""):
+    return [value for value in octavo.scaling_state(model)[prefix + "input_history"].tolist() if value]
+
+
+def assert_cast_with(layer, amax, scale):
+    x, scale = ramp(amax), np.float32(scale)
+    expected = oracle.rounded(x.numpy() * scale, "e4m3") / scale
+    np.testing.assert_allclose(layer(x.to(layer.weight.device)).detach().cpu().numpy(), expected, rtol=1e-5)
+
+
+octavo.register_amax_algorithm("mean", lambda history: history[history > 0].mean())
+
+
+@pytest.mark.parametrize(
+    ("options", "scale"),
+    [
+        ({}, 448 / 11),
+        ({"history": 2}, 448 / 5),
+        ({"margin": 2}, 112 / 11),
+        ({"algorithm": "most_recent"}, 448 / 3),
+        ({"algorithm": "mean"}, 448 / (19 / 3)),
+    ],
+)
+def test_scale_comes_from_the_history(options, scale, device):
+    layer = identity(device, **options)
+    feed(layer, [11, 5, 3])
+    assert history(layer) == [3, 5, 11][: options.get("history")]
+    assert_cast_with(layer, 2.9, scale)
+
+
+def test_empty_history_uses_the_current_amax(device):
+    assert_cast_with(identity(device), 1e-5, np.float32(448) / np.float32(1e-5))
+
+
+def test_scale_is_fixed_between_steps_and_clips(device):
+    layer = identity(device)
+    feed(layer, [3])
+    assert_cast_with(layer, 30, 448 / 3)
+    assert_cast_with(layer, 20, 448 / 3)
+    octavo.step(layer)
+    assert history(layer) == [30, 3]
+
+
+def test_rescale_redoes_only_a_cast_that_clipped(device):
+    layer = identity(device, overflow="rescale")
+    feed(layer, [3])
+    assert_cast_with(layer, 2.9, 448 / 3)
+    assert_cast_with(layer, 30, 448 / 30)
+
+
+def test_a_step_with_no_amax_changes_nothing():
+    layer = identity(history=2)
+    feed(layer, [3])
+    before = octavo.scaling_state(layer)
+    for _ in range(3):
+        octavo.step(layer)
+    assert_all_same(octavo.scaling_state(layer), before)
+    assert_cast_with(layer, 2, 448 / 3)
+
+
+def test_zeros_and_non_finite_values_stay_out_of_the_history(device):
+    layer = identity(device)
+    feed(layer, [3, 0, float("nan"), float("inf")])
+    assert history(layer) == [3]
+
+
+def test_each_optimizer_steps_only_its_own_layers():
+    first, second = identity(), identity()
+    for layer in (first, second):
+        forward_backward(layer, ramp(3))
+    layers.sgd(first).step()
+    assert (history(first), history(second)) == ([3], [])
+    assert octavo.scaling_state(first)["grad_output_history"][0] == batch(-1, 4, 16).abs().max()
+
+
+def test_frozen_layer_advances_with_any_optimizer():
+    model = nn.Sequential(identity().requires_grad_(False), nn.Linear(16, 16))
+    optimizer = layers.sgd(model[1])
+    for amax in (3, 300):
+        forward_backward(model, ramp(amax))
+        optimizer.step()
+    assert history(model, "0.") == [300, 3]
+
+
+def test_layer_whose_optimizer_is_gone_advances_with_the_next():
+    model = nn.Sequential(identity(), nn.Linear(16, 16))
+    for amax, trained in ((3, model), (300, model[1])):
+        gc.collect()
+        forward_backward(model, ramp(amax))
+        layers.sgd(trained).step()
+    assert history(model, "0.") == [300, 3]
+
+
+@pytest.mark.parametrize("warm", [False, True])
+def test_hand_written_updates_never_meet_a_stale_scale(warm):
+    layer = identity()
+    feed(layer, [1] * warm)
+    for amax in (1, 100, 1e4):
+        assert relative_error(forward_backward(layer, ramp(amax))[0], ramp(amax)) < 0.05
+        with torch.no_grad():
+            layer.weight -= 1e-12 * layer.weight.grad
+
+
+def test_hand_written_updates_followed_by_step_keep_their_history():
+    layer = identity()
+    for amax in (5, 3):
+        forward_backward(layer, ramp(amax))
+        with torch.no_grad():
+            layer.weight -= 1e-6 * layer.weight.grad
+        octavo.step(layer)
+    assert history(layer) == [3, 5]
+
+
+@pytest.mark.parametrize("fused", [False, True])
+def test_step_that_grad_scaler_skips_leaves_valid_scales(fused):
+    layer, scaler = identity(), torch.amp.GradScaler("cpu", init_scale=4.0)
+    optimizer = torch.optim.AdamW(layer.parameters(), lr=1e-6, fused=fused)
+    for amax, poison in ((3, 1.0), (5, float("inf")), (4, 1.0)):
+        optimizer.zero_grad()
+        scaler.scale(layer(ramp(amax)).sum() * poison).backward()
+        scaler.step(optimizer)
+        scaler.update()
+    assert max(history(layer)) == 5
+    assert all(tensor.isfinite().all() for tensor in octavo.scaling_state(layer).values())
+    assert scaler.get_scale() == 2
+
+
+@pytest.mark.parametrize("how", ["load_state_dict", "copy_"])
+def test_larger_weights_are_not_clipped_by_old_scales(how):
+    model, _ = layers.warmed()
+    larger = {key: value * 100 for key, value in model.state_dict().items()}
+    if how == "copy_":
+        with torch.no_grad():
+            for key, parameter in model.named_parameters():
+                parameter.copy_(larger[key])
+    else:
+        model.load_state_dict(larger)
+    current = layers.mlp("fp8")
+    current.load_state_dict(larger)
+    assert_same_bits(model(batch(0)), current(batch(0)))
+
+
+def test_a_failing_algorithm_changes_no_state():
+    octavo.register_amax_algorithm("everything", lambda history: history)
+    layer = identity(algorithm="everything")
+    layer(ramp(3))
+    before = octavo.scaling_state(layer)
+    with pytest.raises(octavo.OctavoError, match="one number"):
+        octavo.step(layer)
+    assert_all_same(octavo.scaling_state(layer), before)

@@ -1,0 +1,78 @@
+"""A Llama block through activation checkpointing, torch.compile, two ranks and a resume."""
+
+import functools
+
+import pytest
+import torch
+from torch.utils.checkpoint import checkpoint
+
+import octavo
+from octavo.training.model import SIZES, Block
+from tests.support import layers
+from tests.support.checks import assert_all_same, relative_error, run_python
+from tests.support.layers import sgd, train
+
+SHAPE = (2, 20, 128)
+
+
+def block(recipe):
+    torch.manual_seed(0)
+    return octavo.convert(Block(SIZES["tiny"]), recipe)
+
+
+@pytest.fixture(autouse=True)
+def fresh_compiler():
+    torch.compiler.reset()
+
+
+@pytest.mark.parametrize("recipe", ["fp8-delayed", "nvfp4"])
+@pytest.mark.parametrize("recompute", [False, True])
+def test_compiled_block_equals_eager_bit_for_bit(recipe, recompute):
+    eager, traced = block(recipe), block(recipe)
+    call = functools.partial(checkpoint, traced, use_reentrant=False) if recompute else traced
+    compiled = torch.compile(lambda x: call(x), fullgraph=True, backend="aot_eager")
+    results = train(traced, sgd(traced), [0], call=compiled, shape=SHAPE)
+    with torch.compiler.set_stance("fail_on_recompile"):
+        results += train(traced, sgd(traced), [1, 2], call=compiled, shape=SHAPE)
+    assert_all_same(results, train(eager, sgd(eager), range(3), shape=SHAPE))
+    assert_all_same(octavo.scaling_state(traced), octavo.scaling_state(eager))
+
+
+@pytest.mark.parametrize("recipe", ["fp8-delayed", "nvfp4"])
+def test_inductor_keeps_the_state_of_a_layer_called_twice(recipe):
+    eager, traced = layers.layer(recipe, 48, 48), layers.layer(recipe, 48, 48)
+    compiled = torch.compile(lambda x: traced(traced(x)), fullgraph=True)
+    expected = train(eager, sgd(eager), range(3), call=lambda x: eager(eager(x)))
+    assert max(map(relative_error, train(traced, sgd(traced), range(3), call=compiled), expected)) < 1e-5
+    assert_all_same(octavo.scaling_state(torch.compile(traced)), octavo.scaling_state(eager))
+
+
+@pytest.mark.parametrize("recipe", octavo.RECIPES)
+def test_changing_token_counts_compile_once(recipe):
+    eager, traced = layers.layer(recipe), layers.layer(recipe)
+    compiled = torch.compile(traced, fullgraph=True, dynamic=True, backend="aot_eager")
+    for step, tokens in enumerate((200, 7, 64, 17, 129)):
+        with torch.compiler.set_stance("fail_on_recompile" if step else "default"):
+            results = train(traced, sgd(traced), [step], call=compiled, shape=(tokens, 48))
+        assert_all_same(results, train(eager, sgd(eager), [step], shape=(tokens, 48)))
+
+
+@pytest.mark.parametrize("recipe", octavo.RECIPES)
+def test_changing_token_counts_need_a_fixed_set_of_kernels(recipe, monkeypatch):
+    from octavo.kernels.cpu import launch
+
+    layer = layers.layer(recipe)
+    for tokens in (1, 16, 17):
+        train(layer, sgd(layer), [0, 1], shape=(tokens, 48))
+    monkeypatch.setattr(launch, "compile_function", None)
+    for tokens in (2, 15, 32, 33, 128, 301):
+        assert all(part.isfinite().all() for part in train(layer, sgd(layer), [2], shape=(tokens, 48)))
+
+
+def test_two_ranks(tmp_path):
+    assert (
+        run_python("from tests.support.ranks import launch; import sys; launch(sys.argv[1])", tmp_path).count(
+            "passed"
+        )
+        == 2
+    )

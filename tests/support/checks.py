@@ -1,0 +1,49 @@
+import subprocess
+import sys
+import textwrap
+from pathlib import Path
+
+import torch
+
+ROOT = Path(__file__).parents[2]
+SAMPLES = ROOT / "tests" / "samples"
+
+
+def assert_same_bits(actual, expected):
+    """Any NaN equals any other; zeros must agree in sign."""
+    if expected is None:
+        assert actual is None
+        return
+    assert (actual.shape, actual.dtype) == (expected.shape, expected.dtype)
+    actual, expected = actual.detach().cpu(), expected.detach().cpu()
+    if expected.element_size() == 1:
+        actual, expected = actual.view(torch.uint8), expected.view(torch.uint8)
+    torch.testing.assert_close(actual, expected, rtol=0, atol=0, equal_nan=True)
+    assert ((actual.signbit() == expected.signbit()) | expected.isnan()).all()
+
+
+def assert_same_quantized(actual, expected):
+    assert (actual.shape, actual.axis) == (expected.shape, expected.axis)
+    for part in ("scales", "tensor_scale", "codes"):
+        assert_same_bits(getattr(actual, part), getattr(expected, part))
+
+
+def assert_all_same(actual, expected):
+    if isinstance(expected, dict):
+        assert actual.keys() == expected.keys()
+        actual, expected = [actual[key] for key in expected], expected.values()
+    for a, b in zip(actual, expected, strict=True):
+        assert_same_bits(a, b)
+
+
+def relative_error(actual, expected):
+    actual, expected = actual.detach().double().cpu(), expected.detach().double().cpu()
+    return float((actual - expected).norm() / expected.norm())
+
+
+def run_python(code, *arguments, env=None):
+    """Run code in a fresh interpreter and give what it printed."""
+    command = [sys.executable, "-c", textwrap.dedent(code), *map(str, arguments)]
+    done = subprocess.run(command, capture_output=True, text=True, env=env, cwd=ROOT, timeout=600)
+    assert done.returncode == 0, done.stderr[-4000:]
+    return done.stdout
