@@ -5,7 +5,7 @@ import zlib
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from torch import nn
 
@@ -21,6 +21,8 @@ from octavo.nn.scaling import Scaling
 Model = TypeVar("Model", bound=nn.Module)
 Skip = str | Iterable[str] | Callable[[str, nn.Module], bool]
 
+SKIPPED, LEFT_OUT = "skipped", "left out by overrides"
+
 
 @dataclass(frozen=True)
 class _Change:
@@ -35,15 +37,15 @@ def convert(
     recipe: str | Recipe = "fp8",
     *,
     skip: Skip = (),
-    overrides: Mapping[str, str | Recipe] | None = None,
+    overrides: Mapping[str, str | Recipe | None] | None = None,
     strict: bool = False,
 ) -> Model:
     """Make the model's linear layers run under `recipe`, in place, and return it.
 
     `skip` is glob patterns, or a predicate of (name, module), for layers to leave in full precision.
-    `overrides` maps patterns to other recipes; the last match wins, and `skip` wins over all. A pattern
-    that matches a module covers the layers inside it. `strict` raises rather than emulate or pass over
-    a layer. A call that fails changes nothing.
+    `overrides` maps patterns to other recipes, or to None for no conversion; the last match wins, and
+    `skip` wins over all. A pattern that matches a module covers the layers inside it. `strict` raises
+    rather than emulate or pass over a layer. A call that fails changes nothing.
     """
     default = presets.recipe(recipe)
     if overrides is not None and not isinstance(overrides, Mapping):
@@ -51,7 +53,10 @@ def convert(
             f"overrides must map patterns to recipes, like {{'*.mlp': 'mxfp8'}}; got {overrides!r}."
         )
     _patterns("overrides", overrides or ())
-    chosen = {pattern: presets.recipe(choice) for pattern, choice in (overrides or {}).items()}
+    chosen = {
+        pattern: None if choice is None else presets.recipe(choice)
+        for pattern, choice in (overrides or {}).items()
+    }
     skip_patterns = [] if callable(skip) and not isinstance(skip, type) else _patterns("skip", skip)
     sites = survey(model)
 
@@ -63,10 +68,11 @@ def convert(
         named = [
             choice for pattern, choice in chosen.items() if _matches(site, pattern, inside=not site.role)
         ]
-        if skipped or (site.role and not named):
-            changes.append(_to_plain(site.module, "skipped" if skipped else None))
+        wanted = named[-1] if named else None if site.role else default
+        if skipped or wanted is None:
+            changes.append(_to_plain(site.module, SKIPPED if skipped else LEFT_OUT if named else None))
         else:
-            changes.append(_to_recipe(site, named[-1] if named else default, strict))
+            changes.append(_to_recipe(site, wanted, strict))
 
     # Warnings come first: a filter may turn them into errors.
     for option, patterns in (("skip", skip_patterns), ("overrides", chosen)):
@@ -88,8 +94,9 @@ def revert(model: Model) -> Model:
     return model
 
 
-def _patterns(option: str, given: object) -> list[str]:
-    patterns = list(given) if isinstance(given, Iterable) and not isinstance(given, str) else [given]
+def _patterns(option: str, given: Any) -> list[str]:
+    several = isinstance(given, Iterable) and not isinstance(given, str)
+    patterns = list(given) if several else [given]
     for pattern in patterns:
         if not isinstance(pattern, str):
             raise UsageError(f"{option} takes glob patterns such as '*.q_proj', not {pattern!r}.")
