@@ -1,0 +1,110 @@
+"""From a model and its forward pass to a plan, and the table that explains it."""
+
+import contextlib
+from collections import defaultdict
+from collections.abc import Hashable, Iterator, Mapping
+
+import torch
+from torch import nn
+
+from octavo.conversion.convert import LEFT_OUT, SKIPPED
+from octavo.conversion.summary import REASON_ATTRIBUTE
+from octavo.conversion.survey import Site, survey
+from octavo.conversion.swap import class_without
+from octavo.core import presets
+from octavo.core.recipe import Recipe
+from octavo.kernels.selection import measuring
+from octavo.nn.layer import RecipeLayer
+from octavo.nn.state import named_modules
+from octavo.tuning.blocks import find_blocks, structure
+from octavo.tuning.calls import Call, Forward, modules_that_run, record_calls
+from octavo.tuning.contest import contest
+from octavo.tuning.plan import Choice, TuningPlan, is_open_to_choice
+from octavo.tuning.scratch import borrowed, random_state_kept
+from octavo.tuning.table import NEVER_RAN, Finding, format_table
+
+DEFAULT_RECIPE = "fp8"
+
+
+def measure(model: nn.Module, forward: Forward, recipe: Recipe | None) -> tuple[TuningPlan, str]:
+    """`forward` runs the model on a batch. Without `recipe`, a converted model's own recipes are weighed."""
+    sites = survey(model)
+    recipes = _recipes_to_weigh(sites, recipe)
+    findings: list[Finding] = []
+    with _as_in_training(model):
+        groups = _distinct_blocks(model, forward, recipes) if recipes else []
+        names = {module: name for name, module in reversed(named_modules(model))}
+        with measuring() as kernels:
+            for blocks, calls in groups:
+                inside = {layer: recipes[layer] for layer in blocks[0].modules() if layer in recipes}
+                outcome = contest(blocks[0], inside, calls)
+                findings.append(
+                    Finding(names[blocks[0]], blocks, calls[0].shape, list(inside.values()), outcome)
+                )
+    choices = {site.name: _choice(site, recipes, findings) for site in sites if is_open_to_choice(site)}
+    plan = TuningPlan(choices, {key: timed.best for key, timed in kernels.items()})
+    return plan, format_table(
+        findings, kernels, [choices[site.name] for site in sites if site.module in recipes]
+    )
+
+
+def _recipes_to_weigh(sites: list[Site], recipe: Recipe | None) -> dict[nn.Module, Recipe]:
+    if recipe is None and not any(isinstance(site.module, RecipeLayer) for site in sites):
+        recipe = presets.recipe(DEFAULT_RECIPE)
+    recipes: dict[nn.Module, Recipe] = {}
+    for site in filter(is_open_to_choice, sites):
+        layer = site.module
+        if isinstance(layer, RecipeLayer):
+            if class_without(layer) is not None:  # a user's subclass has no unconverted form to race
+                recipes[layer] = recipe or layer.recipe
+        elif recipe and not site.role and vars(layer).get(REASON_ATTRIBUTE) not in (SKIPPED, LEFT_OUT):
+            recipes[layer] = recipe
+    return recipes
+
+
+@contextlib.contextmanager
+def _as_in_training(model: nn.Module) -> Iterator[None]:
+    with (
+        torch.inference_mode(False),
+        torch.enable_grad(),
+        torch.compiler.set_stance("force_eager"),
+        random_state_kept(model),
+        borrowed(model),
+    ):
+        all_in_eval = not model.training
+        for module in model.modules():
+            # Not through `train()`, which some layers override to change their weights.
+            module.training = (module.training or all_in_eval) and not isinstance(module, nn.SyncBatchNorm)
+        yield
+
+
+def _distinct_blocks(
+    model: nn.Module, forward: Forward, recipes: Mapping[nn.Module, Recipe]
+) -> list[tuple[list[nn.Module], list[Call]]]:
+    with random_state_kept(model):  # both passes must take the same path
+        ran = modules_that_run(model, forward)
+    kinds = {block: structure(block, recipes) for block in find_blocks(model, recipes, ran)}
+    calls = record_calls(kinds, forward)
+    model.zero_grad()
+    alike: dict[Hashable, list[nn.Module]] = defaultdict(list)
+    for block, its_calls in calls.items():
+        if its_calls:
+            alike[frozenset(its_calls)].append(block)
+    return [(blocks, calls[blocks[0]]) for blocks in alike.values()]
+
+
+def _choice(site: Site, recipes: Mapping[nn.Module, Recipe], findings: list[Finding]) -> Choice:
+    layer, shape = site.module, tuple(site.weights[0].shape)
+    if layer not in recipes:
+        if isinstance(layer, RecipeLayer):
+            return Choice(shape, layer.recipe)
+        return Choice(shape, None, vars(layer).get(REASON_ATTRIBUTE) or site.role or "not converted")
+    outcomes = [finding.outcome for finding in findings if layer in finding.modules]
+    if not outcomes:
+        return Choice(shape, None, NEVER_RAN)
+    for outcome in outcomes:  # a layer that several blocks share must win in all
+        if not outcome.won:
+            speed = f"{outcome.speed_up:.2f}× the unconverted speed"
+            verdict = "slower" if outcome.speed_up < 1 else "not clearly faster"
+            return Choice(shape, None, f"tune found {recipes[layer]} {verdict} here: {speed}")
+    return Choice(shape, recipes[layer])

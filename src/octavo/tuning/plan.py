@@ -1,0 +1,166 @@
+"""What `tune` chose: applying it, and its file."""
+
+import glob
+import json
+import os
+import tempfile
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, TypeVar
+
+from torch import nn
+
+from octavo.conversion.convert import convert
+from octavo.conversion.summary import REASON_ATTRIBUTE
+from octavo.conversion.survey import Site, survey
+from octavo.core.errors import OctavoError, UsageError
+from octavo.core.recipe import Recipe
+from octavo.kernels.selection import use_choices
+from octavo.nn.layer import RecipeLayer
+
+FORMAT, VERSION = "octavo tuning plan", 1
+
+Model = TypeVar("Model", bound=nn.Module)
+Value = TypeVar("Value")
+
+
+@dataclass(frozen=True)
+class Choice:
+    """For one layer: its weight's shape, and a recipe or the reason why it has none."""
+
+    shape: tuple[int, ...]
+    recipe: Recipe | None
+    reason: str | None = None
+
+
+def is_open_to_choice(site: Site) -> bool:
+    return isinstance(site.module, RecipeLayer) or (site.adapter is not None and site.obstacle is None)
+
+
+@dataclass(frozen=True, repr=False)
+class TuningPlan:
+    """A recipe or none for each layer of one model, and a kernel for each op. `octavo.tune` makes it."""
+
+    _layers: dict[str, Choice]
+    _kernels: dict[str, str]
+
+    @property
+    def overrides(self) -> dict[str, Recipe | None]:
+        """For `octavo.convert`. None leaves a layer unconverted."""
+        return {glob.escape(name): choice.recipe for name, choice in self._layers.items()}
+
+    @property
+    def fuse(self) -> bool:
+        return False
+
+    def apply(self, model: Model) -> Model:
+        """Convert `model` as planned, in place, and use the chosen kernels from now on in this process."""
+        sites = {site.name: site for site in survey(model) if is_open_to_choice(site)}
+        self._require_fit(sites)
+        convert(model, overrides=self.overrides)
+        for name, choice in self._layers.items():
+            if choice.reason:
+                vars(sites[name].module)[REASON_ATTRIBUTE] = choice.reason
+        use_choices(self._kernels)
+        return model
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write the plan as JSON. A failure leaves an earlier file at `path` whole."""
+        target = _as_path(path)
+        try:
+            with tempfile.TemporaryDirectory(dir=target.parent, prefix=".octavo-") as scratch:
+                draft = Path(scratch) / "plan.json"
+                with draft.open("w") as file:
+                    file.write(json.dumps(plan_fields(self), indent=2) + "\n")
+                    file.flush()
+                    os.fsync(file.fileno())
+                draft.replace(target)
+        except OSError as error:
+            raise UsageError(f"Cannot save the plan as {target}: {error.strerror or error}.") from error
+
+    @staticmethod
+    def load(path: str | os.PathLike[str]) -> "TuningPlan":
+        """Read what `save` wrote."""
+        try:
+            return plan_from_fields(json.loads(_as_path(path).read_bytes()))
+        except OSError as error:
+            raise UsageError(f"Cannot read the plan {path}: {error.strerror or error}.") from error
+        except OctavoError as error:
+            raise UsageError(f"Cannot use the plan {path}. {error}") from error
+        except (ValueError, RecursionError) as error:
+            raise UsageError(
+                f"The plan {path} is cut short or is not JSON; run octavo.tune again."
+            ) from error
+
+    def __repr__(self) -> str:
+        converted = sum(choice.recipe is not None for choice in self._layers.values())
+        return (
+            f"<TuningPlan: {converted} of {len(self._layers)} layers converted, {len(self._kernels)} kernels>"
+        )
+
+    def _require_fit(self, sites: dict[str, Site]) -> None:
+        for name in (*self._layers, *sites):
+            if name not in sites:
+                problem = f"this one has no convertible layer {name!r}"
+            elif name not in self._layers:
+                problem = f"it does not know the layer {name!r}"
+            elif (shape := tuple(sites[name].weights[0].shape)) != self._layers[name].shape:
+                problem = f"the weight of {name!r} has shape {shape}, not {self._layers[name].shape}"
+            else:
+                continue
+            raise UsageError(f"The plan was made for another model: {problem}. Run octavo.tune on this one.")
+
+
+def plan_fields(plan: TuningPlan) -> dict[str, Any]:
+    """The plan as JSON values. Each recipe is spelled out once, and layers give its index."""
+    indices: dict[str, int] = {}
+    layers = {
+        name: {
+            "shape": list(choice.shape),
+            "recipe": choice.recipe and indices.setdefault(choice.recipe.to_json(), len(indices)),
+            "reason": choice.reason,
+        }
+        for name, choice in plan._layers.items()
+    }
+    recipes = [json.loads(text) for text in indices]
+    return {
+        "format": FORMAT,
+        "version": VERSION,
+        "recipes": recipes,
+        "layers": layers,
+        "kernels": plan._kernels,
+    }
+
+
+def plan_from_fields(fields: Any) -> TuningPlan:
+    if not isinstance(fields, dict) or fields.get("format") != FORMAT:
+        raise UsageError("It is not a plan that octavo.tune made.")
+    if (version := fields.get("version")) != VERSION:
+        raise UsageError(
+            f"It has format version {version!r} and this Octavo reads {VERSION}; upgrade Octavo."
+        )
+    try:
+        recipes = dict(enumerate(Recipe.from_json(json.dumps(entry)) for entry in fields["recipes"]))
+        layers = {name: _read_choice(recipes, **entry) for name, entry in fields["layers"].items()}
+        return TuningPlan(layers, {key: _typed(name, str) for key, name in fields["kernels"].items()})
+    except (KeyError, TypeError, AttributeError) as error:
+        raise UsageError(f"It is damaged ({error!r}); run octavo.tune again.") from error
+
+
+def _read_choice(recipes: dict[int, Recipe], shape: Any, recipe: Any, reason: Any) -> Choice:
+    sizes = tuple(_typed(size, int) for size in shape)
+    if recipe is None:
+        return Choice(sizes, None, _typed(reason, str))
+    return Choice(sizes, recipes[_typed(recipe, int)])
+
+
+def _typed(value: Any, kind: type[Value]) -> Value:
+    if type(value) is not kind:
+        raise TypeError(f"{value!r} is no {kind.__name__}")
+    return value
+
+
+def _as_path(path: object) -> Path:
+    if not isinstance(path, str | os.PathLike):
+        raise UsageError(f"A plan's path is text or a Path, not {type(path).__name__}.")
+    return Path(path)

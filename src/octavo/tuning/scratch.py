@@ -1,0 +1,125 @@
+"""Lends a model out: its modules get throwaway state, and afterwards their own again.
+
+The modules stay the same objects, so hooks, closures and bound methods reach the throwaway state too.
+"""
+
+import contextlib
+import copy
+import random
+from collections import OrderedDict, defaultdict
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from octavo.core.errors import UsageError
+from octavo.nn import clock
+from octavo.nn.layer import RecipeLayer
+from octavo.tuning.nested import cut_off
+
+
+class Snapshot:
+    """The classes and attributes that some modules have now. The modules go on with a shallow copy."""
+
+    def __init__(self, modules: Iterable[nn.Module]) -> None:
+        self.modules = list(modules)
+        self._saved = [(module, type(module), vars(module)) for module in self.modules]
+        for module, _, attributes in self._saved:
+            object.__setattr__(module, "__dict__", dict(attributes))
+
+    def restore(self) -> None:
+        for module, cls, attributes in self._saved:
+            object.__setattr__(module, "__class__", cls)
+            object.__setattr__(module, "__dict__", attributes)
+
+
+@contextlib.contextmanager
+def borrowed(model: nn.Module) -> Iterator[None]:
+    """Whatever the block does to the model's classes, modes, gradients, buffers and scales is undone."""
+    modules = list(model.modules())
+    _require_ordinary(modules)
+    with _clock_kept(modules):
+        own = Snapshot(modules)
+        try:
+            twins: dict[int, Any] = {id(weight): _alias(weight) for weight in _only_read(modules)}
+            for module in modules:
+                vars(module).update({name: _twin(value, twins) for name, value in vars(module).items()})
+                if isinstance(module, RecipeLayer):
+                    module._attach(copy.deepcopy(module._scaling))
+            yield
+        finally:
+            own.restore()
+
+
+@contextlib.contextmanager
+def _clock_kept(modules: list[nn.Module]) -> Iterator[None]:
+    watches = {module: clock._watches.pop(module) for module in modules if module in clock._watches}
+    try:
+        yield
+    finally:
+        for module in modules:
+            clock.unwatch(module)
+        clock._watches.update(watches)
+
+
+@contextlib.contextmanager
+def random_state_kept(model: nn.Module) -> Iterator[None]:
+    cards = sorted({weight.device.index for weight in model.parameters() if weight.is_cuda})
+    python_state, numpy_state = random.getstate(), np.random.get_state()
+    try:
+        with torch.random.fork_rng(cards, device_type="cuda"):
+            yield
+    finally:
+        random.setstate(python_state)
+        np.random.set_state(numpy_state)
+
+
+def _require_ordinary(modules: list[nn.Module]) -> None:
+    for module in modules:
+        own = [*module.parameters(recurse=False), *module.buffers(recurse=False)]
+        if any(nn.parameter.is_lazy(tensor) for tensor in own):
+            raise UsageError("The model has lazy layers; run a batch through it, then tune.")
+        if any(tensor.is_meta for tensor in own):
+            raise UsageError(
+                "The model has weights on the meta device, which cannot be timed; load them first."
+            )
+        if any(type(tensor).__name__ in ("DTensor", "FlatParameter") for tensor in own):
+            raise UsageError(
+                "The model is sharded, so timing it would need every rank; tune it first, then shard it."
+            )
+        if own and isinstance(module, torch.jit.ScriptModule):
+            raise UsageError("The model holds TorchScript weights; tune it first, then script it.")
+
+
+def _only_read(modules: list[nn.Module]) -> Iterator[nn.Parameter]:
+    """The weights that no forward pass writes. They are most of a model, and need no second copy."""
+    tables = [module for module in modules if isinstance(module, nn.Embedding)]
+    renormalised = {id(table.weight) for table in tables if table.max_norm is not None}
+    for module in modules:
+        if isinstance(module, RecipeLayer) or type(module) in (nn.Linear, nn.Embedding):
+            for weight in module.parameters(recurse=False):
+                if type(weight) is nn.Parameter and id(weight) not in renormalised:
+                    yield weight
+
+
+def _alias(weight: nn.Parameter) -> nn.Parameter:
+    return nn.Parameter(weight.data, weight.requires_grad)
+
+
+def _twin(value: Any, twins: dict[int, Any]) -> Any:
+    if id(value) in twins:
+        return twins[id(value)]
+    if isinstance(value, nn.Parameter):
+        twins[id(value)] = copy.deepcopy(value)
+    elif isinstance(value, Tensor):
+        twins[id(value)] = cut_off(value)
+    elif isinstance(value, torch.Generator):
+        twins[id(value)] = value.clone_state()
+    elif type(value) in (dict, list, set, OrderedDict, defaultdict):
+        twin = twins[id(value)] = copy.copy(value)
+        if not isinstance(value, set):
+            for key, item in value.items() if isinstance(value, dict) else enumerate(value):
+                twin[key] = _twin(item, twins)
+    return twins.get(id(value), value)

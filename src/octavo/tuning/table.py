@@ -1,0 +1,83 @@
+"""The table that `tune` prints."""
+
+import functools
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+from torch import nn
+
+from octavo.core.recipe import Recipe
+from octavo.kernels.selection import Measurement
+from octavo.tuning.contest import Outcome
+from octavo.tuning.plan import Choice
+
+NEVER_RAN = "tune could not time it, since the batch never reached it"
+
+
+@dataclass(frozen=True)
+class Finding:
+    """How one distinct block did. It speaks for all of `blocks`, and is named after the first."""
+
+    name: str
+    blocks: list[nn.Module]
+    input_shape: tuple[int, ...]
+    recipes: list[Recipe]
+    outcome: Outcome
+
+    @functools.cached_property
+    def modules(self) -> set[nn.Module]:
+        return {module for block in self.blocks for module in block.modules()}
+
+
+def format_table(
+    findings: Sequence[Finding], kernels: Mapping[str, Measurement], weighed: Sequence[Choice]
+) -> str:
+    lines = []
+    if findings:
+        header = ("block", "copies", "input", "recipe", "unconverted", "converted", "speed-up", "choice")
+        lines += _aligned([header, *map(_block_row, findings)])
+    if kernels:
+        rows = [_kernel_row(key, timed) for key, timed in kernels.items()]
+        lines += ["", *_aligned([("op", "fastest kernel", "time", "against the shipped one"), *rows]), ""]
+    return "\n".join([*lines, *_conclusion(findings, weighed)])
+
+
+def _block_row(finding: Finding) -> tuple[str, ...]:
+    outcome = finding.outcome
+    return (
+        finding.name or "(model)",
+        str(len(finding.blocks)),
+        "×".join(map(str, finding.input_shape)) or "-",
+        "+".join(dict.fromkeys(map(str, finding.recipes))),
+        _milliseconds(outcome.plain_seconds),
+        _milliseconds(outcome.seconds),
+        f"{outcome.speed_up:.2f}× ({outcome.low:.2f} to {outcome.high:.2f})",
+        "convert" if outcome.won else "leave unconverted",
+    )
+
+
+def _kernel_row(key: str, timed: Measurement) -> tuple[str, ...]:
+    best, shipped = timed.seconds[timed.best], timed.seconds[timed.shipped]
+    gain = "the same" if timed.best == timed.shipped else f"{shipped / best:.2f}× as fast as {timed.shipped}"
+    return key, timed.best, _milliseconds(best), gain
+
+
+def _conclusion(findings: Sequence[Finding], weighed: Sequence[Choice]) -> list[str]:
+    if not weighed:
+        return ["The model has no layer to choose for; octavo.summary(model) gives each layer's reason."]
+    converted = sum(choice.recipe is not None for choice in weighed)
+    lines = [f"The plan converts {converted} of {len(weighed)} layers."]
+    if findings and not converted:
+        lines.append("No block is clearly faster converted, on this device and at these shapes.")
+    if untimed := sum(choice.reason == NEVER_RAN for choice in weighed):
+        lines.append(f"The batch never reached {untimed} of them; those stay unconverted.")
+    return lines
+
+
+def _milliseconds(seconds: float) -> str:
+    return f"{seconds * 1e3:,.3f} ms" if seconds < 0.01 else f"{seconds * 1e3:,.1f} ms"
+
+
+def _aligned(rows: Sequence[Sequence[str]]) -> list[str]:
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    return ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]

@@ -1,0 +1,62 @@
+"""`octavo.tune`."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from torch import Tensor, nn
+
+from octavo.core import presets
+from octavo.core.errors import UsageError, require_flag
+from octavo.core.recipe import Recipe
+from octavo.nn.state import named_modules
+from octavo.tuning.measure import measure
+from octavo.tuning.nested import cut_off, map_tensors
+from octavo.tuning.plan import TuningPlan
+from octavo.tuning.ranks import agreed_plan
+
+Batch = Tensor | tuple[Any, ...] | Mapping[str, Any]
+
+
+def tune(
+    model: nn.Module,
+    batch: Batch,
+    *,
+    recipe: str | Recipe | None = None,
+    group: Any = None,
+    quiet: bool = False,
+) -> TuningPlan:
+    """Time each distinct block, forward and backward, and plan to convert only those that get faster.
+
+    `batch` is a tensor, a tuple of arguments or a dict of keywords, of the size that you train with.
+    `recipe` is the one to weigh; by default a converted model's own, and "fp8" for a plain model.
+    With `group`, a process group, its first rank measures and all its ranks get that plan.
+    `quiet` holds back the table. The model is left as it was: `plan.apply(model)` changes it.
+    """
+    require_flag("quiet", quiet)
+    chosen = None if recipe is None else presets.recipe(recipe)
+    _, bare = named_modules(model)[0]  # DistributedDataParallel's own forward would talk to other ranks
+    arguments = _arguments(batch)
+
+    def forward() -> object:
+        args, kwargs = map_tensors(arguments, lambda tensor: cut_off(tensor).clone())
+        return bare(*args, **kwargs)
+
+    def make() -> TuningPlan:
+        plan, table = measure(bare, forward, chosen)
+        if not quiet:
+            print(table)
+        return plan
+
+    return agreed_plan(make, group)
+
+
+def _arguments(batch: Batch) -> tuple[tuple[Any, ...], dict[str, Any]]:
+    if isinstance(batch, Tensor):
+        return (batch,), {}
+    if isinstance(batch, tuple | list):
+        return tuple(batch), {}
+    if isinstance(batch, Mapping):
+        return (), dict(batch)
+    raise UsageError(
+        f"A batch is a tensor, a tuple of arguments or a dict of keywords, not {type(batch).__name__}."
+    )

@@ -1,0 +1,63 @@
+"""A stand-in for the timer, so that no test depends on how fast this machine is."""
+
+from dataclasses import dataclass, field
+
+import torch
+
+from octavo.kernels.stopwatch import Timing
+from octavo.nn.layer import RecipeLayer
+
+
+@dataclass
+class Pass:
+    """What one run of a rival called: (layer, its recipe or None, input, output)."""
+
+    calls: list = field(default_factory=list)
+
+    @property
+    def recipes(self):
+        return {str(recipe) if recipe else None for _, recipe, _, _ in self.calls}
+
+
+class FakeStopwatch:
+    """Really runs each rival. A converted layer "takes" `cost(layer)` seconds, and a plain one takes 1."""
+
+    def __init__(self):
+        self.cost = lambda layer: 0.5
+        self.races = []
+
+    def __call__(self, rivals, device, rounds):
+        passes = {name: [self._watch(work) for _ in range(2)] for name, work in rivals.items()}
+        self.races.append(passes)
+        return {
+            name: Timing(
+                [sum(self.cost(layer) if recipe else 1 for layer, recipe, *_ in last.calls)] * rounds
+            )
+            for name, (_, last) in passes.items()
+        }
+
+    def _watch(self, work):
+        seen = Pass()
+
+        def note(module, args, output):
+            if isinstance(module, torch.nn.Linear):
+                recipe = module.recipe if isinstance(module, RecipeLayer) else None
+                seen.calls.append((module, recipe, args[0], output))
+
+        with torch.nn.modules.module.register_module_forward_hook(note):
+            work()
+        return seen
+
+
+def install(monkeypatch):
+    """Kernels are raced too: there the shipped one always wins."""
+    stopwatch = FakeStopwatch()
+    monkeypatch.setattr("octavo.tuning.contest.race", stopwatch)
+    monkeypatch.setattr(
+        "octavo.kernels.selection.race", lambda rivals, *_: dict.fromkeys(rivals, Timing([1.0]))
+    )
+    monkeypatch.setattr("octavo.kernels.selection.load_seconds", lambda *_: {})
+    monkeypatch.setattr("octavo.kernels.selection.store_seconds", lambda *_: None)
+    monkeypatch.setattr("octavo.kernels.selection._choices", {})
+    monkeypatch.setattr("octavo.kernels.selection._resolved", {})
+    return stopwatch
