@@ -41,6 +41,10 @@ def train(
     device: Annotated[str | None, _option("NAME", "auto, cpu, cuda or cuda:N.", Options.device)] = None,
     out: Annotated[str | None, _option("FOLDER", "Save metrics, checkpoints and the model here.")] = None,
     save_every: Annotated[int | None, _option("N", "Steps between checkpoints.", Options.save_every)] = None,
+    tune: Annotated[
+        bool | None,
+        typer.Option("--tune", help="Time each block first, and convert only those that get faster."),
+    ] = None,
     resume: Annotated[bool, typer.Option("--resume", help="Continue the run in --out.")] = False,
     as_json: Annotated[bool, typer.Option("--json", help="Print the result as one JSON object.")] = False,
 ) -> None:

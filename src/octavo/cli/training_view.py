@@ -42,6 +42,10 @@ class TrainingView(Observer):
     def warned(self, message: str) -> None:
         say(f"Warning: {message}")
 
+    def tuned(self, table: str) -> None:
+        for line in table.splitlines():
+            say(line)
+
     def started(self, setup: Setup) -> None:
         options = setup.options
         self._steps = options.steps
@@ -84,6 +88,7 @@ def show_result(result: Result, saved_in: object | None) -> None:
 
 def _what_ran(result: Result) -> str:
     if result.coverage == 0:
-        return f"none: no layer was converted, so {result.recipe} did not run"
+        why = "--tune left every layer unconverted" if result.tuned else "no layer was converted"
+        return f"none: {why}, so {result.recipe} did not run"
     how = f"{result.recipe}, emulated," if result.emulated else result.recipe
     return f"{result.backend} ({how} in {result.coverage:.0%} of the matrix weights)"

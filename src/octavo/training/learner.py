@@ -2,7 +2,8 @@
 
 import math
 import warnings
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
@@ -17,6 +18,8 @@ from octavo.training.metrics import Metrics
 from octavo.training.options import Options
 from octavo.training.schedule import learning_rate
 from octavo.training.source import Source
+from octavo.tuning.measure import measure
+from octavo.tuning.plan import TuningPlan
 
 BETAS = (0.9, 0.95)
 WEIGHT_DECAY = 0.1
@@ -35,9 +38,7 @@ class Learner:
         self.step = 0
         torch.manual_seed(options.seed)
         self.model = source.build().to(device)
-        with warnings.catch_warnings():
-            # The trainer says this itself, in terms of its flags.
-            warnings.filterwarnings("ignore", "Nothing was converted")
+        with _allowing_no_conversion():
             convert(self.model, recipe)
         trained = [parameter for parameter in self.model.parameters() if parameter.requires_grad]
         groups: list[dict[str, Any]] = [
@@ -45,6 +46,15 @@ class Learner:
             {"params": [parameter for parameter in trained if parameter.dim() <= 1], "weight_decay": 0.0},
         ]
         self.optimizer = torch.optim.AdamW(groups, betas=BETAS, weight_decay=WEIGHT_DECAY, fused=True)
+
+    def tune(self) -> tuple[TuningPlan, str]:
+        """Time the model on the first batch. Gives the plan and its table, and changes nothing."""
+        batch = next(self.corpus.training_batches(self.options, 1))
+        return measure(self.model, lambda: self._loss(batch), None)
+
+    def follow(self, plan: TuningPlan) -> None:
+        with _allowing_no_conversion():
+            plan.apply(self.model)
 
     def train_step(self) -> Metrics:
         """Take the next step. A non-finite loss or gradient raises before any weight changes."""
@@ -110,6 +120,14 @@ class Learner:
         torch.default_generator.manual_seed(seed)
         if self.device.type == "cuda":
             torch.cuda.default_generators[self.device.index].manual_seed(seed)
+
+
+@contextmanager
+def _allowing_no_conversion() -> Iterator[None]:
+    """The trainer says this itself, in terms of its flags."""
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Nothing was converted")
+        yield
 
 
 def _require_finite(value: float, what: str) -> None:

@@ -4,7 +4,7 @@ import math
 from dataclasses import asdict, dataclass, replace
 from typing import Any
 
-from octavo.core.errors import UsageError, require_integer
+from octavo.core.errors import UsageError, require_flag, require_integer
 
 # A resumed run may change these. Its data is compared by content instead, so the files may move.
 CHANGEABLE = ("data", "steps", "save_every", "device")
@@ -34,11 +34,13 @@ class Options:
     seed: int = 0
     device: str = "auto"
     save_every: int = 100
+    tune: bool = False
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "data", tuple(self.data))
         for name, (least, most) in _RANGES.items():
             require_integer(flag(name), getattr(self, name), least, most)
+        require_flag("--tune", self.tune)
         if self.lr is not None and not 0 < self.lr < math.inf:
             raise UsageError(f"--lr must be a positive number such as 3e-4, not {self.lr!r}.")
         names = [(name, getattr(self, name)) for name in ("model", "recipe", "device")]
@@ -58,10 +60,12 @@ class Options:
         """These stored options with the flags given beside `--resume`, unless they conflict."""
         changed = replace(self, **changes)
         for name, stored in self.fixed().items():
-            if getattr(changed, name) != stored:
+            if (given := getattr(changed, name)) != stored:
+                how = (
+                    f"without {flag(name)}" if stored is False else f"with {flag(name)} {stored}, not {given}"
+                )
                 raise UsageError(
-                    f"This run was started with {flag(name)} {stored}, not {getattr(changed, name)}; "
-                    "leave the flag out, or start a new run in another --out."
+                    f"This run was started {how}; leave the flag out, or start a new run in another --out."
                 )
         if changed.steps < self.steps:
             raise UsageError(

@@ -1,5 +1,6 @@
 """`run.json`: what a run was started with."""
 
+import hashlib
 import json
 from dataclasses import asdict, dataclass
 from pathlib import Path
@@ -9,6 +10,7 @@ from octavo.core.errors import UsageError
 from octavo.core.recipe import Recipe
 from octavo.training.errors import reason
 from octavo.training.options import Options
+from octavo.tuning.plan import TuningPlan, plan_fields, plan_from_fields
 
 VERSION = 1
 
@@ -18,13 +20,19 @@ class Record:
     options: Options
     recipe: Recipe
     tokens_sha256: str
+    plan: TuningPlan | None = None
 
     def identity(self) -> dict[str, Any]:
-        """What a checkpoint must share with this run, the expanded recipe included."""
-        return {**self.options.fixed(), **self._beside_options()}
+        """What a checkpoint must share with this run, the expanded recipe and the plan included."""
+        identity = {**self.options.fixed(), **self._beside_options()}
+        if self.plan:
+            identity["plan"] = hashlib.sha256(json.dumps(plan_fields(self.plan)).encode()).hexdigest()
+        return identity
 
     def to_json(self) -> str:
         fields = {"version": VERSION, "options": asdict(self.options), **self._beside_options()}
+        if self.plan:
+            fields["plan"] = plan_fields(self.plan)
         return json.dumps(fields, indent=2) + "\n"
 
     def _beside_options(self) -> dict[str, Any]:
@@ -36,7 +44,9 @@ def read_record(path: Path) -> Record:
         fields = json.loads(path.read_bytes())
         if (version := fields["version"]) == VERSION:
             recipe = Recipe.from_json(json.dumps(fields["recipe"]))
-            return Record(Options(**fields["options"]), recipe, fields["tokens_sha256"])
+            options = Options(**fields["options"])
+            plan = plan_from_fields(fields["plan"]) if options.tune else None
+            return Record(options, recipe, fields["tokens_sha256"], plan)
     except (ValueError, TypeError, KeyError, RecursionError) as error:
         raise UsageError(
             f"{path} is damaged or not Octavo's ({type(error).__name__}: {reason(error)}); "

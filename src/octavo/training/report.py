@@ -27,6 +27,7 @@ class Result:
     backend: str
     emulated: bool
     coverage: float
+    tuned: bool
     steps: int
     loss: float | None
     val_loss: float
@@ -46,6 +47,9 @@ class Observer:
 
     def warned(self, message: str) -> None:
         """The run goes on, but not quite as asked."""
+
+    def tuned(self, table: str) -> None:
+        """The model's blocks have been timed."""
 
     def started(self, setup: Setup) -> None:
         """The first step is next."""

@@ -24,6 +24,7 @@ from octavo.training.options import Options
 from octavo.training.record import Record
 from octavo.training.report import Observer, Result, Setup
 from octavo.training.state import restore
+from octavo.tuning import TuningPlan
 
 
 @explaining_exhaustion()
@@ -34,6 +35,8 @@ def train(options: Options, out: Path | None, observer: Observer) -> Result:
     if folder:
         folder.require_unused()
     learner, record = _prepare(replace(options, model=lasting_name(options.model)), recipe, observer)
+    if options.tune:
+        record = replace(record, plan=_tune(learner, observer))
     with folder.locked() if folder else nullcontext():
         if folder:
             folder.require_unused()  # another process may have taken it while the model loaded
@@ -57,6 +60,9 @@ def resume(out: Path, changes: dict[str, Any], observer: Observer) -> Result:
                 f"The data ({describe_data(options.data)}) is not what this run was started with; "
                 "give the original files with --data, or start a new run in another --out."
             )
+        if stored.plan:
+            learner.follow(stored.plan)
+            record = replace(record, plan=stored.plan)
         if checkpoint:
             restore(learner.model, learner.optimizer, checkpoint.tensors)
             learner.step = checkpoint.step
@@ -83,6 +89,14 @@ def _prepare(options: Options, recipe: Recipe, observer: Observer) -> tuple[Lear
         options, lr=learner.peak_lr, data=tuple(str(Path(path).absolute()) for path in options.data)
     )
     return learner, Record(lasting, recipe, corpus.digest())
+
+
+def _tune(learner: Learner, observer: Observer) -> TuningPlan:
+    observer.working("Timing the model's blocks")
+    plan, table = learner.tune()
+    observer.tuned(table)
+    learner.follow(plan)
+    return plan
 
 
 def _complete(learner: Learner, record: Record, folder: RunFolder | None, observer: Observer) -> Result:
@@ -114,6 +128,7 @@ def _complete(learner: Learner, record: Record, folder: RunFolder | None, observ
         backend=converted.backend,
         emulated=converted.emulated,
         coverage=converted.coverage,
+        tuned=options.tune,
         steps=options.steps,
         loss=loss,
         val_loss=val_loss,
@@ -140,7 +155,12 @@ def _setup(learner: Learner, options: Options) -> Setup:
 
 def _warn_of_unconverted(learner: Learner, options: Options, observer: Observer) -> None:
     coverage = summary(learner.model).coverage
-    if coverage == 0:
+    if coverage == 0 and options.tune:
+        observer.warned(
+            f"--tune found no layer that is faster in {options.recipe} here, so the model trains in float32; "
+            f"start a run without --tune to train in {options.recipe} all the same."
+        )
+    elif coverage == 0:
         observer.warned(
             f"Octavo cannot convert any layer of {options.model}, "
             f"so it trains in float32, not in {options.recipe}."
