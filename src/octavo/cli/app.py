@@ -4,12 +4,11 @@ import signal
 import sys
 import warnings
 from collections.abc import Sequence
-from importlib.metadata import version
 from typing import Annotated
 
 import typer
 
-from octavo.cli import bench, train
+from octavo.cli import bench, doctor, train
 from octavo.cli.terminal import say
 from octavo.core.errors import OctavoError
 from octavo.training.errors import DivergedError, StoppedError
@@ -21,11 +20,14 @@ app = typer.Typer(
 )
 app.command(context_settings={"allow_extra_args": True})(train.train)
 app.command()(bench.bench)
+app.command()(doctor.doctor)
 
 
 def _print_version(asked: bool) -> None:
     if asked:
-        print(f"octavo {version('octavo')}")
+        from octavo import __version__
+
+        print(f"octavo {__version__}")
         raise typer.Exit
 
 

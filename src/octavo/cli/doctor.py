@@ -1,0 +1,48 @@
+"""`octavo doctor`."""
+
+import json
+from dataclasses import asdict
+from typing import Annotated
+
+import typer
+
+from octavo.cli.terminal import say, show
+
+
+def doctor(
+    device: Annotated[str, typer.Option(metavar="NAME", help="auto, cpu, cuda or cuda:N.")] = "auto",
+    as_json: Annotated[bool, typer.Option("--json", help="Print the result as one JSON object.")] = False,
+) -> None:
+    """Say what each recipe runs on here, and check every kernel against the reference."""
+    from octavo.bench.doctor import REPORT_VERSION, describe_setup, routes, self_checks
+    from octavo.training.device import find_device
+
+    chosen = find_device(device)
+    write, machine, recipes = say if as_json else show, describe_setup(chosen), list(routes(chosen))
+    width = max(map(len, [*machine, *(route.recipe for route in recipes)]))
+    for name, value in machine.items():
+        write(f"{name:<{width + 2}}  {value}")
+    write("")
+    write("What each recipe runs on")
+    for route in recipes:
+        kind = f"{route.backend}{', emulated' if route.emulated else ''}" if route.backend else "FAILED"
+        write(f"  {route.recipe:<{width}}  {kind}: {route.how}")
+
+    write("")
+    write("Self-checks")
+    checks = []
+    for group in self_checks(chosen):
+        checks += group
+        faults = [check for check in group if check.problem]
+        write(f"  {group[0].recipe:<{width}}  {len(group) - len(faults)} of {len(group)} passed")
+        for check in faults:
+            write(f"    FAILED {', '.join(filter(None, (check.op, check.kernel)))}: {check.problem}")
+    failures = sum(bool(check.problem) for check in checks) + sum(not route.backend for route in recipes)
+    write("")
+    write(f"Failed checks: {failures}." if failures else f"All {len(checks)} checks passed.")
+
+    if as_json:
+        lists = {"recipes": [asdict(route) for route in recipes], "checks": [asdict(c) for c in checks]}
+        print(json.dumps({"version": REPORT_VERSION, "ok": not failures, "machine": machine, **lists}))
+    if failures:
+        raise typer.Exit(1)
