@@ -1,0 +1,35 @@
+import json
+
+import pytest
+
+from octavo.cli import main
+
+SECTIONS = ["casts", "products", "linear", "block", "memory"]
+
+
+def test_the_quick_benchmark_gives_a_figure_for_every_row(brief, capfd):
+    line = f"bench --quick --json --device cpu --recipes fp8-delayed,mxfp4 --only {','.join(SECTIONS)}"
+    assert main(line.split()) == 0
+    report = json.loads(capfd.readouterr().out)
+    tables = {table["section"]: table["rows"] for table in report["tables"]}
+    assert (report["version"], list(tables)) == (1, SECTIONS)
+    assert [row["name"] for row in tables["linear"]] == ["fp8-delayed", "mxfp4"]
+    for rows in tables.values():
+        assert {(row["error"], type(row["value"])) for row in rows} == {(None, float)}
+    assert [row["value"] for row in tables["memory"]] == pytest.approx([1, 0.53], abs=0.01)
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ("--only cast", "Did you mean 'casts'"),
+        ("--recipes fp8,fp9", "Unknown recipe 'fp9'"),
+        ("--device tpu", "Unknown device 'tpu'"),
+        ("--fast", "--fast"),
+    ],
+)
+def test_a_bad_option_is_one_line(capfd, options, message):
+    assert main(["bench", *options.split()]) == 2
+    out, err = capfd.readouterr()
+    assert (out, len(err.splitlines())) == ("", 1)
+    assert message in err
