@@ -9,7 +9,9 @@ from octavo.core.recipe import Product, Recipe
 from octavo.kernels.api import quantize
 from octavo.kernels.dispatch import backend
 from octavo.kernels.operands import Quantized
+from octavo.kernels.reuse import reuse_weight_casts
 from octavo.nn.state import load_scaling_state, scaling_state, step
+from octavo.tuning import TuningPlan, tune
 
 __version__ = "0.1.0"
 
@@ -21,6 +23,7 @@ __all__ = [
     "Product",
     "Quantized",
     "Recipe",
+    "TuningPlan",
     "backend",
     "convert",
     "load_scaling_state",
@@ -28,8 +31,10 @@ __all__ = [
     "quantize",
     "recipe",
     "register_amax_algorithm",
+    "reuse_weight_casts",
     "revert",
     "scaling_state",
     "step",
     "summary",
+    "tune",
 ]

@@ -1,6 +1,7 @@
 """The Numba kernels against `reference`, and beside PyTorch's threads."""
 
 import os
+from dataclasses import replace
 
 import pytest
 import torch
@@ -8,8 +9,8 @@ from hypothesis import given, settings, strategies
 
 import octavo
 from octavo.core.plan import Use
-from octavo.kernels import cpu, reference
-from octavo.kernels.operands import CastState
+from octavo.kernels import cpu, precision, reference, selection
+from octavo.kernels.operands import CastRequest, CastState
 from tests.support import layers, oracle
 from tests.support.cases import CASTS, COMPOSED, PRESET_CASTS, cast_id, matrices
 from tests.support.checks import assert_same_bits, assert_same_quantized, run_python
@@ -17,6 +18,10 @@ from tests.support.checks import assert_same_bits, assert_same_quantized, run_py
 
 def state(known_scale=0.0):
     return CastState(torch.tensor([known_scale]), torch.zeros(1), torch.tensor([7, 3]), rank=1)
+
+
+def cast_on_cpu(x, use, cast_state, keep=True):
+    return cpu.cast(x, CastRequest((replace(use, keep=keep),), x.dtype, torch.float32), cast_state)[0][0]
 
 
 @pytest.fixture
@@ -40,7 +45,7 @@ def test_casts_equal_reference_bit_for_bit(cast, x, axis, known_scale):
         state(known_scale),
     )
     expected = reference.quantize(x, use, theirs)
-    assert_same_quantized(cpu.quantize(x, use, ours), expected)
+    assert_same_quantized(cast_on_cpu(x, use, ours), expected)
     assert_same_bits(ours.amax, theirs.amax)
     assert_same_bits(cpu.dequantize(expected), reference.dequantize(expected))
 
@@ -50,7 +55,7 @@ def test_casts_equal_reference_bit_for_bit(cast, x, axis, known_scale):
 @given(x=matrices(), axis=strategies.sampled_from((0, 1)))
 def test_values_for_a_product_are_those_of_the_codes(cast, x, axis):
     use = Use(octavo.Product(), cast, axis, slot=0)
-    (dense,) = cpu.prepare(x, [use], state(), torch.float32)
+    dense = cast_on_cpu(x, use, state(), keep=False)
     expected = reference.dequantize(reference.quantize(x, use, state()))
     values = dense.values.double() * (1 if dense.scale is None else dense.scale.double())
     torch.testing.assert_close(
@@ -75,7 +80,7 @@ def test_thread_count_changes_no_code(cast, axis, threads):
     expected = reference.quantize(x, use, state(30.0))
     for count in (1, 3):
         threads(count)
-        assert_same_quantized(cpu.quantize(x, use, state(30.0)), expected)
+        assert_same_quantized(cast_on_cpu(x, use, state(30.0)), expected)
         assert_same_bits(cpu.dequantize(expected), reference.dequantize(expected))
 
 
@@ -91,13 +96,14 @@ def test_bf16_instructions_get_only_values_that_bf16_holds(recipe, monkeypatch):
     monkeypatch.setattr(torch, "mm", mm)
     before, results = switch.fp32_precision, []
     for available in (False, True):
-        seen.clear()
-        monkeypatch.setitem(cpu.matmul.__globals__, "has_bf16_instructions", lambda answer=available: answer)
+        monkeypatch.setattr(precision, "has_bf16_instructions", lambda answer=available: answer)
+        selection.reset()
         results.append(layers.forward_backward(layers.layer(COMPOSED.get(recipe, recipe)), layers.batch(0)))
+    selection.reset()
     for fast, plain in zip(*results, strict=True):
         torch.testing.assert_close(fast, plain, rtol=1e-5, atol=1e-5)
     if recipe in octavo.RECIPES:
-        assert seen == [recipe not in ("fp32", "fp16")] * 3
+        assert set(seen[len(seen) // 2 :]) == {recipe not in ("fp32", "fp16")}
     assert switch.fp32_precision == before
 
 
@@ -109,7 +115,7 @@ def test_the_users_precision_does_not_reach_the_product(monkeypatch):
     before, switch.fp32_precision = switch.fp32_precision, "bf16"
     try:
         layers.forward_backward(layers.layer("fp32"), layers.batch(0))
-        assert (seen, switch.fp32_precision) == (["ieee"] * 3, "bf16")
+        assert (set(seen), switch.fp32_precision) == ({"ieee"}, "bf16")
     finally:
         switch.fp32_precision = before
 
@@ -139,7 +145,7 @@ def test_a_damaged_or_unwritable_kernel_cache_costs_only_time(tmp_path):
         return run_python(script, env=os.environ | {"OCTAVO_CACHE": str(cache)})
 
     expected = codes(tmp_path)
-    (entry,) = [path for path in tmp_path.rglob("*") if path.is_file()]
+    entry = next(path for path in tmp_path.rglob("cast_runs*"))
     written = entry.stat().st_mtime_ns
     assert codes(tmp_path) == expected
     assert entry.stat().st_mtime_ns == written

@@ -3,7 +3,7 @@ import torch
 import octavo
 from octavo.core.plan import plan_for
 from octavo.kernels import reference
-from octavo.kernels.operands import CastState
+from octavo.kernels.operands import CastRequest, CastState
 from tests.support import layers, oracle
 
 
@@ -11,8 +11,9 @@ def operand(matrix, use, recipe, stream):
     """The float64 values of `matrix` as one operand, with the summed axis last."""
     if use.cast is not None and use.cast.stochastic:
         # No outside library draws the same random bits; test_formats.py holds them to their law.
-        (quantized,) = reference.prepare(matrix, [use], CastState(stream=stream), matrix.dtype)
-        return reference.dequantize(quantized).double().movedim(use.axis, 1)
+        request = CastRequest((use,), matrix.dtype, matrix.dtype)
+        (quantized,), _ = reference.cast_twin(matrix, request, CastState(stream=stream))
+        return reference.values(quantized).double()
     matrix = matrix.movedim(use.axis, 1)
     if use.product.rotate:
         matrix = oracle.rotated(matrix)

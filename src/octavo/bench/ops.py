@@ -9,11 +9,11 @@ from octavo.bench.measure import Row, Setting, ratio_rows
 from octavo.bench.peers import peer_casts
 from octavo.core import presets
 from octavo.core.cast import Cast
-from octavo.core.plan import Use, plan_for
-from octavo.core.recipe import Product
+from octavo.core.plan import codes_use, plan_for
+from octavo.kernels import ops
 from octavo.kernels.api import quantize
-from octavo.kernels.dispatch import backend_name, load_backend
-from octavo.kernels.operands import CastState
+from octavo.kernels.dispatch import backend_name
+from octavo.kernels.operands import CastRequest, CastState
 from octavo.kernels.stopwatch import Work
 
 
@@ -22,14 +22,7 @@ def _nearest_casts(recipes: tuple[str, ...]) -> dict[str, Cast]:
     casts = [
         cast for product in products for cast in (product.lhs, product.rhs) if cast and not cast.stochastic
     ]
-    return {_label(cast): cast for cast in casts}
-
-
-def _label(cast: Cast) -> str:
-    block = (
-        "tensor" if cast.block is None else "row" if cast.block[1] == -1 else "×".join(map(str, cast.block))
-    )
-    return f"{cast.format}, {block}, {'delayed' if cast.delayed else cast.scale}"
+    return {str(cast): cast for cast in casts}
 
 
 def _warm_state(device: torch.device) -> CastState:
@@ -44,11 +37,13 @@ def casts(setting: Setting) -> Iterator[Row]:
         setting.random(setting.cast_side, setting.cast_side),
         setting.random(setting.cast_side, setting.cast_side),
     )
-    ops, state = load_backend(backend_name(setting.device)), _warm_state(setting.device)
+    backend, state = backend_name(setting.device), _warm_state(setting.device)
 
     def cast_work(cast: Cast) -> Work:
         if cast.delayed:
-            return functools.partial(ops.quantize, x, Use(Product(), cast, axis=1, slot=0), state)
+            return functools.partial(
+                ops.cast, backend, x, CastRequest((codes_use(cast, 1),), x.dtype, x.dtype), state
+            )
         return functools.partial(quantize, x, cast)
 
     def target(cast: Cast) -> float | None:
@@ -69,13 +64,16 @@ def products(setting: Setting) -> Iterator[Row]:
     """The forward product alone, with its operands already cast."""
     in_features, out_features = setting.linears[0]
     x, w = setting.random(setting.tokens, in_features), setting.random(out_features, in_features)
-    ops, state = load_backend(backend_name(setting.device)), _warm_state(setting.device)
+    backend, state = backend_name(setting.device), _warm_state(setting.device)
 
     def product_work(name: str) -> Work:
         plan = plan_for(presets.recipe(name).to_json())
-        pairs = ((x, plan.x_forward), (w, plan.w_forward))
-        (lhs,), (rhs,) = (ops.prepare(matrix, [use], state, plan.dtype or x.dtype) for matrix, use in pairs)
-        return functools.partial(ops.matmul, lhs, rhs, plan.x_forward.product, None, x.dtype)
+        uses, plain = (plan.x_forward, plan.w_forward), plan.dtype or x.dtype
+        lhs, rhs = (
+            ops.cast(backend, matrix, CastRequest((use,), x.dtype, plain), state)[0][0]
+            for matrix, use in zip((x, w), uses, strict=True)
+        )
+        return functools.partial(ops.matmul, backend, (lhs, rhs), uses, None, plain, x.dtype)
 
     rivals = {name: functools.partial(product_work, name) for name in setting.recipes}
     return ratio_rows(setting, (setting.dtype_name, lambda: x @ w.T), rivals, {})

@@ -14,6 +14,15 @@ REASON_ATTRIBUTE = "_octavo_reason"
 
 
 @dataclass(frozen=True)
+class Execution:
+    """What a recipe's products run on."""
+
+    backend: str
+    emulated: bool
+    how: str
+
+
+@dataclass(frozen=True)
 class LayerSummary:
     """`recipe` and `backend` are None for a layer left alone. `reason` says why, or why it is emulated."""
 
@@ -67,17 +76,19 @@ def summary(model: nn.Module) -> Summary:
     return Summary([_describe(site) for site in sites], converted / total if total else 0.0)
 
 
-def emulation(recipe: Recipe, device: torch.device) -> str | None:
-    """Why some quantised product of `recipe` would be multiplied in a wider type on `device`, if one would."""
+def execution(recipe: Recipe, device: torch.device) -> Execution:
     name = backend_name(device)
-    quantised = [product for product in recipe.products if product.lhs or product.rhs]
-    if not quantised or (
-        name == "cuda" and all(load_backend(name).is_native(product, device) for product in quantised)
-    ):
-        return None
-    if name == "cuda":
-        return "no tensor-core product for this recipe on this card"
-    return "the rounded values are multiplied in a wider type"
+    described = [
+        (product, *load_backend(name).describe(product, recipe.dtype, device)) for product in recipe.products
+    ]
+    emulated = any(not native and (product.lhs or product.rhs) for product, native, _ in described)
+    return Execution(name, emulated, "; ".join(dict.fromkeys(how for *_, how in described)))
+
+
+def emulation(recipe: Recipe, device: torch.device) -> str | None:
+    """What runs instead, if the hardware does not multiply all of the recipe's codes itself."""
+    run = execution(recipe, device)
+    return run.how if run.emulated else None
 
 
 def _weight_count(sites: list[Site]) -> int:
@@ -90,13 +101,7 @@ def _describe(site: Site) -> LayerSummary:
     if not isinstance(module, RecipeLayer):
         reason = vars(module).get(REASON_ATTRIBUTE) or site.role or site.obstacle or "not converted"
         return LayerSummary(site.name, None, False, reason, None, weights)
-    device = site.weights[0].device
-    why, backend = emulation(module.recipe, device), backend_name(device)
+    run = execution(module.recipe, site.weights[0].device)
     return LayerSummary(
-        site.name,
-        module.recipe,
-        why is not None,
-        why,
-        "reference" if why and backend == "cuda" else backend,
-        weights,
+        site.name, module.recipe, run.emulated, run.how if run.emulated else None, run.backend, weights
     )

@@ -81,6 +81,14 @@ class Cast:
                 f"not block={self.block} and scale={self.scale!r}."
             )
 
+    def __str__(self) -> str:
+        block = "row" if self.block == (1, -1) else "x".join(map(str, self.block or ("tensor",)))
+        words = [self.format, block, self.scale, *["stochastic"] * self.stochastic]
+        if self.delayed:
+            words += ["delayed", *[f"margin {self.delayed.margin}"] * bool(self.delayed.margin)]
+            words += ["rescale"] * (self.delayed.overflow == "rescale")
+        return " ".join(words)
+
     @property
     def element(self) -> Format:
         return FORMATS[self.format]

@@ -9,9 +9,9 @@ from octavo.core.cast import Cast
 from octavo.core.recipe import Product, Recipe
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Use:
-    """One matrix as one operand of one product."""
+    """One matrix as one operand of one product. Uses are made once, so dispatch can hash them by identity."""
 
     product: Product
     cast: Cast | None
@@ -20,9 +20,20 @@ class Use:
     slot: int | None = None  # which of the layer's delayed scales applies
     keep: bool = False  # saved for backward, so it must be real codes
 
+    def __str__(self) -> str:
+        return (
+            f"{self.cast or 'plain'} along {self.axis}{' rotated' * self.product.rotate}{' kept' * self.keep}"
+        )
+
     def shares_codes_with(self, other: "Use") -> bool:
         same_cast = self.cast == other.cast and (self.cast is None or self.cast.transposable)
         return same_cast and not (self.product.rotate or other.product.rotate)
+
+
+@functools.cache
+def codes_use(cast: Cast, axis: int) -> Use:
+    """A cast for no product, whose codes and scales lie in the one layout that all back ends agree on."""
+    return Use(Product(), cast, axis, slot=0 if cast.delayed else None, keep=True)
 
 
 @dataclass(frozen=True)

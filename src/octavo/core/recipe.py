@@ -36,6 +36,9 @@ class Product:
         require_flag("rotate", self.rotate)
         require_flag("fast_accumulate", self.fast_accumulate)
 
+    def __str__(self) -> str:
+        return f"{self.lhs or 'plain'} by {self.rhs or 'plain'}"
+
 
 @dataclass(frozen=True)
 class Recipe:

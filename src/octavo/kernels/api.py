@@ -8,11 +8,12 @@ from torch import Tensor
 
 from octavo.core.cast import Cast
 from octavo.core.errors import TensorError, require_integer
-from octavo.core.plan import Use
+from octavo.core.plan import codes_use
 from octavo.core.presets import named_cast
-from octavo.core.recipe import DTYPES, Product
-from octavo.kernels.dispatch import backend_name, load_backend, process_rank
-from octavo.kernels.operands import CastState, Quantized, codes_dtype, empty_scales
+from octavo.core.recipe import DTYPES
+from octavo.kernels import ops
+from octavo.kernels.dispatch import backend_name, process_rank
+from octavo.kernels.operands import CastRequest, CastState, Quantized, codes_dtype, empty_scales
 
 
 def quantize(x: Tensor, cast: str | Cast, *, seed: int | None = None) -> Quantized:
@@ -35,7 +36,10 @@ def quantize(x: Tensor, cast: str | Cast, *, seed: int | None = None) -> Quantiz
         seed = int(torch.randint(2**62, (), device="cpu")) if seed is None else seed
         state = CastState(stream=torch.tensor(divmod(seed, 2**32), device=x.device), rank=process_rank())
     rows = x.detach().reshape(_matrix_shape(x.shape)).contiguous()
-    matrix = load_backend(backend_name(x.device)).quantize(rows, Use(Product(), cast, axis=1), state)
+    (matrix,), _ = ops.cast(
+        _backend(x.device), rows, CastRequest((codes_use(cast, 1),), x.dtype, x.dtype), state
+    )
+    assert isinstance(matrix, Quantized)
     scales = matrix.scales
     if scales is not None and cast.block is not None and cast.block[0] == 1:
         scales = _unflattened(scales, x.shape)
@@ -53,7 +57,11 @@ def dequantize(quantized: Quantized) -> Tensor:
     )
     parts = [_as_expected(name, getattr(quantized, name), like, device) for name, like in expected.items()]
     matrix = Quantized(*parts, cast=cast, shape=shape, axis=axis)  # type: ignore[misc, arg-type]
-    return load_backend(backend_name(device)).dequantize(matrix).reshape(quantized.shape)
+    return ops.dequantize(_backend(device), matrix).reshape(quantized.shape)
+
+
+def _backend(device: torch.device) -> str:
+    return "reference" if device.type == "meta" else backend_name(device)
 
 
 def _matrix_shape(shape: tuple[int, ...]) -> tuple[int, int]:

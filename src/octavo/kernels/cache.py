@@ -1,6 +1,7 @@
 """Files that only save time. One that is missing, damaged or cannot be written is simply made again."""
 
 import contextlib
+import functools
 import hashlib
 import os
 import sys
@@ -16,6 +17,14 @@ def cache_folder() -> Path:
     if base := os.environ.get("LOCALAPPDATA" if sys.platform == "win32" else "XDG_CACHE_HOME"):
         return Path(base) / "octavo"
     return Path.home() / ("Library/Caches" if sys.platform == "darwin" else ".cache") / "octavo"
+
+
+@functools.cache
+def source_digest() -> str:
+    """Changes with any file that a kernel is assembled from."""
+    package = Path(__file__).parents[1]
+    sources = sorted([*package.glob("kernels/**/*.py"), *package.glob("core/*.py")])
+    return hashlib.sha256(b"".join(path.read_bytes() for path in sources)).hexdigest()
 
 
 def read_entry(name: str) -> bytes | None:

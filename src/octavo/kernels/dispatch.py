@@ -4,8 +4,8 @@ import contextlib
 import functools
 import importlib
 import os
-from collections.abc import Iterator, Sequence
-from typing import Protocol, cast
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any, Protocol, cast
 
 import torch
 from torch import Tensor
@@ -13,7 +13,7 @@ from torch import Tensor
 from octavo.core.errors import UsageError, require_choice
 from octavo.core.plan import Use
 from octavo.core.recipe import Product
-from octavo.kernels.operands import CastState, Operand, Quantized
+from octavo.kernels.operands import CastRequest, CastResult, CastState, Operand, Parts
 
 BACKENDS = ("reference", "cpu", "cuda")
 
@@ -21,30 +21,38 @@ BACKENDS = ("reference", "cpu", "cuda")
 _forced: str | None = None
 
 
+Kernels = Mapping[str, Callable[..., Any]]
+
+
 class Backend(Protocol):
-    """What each back-end package provides. Every tensor is a contiguous matrix."""
+    """What each back-end package provides: for each op a plain PyTorch twin, and kernels, best first."""
 
-    def quantize(self, x: Tensor, use: Use, state: CastState) -> Quantized:
-        """Codes and scales in the one layout that all back ends agree on."""
+    def cast_twin(self, x: Tensor, request: CastRequest, state: CastState) -> CastResult: ...
 
-    def dequantize(self, matrix: Quantized) -> Tensor: ...
-
-    def prepare(self, x: Tensor, uses: Sequence[Use], state: CastState, dtype: torch.dtype) -> list[Operand]:
-        """`x` for each use, in the form that `matmul` reads fastest. Unquantised uses round to `dtype`."""
-
-    def matmul(
+    def product_twin(
         self, lhs: Operand, rhs: Operand, product: Product, bias: Tensor | None, dtype: torch.dtype
     ) -> Tensor: ...
 
-    def kept_layout(
-        self, shape: tuple[int, ...], use: Use, device: torch.device
-    ) -> tuple[tuple[int, ...], int]:
-        """The shape and axis of the `Quantized` that `prepare` gives for a kept use."""
+    def cast_kernels(self, request: CastRequest, device: torch.device) -> Kernels: ...
 
-    def empty_kept_codes(self, shape: tuple[int, ...], use: Use, device: torch.device) -> Tensor: ...
+    def product_kernels(
+        self, product: Product, plain: torch.dtype, dtype: torch.dtype, device: torch.device
+    ) -> Kernels: ...
 
-    def is_native(self, product: Product, device: torch.device) -> bool:
-        """Whether the hardware multiplies this product's codes itself."""
+    def dequantize_kernels(self, device: torch.device) -> Kernels: ...
+
+    def history_kernels(self, device: torch.device) -> Kernels: ...
+
+    def values(self, operand: Operand) -> Tensor:
+        """What an operand stands for, padding included: float32, with the summed axis last."""
+
+    def empty_kept(self, shape: Sequence[int], use: Use, device: torch.device) -> Parts:
+        """Tensors like those that a matrix of `shape` is kept in for backward."""
+
+    def restore(self, parts: Parts, shape: Sequence[int], use: Use) -> Operand: ...
+
+    def describe(self, product: Product, dtype: torch.dtype | None, device: torch.device) -> tuple[bool, str]:
+        """Whether the hardware multiplies the product's codes itself, and in a phrase what it runs on."""
 
 
 @contextlib.contextmanager

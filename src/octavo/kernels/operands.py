@@ -2,19 +2,38 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 import torch
 from torch import Tensor
 
 from octavo.core.cast import Cast
-from octavo.core.plan import Use
+from octavo.core.plan import Slot, Use
 
 ROTATION_SIZE = 16
 ROTATION_SIGNS = tuple(1.0 if sign == "+" else -1.0 for sign in "+++-+------+-+--")
 FLOAT32_MAX = torch.finfo(torch.float32).max
 FLOAT32_TINY = torch.finfo(torch.float32).tiny
 _SCALE_DTYPES = {"e8m0": torch.uint8, "e8m0-floor": torch.uint8, "e4m3": torch.float8_e4m3fn}
+
+
+Parts = tuple[Tensor, Tensor | None, Tensor | None]
+
+
+class Operand(Protocol):
+    """A matrix that a product sums along `axis`, in whatever form a back end chose."""
+
+    @property
+    def shape(self) -> tuple[int, ...]: ...
+
+    @property
+    def axis(self) -> int: ...
+
+    @property
+    def parts(self) -> Parts: ...
+
+    @property
+    def device(self) -> torch.device: ...
 
 
 @dataclass(frozen=True, eq=False)
@@ -33,8 +52,16 @@ class Quantized:
     axis: int
 
     @property
+    def parts(self) -> Parts:
+        return self.codes, self.scales, self.tensor_scale
+
+    @property
+    def device(self) -> torch.device:
+        return self.codes.device
+
+    @property
     def nbytes(self) -> int:
-        return sum(part.nbytes for part in (self.codes, self.scales, self.tensor_scale) if part is not None)
+        return sum(part.nbytes for part in self.parts if part is not None)
 
     def dequantize(self) -> Tensor:
         """The values that the codes stand for, in float32."""
@@ -53,10 +80,18 @@ class Dense:
     values: Tensor
     axis: int
     scale: Tensor | None = None
-    exact_in_bf16: bool = False
 
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.values.shape
 
-Operand = Quantized | Dense
+    @property
+    def parts(self) -> Parts:
+        return self.values, self.scale, None
+
+    @property
+    def device(self) -> torch.device:
+        return self.values.device
 
 
 class CastState(NamedTuple):
@@ -66,6 +101,32 @@ class CastState(NamedTuple):
     amax: Tensor | None = None  # float32 [slots], maxed in place; None records nothing
     stream: Tensor | None = None  # int64 [2]: seed and counter of stochastic rounding
     rank: int = 0
+
+
+class CastRequest(NamedTuple):
+    """What one read of a matrix is to give."""
+
+    uses: tuple[Use, ...]
+    source_dtype: torch.dtype
+    plain_dtype: torch.dtype  # what a use without a cast is rounded to
+    sums_dtype: torch.dtype | None = None  # asks for the column sums, which are a bias's gradient
+
+
+CastResult = tuple[list[Operand], Tensor | None]
+
+
+class DelayedScales(NamedTuple):
+    """One layer's delayed casts: an entry for each in the vectors, and a history each, newest first."""
+
+    slots: tuple[Slot, ...]
+    scales: Tensor
+    forward_amax: Tensor
+    backward_amax: Tensor
+    histories: tuple[Tensor, ...]
+
+    @property
+    def tensors(self) -> tuple[Tensor, ...]:
+        return self.scales, self.forward_amax, self.backward_amax, *self.histories
 
 
 def sharing_groups(uses: Sequence[Use]) -> list[Sequence[Use]]:
@@ -110,14 +171,17 @@ def codes_dtype(cast: Cast) -> torch.dtype:
     return torch.int8 if cast.element.is_integer else torch.uint8
 
 
+def scales_dtype(cast: Cast) -> torch.dtype:
+    return _SCALE_DTYPES.get(cast.scale, torch.float32)
+
+
 def empty_scales(
     cast: Cast, shape: tuple[int, ...], axis: int, device: torch.device
 ) -> tuple[Tensor | None, Tensor | None]:
     """Room for a matrix's `scales` and `tensor_scale`."""
     if cast.scale == "none":
         return None, None
-    dtype = _SCALE_DTYPES.get(cast.scale, torch.float32)
-    scales = torch.empty(scales_shape(cast, shape, axis), dtype=dtype, device=device)
+    scales = torch.empty(scales_shape(cast, shape, axis), dtype=scales_dtype(cast), device=device)
     return scales, torch.empty((), dtype=torch.float32, device=device) if cast.scale == "e4m3" else None
 
 

@@ -1,4 +1,4 @@
-"""A float32 product that neither autocast nor the user's precision switches can change."""
+"""Which type rounded values are multiplied in, and a product that the user's switches cannot change."""
 
 import functools
 import threading
@@ -7,7 +7,27 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from octavo.core.cast import Cast
+from octavo.core.recipe import Product
+
 _switch_lock = threading.Lock()
+
+
+def scale_follows_product(cast: Cast) -> bool:
+    """A float32 scale would spoil the values for BF16; a tensor's or row's can multiply the product instead."""
+    return cast.scale == "float32" and cast.block in (None, (1, -1))
+
+
+def fits_bf16(cast: Cast) -> bool:
+    """Whether a code times the scale that is folded into it fits BF16's eight bits."""
+    if cast.scale == "e4m3":
+        return not cast.element.is_integer
+    return cast.scale != "float32" or scale_follows_product(cast)
+
+
+def product_fits_bf16(product: Product, plain: torch.dtype | None) -> bool:
+    """`plain` is the type of unquantised operands."""
+    return all(fits_bf16(cast) if cast else plain == torch.bfloat16 for cast in (product.lhs, product.rhs))
 
 
 @functools.cache

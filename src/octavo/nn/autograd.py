@@ -45,8 +45,9 @@ class _LinearFunction(torch.autograd.Function):
             kept = [x.to(scaling.plain_dtype or dtype)]
         ctx.save_for_backward(weight if needs_grad[0] else None, *kept)
         ctx.state, ctx.recipe_json = scaling.backward_state(training, x.is_meta), scaling.recipe_json
-        ctx.options = (x.shape[1], x.dtype, weight.dtype, training)
-        ctx.bias_dtype = bias.dtype if bias is not None and bias.requires_grad else None
+        bias_dtype = bias.dtype if bias is not None and bias.requires_grad else None
+        ctx.options = (x.shape[1], x.dtype, weight.dtype, bias_dtype, training)
+        ctx.wanted = (*needs_grad, bias_dtype is not None)
         return y
 
     @staticmethod
@@ -57,14 +58,16 @@ class _LinearFunction(torch.autograd.Function):
                 "leave such layers out with convert(..., skip=...)."
             )
         weight, *kept = ctx.saved_tensors
-        g = g.contiguous()
-        grad_x, grad_w = torch.ops.octavo.linear_backward(
+        grads = torch.ops.octavo.linear_backward(
             g, weight, kept, *ctx.state, ctx.recipe_json, ctx.backend, *ctx.options
         )
-        grad_bias = None
-        if ctx.bias_dtype is not None:
-            grad_bias = g.sum(0, dtype=torch.promote_types(g.dtype, ctx.bias_dtype)).to(ctx.bias_dtype)
-        return None if weight is None else grad_x, grad_w if kept else None, grad_bias, None, None, None, None
+        return (
+            *(grad if wanted else None for grad, wanted in zip(grads, ctx.wanted, strict=True)),
+            None,
+            None,
+            None,
+            None,
+        )
 
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None, scaling: Scaling, training: bool) -> Tensor:

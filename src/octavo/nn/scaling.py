@@ -5,6 +5,8 @@ from torch import Tensor
 
 from octavo.core.plan import plan_for
 from octavo.core.recipe import Recipe
+from octavo.kernels.operands import DelayedScales
+from octavo.kernels.reuse import drop_weight_casts
 
 PassState = tuple[Tensor | None, Tensor | None, Tensor | None]
 
@@ -64,6 +66,13 @@ class Scaling:
             tensors.get(name + "_stream"),
         )
 
+    def delayed_scales(self) -> DelayedScales:
+        tensors = self.tensors
+        histories = tuple([tensors[f"{slot.name}_history"] for slot in self.slots])
+        return DelayedScales(
+            self.slots, tensors["scales"], tensors["forward_amax"], tensors["backward_amax"], histories
+        )
+
     def move_to(self, device: torch.device) -> None:
         """A layer on the meta device keeps real state, so nothing is lost when it is materialised."""
         if device.type != "meta" and device != self.device:
@@ -76,8 +85,9 @@ class Scaling:
         for tensor in self.tensors.values():
             if tensor.is_floating_point():
                 tensor.data.zero_()
+        drop_weight_casts()
 
     def advance_forward_stream(self) -> None:
-        """Forward's counter catches up with backward's only at a step, so recomputation draws the same bits."""
+        """It catches up with backward's counter only at a step, so recomputation draws the same bits."""
         if "forward_stream" in self.tensors:
             self.tensors["forward_stream"].data.copy_(self.tensors["backward_stream"])

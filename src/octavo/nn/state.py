@@ -6,6 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from octavo.core.errors import UsageError
+from octavo.kernels.reuse import drop_weight_casts
 from octavo.nn import clock
 from octavo.nn.layer import RecipeLayer
 
@@ -40,7 +41,7 @@ def recipe_layers(model: nn.Module) -> dict[RecipeLayer, str]:
 
 
 def step(model: nn.Module) -> None:
-    """Move each recorded amax into its history and set the scales. A PyTorch optimizer's step does this too."""
+    """Move each recorded amax into its history and set the scales, as an optimizer's step does."""
     clock.step_layers(list(recipe_layers(model)))
 
 
@@ -66,6 +67,7 @@ def load_scaling_state(model: nn.Module, state: Mapping[str, Tensor]) -> None:
         tensor.data.copy_(state[key])
     for layer in recipe_layers(model):
         clock.accept_weight(layer)
+    drop_weight_casts()
 
 
 def _check_state(state: Mapping[str, Tensor], live: dict[str, Tensor]) -> None:

@@ -1,46 +1,68 @@
 """Vectorised, threaded Numba kernels that give `reference`'s bits at the speed of memory."""
 
-from collections.abc import Sequence
+import functools
 
 import torch
 from torch import Tensor
 
-from octavo.core.plan import Use
-from octavo.kernels import reference
+from octavo.core.recipe import Product
+from octavo.kernels import precision, reference
 from octavo.kernels.cpu.dequantize import dequantize
 from octavo.kernels.cpu.matmul import matmul, rounded_operand
 from octavo.kernels.cpu.quantize import CastLaunch
 from octavo.kernels.cpu.rotate import rotate
-from octavo.kernels.operands import CastState, Dense, Operand, Quantized, sharing_groups
-from octavo.kernels.reference import empty_kept_codes, is_native, kept_layout
+from octavo.kernels.operands import CastRequest, CastResult, CastState, Dense, Operand, sharing_groups
+from octavo.kernels.selection import Kernel
 
-__all__ = ["dequantize", "empty_kept_codes", "is_native", "kept_layout", "matmul", "prepare", "quantize"]
-
-
-def quantize(x: Tensor, use: Use, state: CastState) -> Quantized:
-    if x.numel() == 0 or x.is_meta:
-        return reference.quantize(x, use, state)
-    return CastLaunch(x, use, state, codes=True, values=False).quantized(use.axis)
+cast_twin, product_twin, values = reference.cast_twin, reference.product_twin, reference.values
+empty_kept, restore, history_kernels = reference.empty_kept, reference.restore, reference.history_kernels
 
 
-def prepare(x: Tensor, uses: Sequence[Use], state: CastState, dtype: torch.dtype) -> list[Operand]:
+def cast(x: Tensor, request: CastRequest, state: CastState) -> CastResult:
     """Only a kept use gets codes. The others go straight to the rounded values that the product reads."""
     operands: list[Operand] = []
-    for group in sharing_groups(uses):
+    for group in sharing_groups(request.uses):
         first = group[0]
         source = rotate(x, first.axis) if first.product.rotate else x
         if first.cast is None:
-            values, exact = source.to(dtype).float(), dtype == torch.bfloat16
-            operands += [Dense(values, use.axis, exact_in_bf16=exact) for use in group]
-        elif x.numel() == 0:
-            operands += [reference.quantize(source, use, state) for use in group]
-        else:
-            kept = [use.keep for use in group]
-            done = CastLaunch(source, first, state, codes=any(kept), values=not all(kept))
-            operands += [
-                done.quantized(use.axis)
-                if use.keep or done.values is None
-                else rounded_operand(done.values, first.cast, done.scales, done.tensor_scale, use.axis)
-                for use in group
-            ]
-    return operands
+            plain = source.to(request.plain_dtype).float()
+            operands += [Dense(plain, use.axis) for use in group]
+            continue
+        kept = [use.keep for use in group]
+        done = CastLaunch(source, first, state, codes=any(kept), values=not all(kept))
+        operands += [
+            done.quantized(use.axis)
+            if use.keep or done.values is None
+            else rounded_operand(done.values, first.cast, done.scales, done.tensor_scale, use.axis)
+            for use in group
+        ]
+    return operands, reference.column_sums(x, request.sums_dtype)
+
+
+def cast_kernels(request: CastRequest, device: torch.device) -> dict[str, Kernel]:
+    return {"numba": cast}
+
+
+def dequantize_kernels(device: torch.device) -> dict[str, Kernel]:
+    return {"numba": dequantize}
+
+
+def _in_bf16(product: Product, plain: torch.dtype | None) -> bool:
+    return precision.has_bf16_instructions() and precision.product_fits_bf16(product, plain)
+
+
+def product_kernels(
+    product: Product, plain: torch.dtype, dtype: torch.dtype, device: torch.device
+) -> dict[str, Kernel]:
+    in_bf16: dict[str, Kernel] = (
+        {"bf16": functools.partial(matmul, "bf16")} if _in_bf16(product, plain) else {}
+    )
+    return in_bf16 | {"float32": functools.partial(matmul, "ieee")}
+
+
+def describe(product: Product, dtype: torch.dtype | None, device: torch.device) -> tuple[bool, str]:
+    if _in_bf16(product, dtype):
+        return False, "BF16 instructions on the rounded values"
+    if precision.has_bf16_instructions():
+        return False, "float32 products, as the values do not fit BF16"
+    return False, "float32 products, as this CPU has no BF16 instructions"

@@ -9,10 +9,11 @@ from octavo.core.cast import Cast
 from octavo.kernels.cpu.elements import Codes, decode
 from octavo.kernels.cpu.launch import Kernel, Share, worker_count
 from octavo.kernels.cpu.quantize_kernels import saturate
-from octavo.kernels.cpu.scales import compiled_as, scale_follows_product, scale_values, stored_type
+from octavo.kernels.cpu.scales import compiled_as, scale_values, stored_type
 from octavo.kernels.cpu.scratch import scratch_matrix
 from octavo.kernels.cpu.simd import F32, LANES, Array, Value, loop, minimum
 from octavo.kernels.operands import Quantized, block_extent
+from octavo.kernels.precision import scale_follows_product
 
 
 class _Variant(NamedTuple):
@@ -64,8 +65,6 @@ def dequantize(matrix: Quantized, *, for_product: bool = False) -> Tensor:
         if for_product
         else matrix.codes.new_empty((rows, cols), dtype=torch.float32)
     )
-    if values.numel() == 0:
-        return values
     tile_rows, tile_cols = block_extent(matrix.cast, matrix.shape, matrix.axis)
     scales, per_column = matrix.scales, tile_cols % LANES != 0 and tile_cols != cols
     if per_column and tile_cols > 1 and scales is not None:

@@ -1,12 +1,10 @@
 """Compiles kernel bodies with Numba and keeps the machine code on disk."""
 
-import functools
 import hashlib
 import pickle
 import sys
 import types as python_types
 from collections.abc import Callable
-from pathlib import Path
 from typing import Any
 
 import llvmlite
@@ -14,18 +12,10 @@ import numba
 from numba.core import caching, ccallback, compiler, serialize, types
 from numba.extending import intrinsic
 
-from octavo.kernels.cache import read_entry, write_entry
+from octavo.kernels.cache import read_entry, source_digest, write_entry
 from octavo.kernels.cpu.simd import BUILDER, Value
 
 CACHE_VERSION = 1
-
-
-@functools.cache
-def _source_digest() -> str:
-    """Numba's own cache notices changes to one file; a kernel is assembled from several."""
-    kernels = Path(__file__).parents[1]
-    sources = sorted([*kernels.glob("*.py"), *kernels.glob("cpu/*.py"), *kernels.parent.glob("core/*.py")])
-    return hashlib.sha256(b"".join(path.read_bytes() for path in sources)).hexdigest()
 
 
 class CheckedCache(caching.NullCache):
@@ -40,7 +30,7 @@ class CheckedCache(caching.NullCache):
             numba.__version__,
             llvmlite.__version__,
             codegen.magic_tuple(),
-            _source_digest(),
+            source_digest(),
         )
         return f"numba-v{CACHE_VERSION}/{hashlib.sha256(repr(tools).encode()).hexdigest()[:16]}/{self._name}"
 

@@ -7,10 +7,9 @@ from octavo.core.cast import Cast
 from octavo.core.recipe import Product
 from octavo.kernels.cpu.dequantize import dequantize
 from octavo.kernels.cpu.launch import Kernel, Share, worker_count
-from octavo.kernels.cpu.scales import exact_in_bf16, scale_follows_product
 from octavo.kernels.cpu.simd import F32, F64, LANES, Array, Value, constant, loop
-from octavo.kernels.operands import Dense, Operand
-from octavo.kernels.precision import float32_product, has_bf16_instructions
+from octavo.kernels.operands import Dense, Operand, Quantized
+from octavo.kernels.precision import float32_product, scale_follows_product
 
 
 def rounded_operand(
@@ -18,13 +17,16 @@ def rounded_operand(
 ) -> Dense:
     """Wrap values that lack the scale that follows the product."""
     if tensor_scale is not None:
-        return Dense(values, axis, tensor_scale.reciprocal(), exact_in_bf16(cast))
-    return Dense(values, axis, scales if scale_follows_product(cast) else None, exact_in_bf16(cast))
+        return Dense(values, axis, tensor_scale.reciprocal())
+    return Dense(values, axis, scales if scale_follows_product(cast) else None)
 
 
 def _dense(operand: Operand) -> Dense:
     if isinstance(operand, Dense):
-        return operand
+        return (
+            operand if operand.values.dtype == torch.float32 else Dense(operand.values.float(), operand.axis)
+        )
+    assert isinstance(operand, Quantized)
     values = dequantize(operand, for_product=True)
     return rounded_operand(values, operand.cast, operand.scales, operand.tensor_scale, operand.axis)
 
@@ -47,9 +49,10 @@ def _finish_rows(variant: tuple[int, int, bool, bool], share: Share, *arguments:
             sums.store(row * cols + col, vector + bias.load(col, count) if has_bias else vector, count)
 
 
-def matmul(lhs: Operand, rhs: Operand, product: Product, bias: Tensor | None, dtype: torch.dtype) -> Tensor:
+def matmul(
+    precision: str, lhs: Operand, rhs: Operand, product: Product, bias: Tensor | None, dtype: torch.dtype
+) -> Tensor:
     a, b = _dense(lhs), _dense(rhs)
-    precision = "bf16" if a.exact_in_bf16 and b.exact_in_bf16 and has_bf16_instructions() else "ieee"
     sums = float32_product(
         a.values if a.axis == 1 else a.values.T, b.values if b.axis == 0 else b.values.T, precision
     )

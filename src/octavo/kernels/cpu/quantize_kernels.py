@@ -11,7 +11,6 @@ from octavo.kernels.cpu.launch import Kernel, Share
 from octavo.kernels.cpu.scales import (
     NAN,
     block_scales,
-    scale_follows_product,
     scale_values,
     stored_type,
     tensor_scale_of,
@@ -35,6 +34,7 @@ from octavo.kernels.cpu.simd import (
     where,
 )
 from octavo.kernels.operands import FLOAT32_MAX
+from octavo.kernels.precision import scale_follows_product
 
 SPAN = 4096  # elements in one task of the whole-tensor kernels
 PREFETCH_DISTANCE = 1024

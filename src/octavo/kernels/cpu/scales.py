@@ -68,15 +68,3 @@ def scale_values(stored: Value, cast: Cast) -> Value:
         return decode(stored, E4M3)
     byte = stored.to(I32)
     return where(byte.equals(255), QUIET_NAN, maximum(byte << 23, bits_of(2.0**-127))).view(F32)
-
-
-def scale_follows_product(cast: Cast) -> bool:
-    """A float32 scale would spoil the values for BF16; a tensor's or row's can multiply the product instead."""
-    return cast.scale == "float32" and cast.block in (None, (1, -1))
-
-
-def exact_in_bf16(cast: Cast) -> bool:
-    """Whether a code times the scale that is folded into it fits BF16's eight bits."""
-    if cast.scale == "e4m3":
-        return not cast.element.is_integer
-    return cast.scale != "float32" or scale_follows_product(cast)

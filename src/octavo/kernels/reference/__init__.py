@@ -1,37 +1,69 @@
 """Plain PyTorch on any device: the readable definition of each op, and the other back ends' oracle."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from octavo.core.plan import Use
 from octavo.core.recipe import Product
-from octavo.kernels.operands import CastState, Dense, Operand, empty_codes, rotated_shape
+from octavo.kernels.operands import (
+    CastRequest,
+    CastResult,
+    CastState,
+    Dense,
+    Operand,
+    Parts,
+    Quantized,
+    empty_codes,
+    empty_scales,
+    rotated_shape,
+)
 from octavo.kernels.reference.dequantize import dequantize
-from octavo.kernels.reference.matmul import matmul
+from octavo.kernels.reference.matmul import matmul, values
 from octavo.kernels.reference.quantize import quantize
 from octavo.kernels.reference.rotate import rotate
 
-__all__ = ["dequantize", "empty_kept_codes", "is_native", "kept_layout", "matmul", "prepare", "quantize"]
+__all__ = ["dequantize", "matmul", "quantize", "rotate", "values"]
 
 
-def prepare(x: Tensor, uses: Sequence[Use], state: CastState, dtype: torch.dtype) -> list[Operand]:
+def cast_twin(x: Tensor, request: CastRequest, state: CastState) -> CastResult:
     operands: list[Operand] = []
-    for use in uses:
+    for use in request.uses:
         source = rotate(x, use.axis) if use.product.rotate else x
-        operands.append(quantize(source, use, state) if use.cast else Dense(source.to(dtype), use.axis))
-    return operands
+        operands.append(
+            quantize(source, use, state) if use.cast else Dense(source.to(request.plain_dtype), use.axis)
+        )
+    return operands, column_sums(x, request.sums_dtype)
 
 
-def kept_layout(shape: tuple[int, ...], use: Use, device: torch.device) -> tuple[tuple[int, ...], int]:
-    return rotated_shape(shape, use.axis) if use.product.rotate else tuple(shape), use.axis
+def column_sums(x: Tensor, dtype: torch.dtype | None) -> Tensor | None:
+    return None if dtype is None else x.sum(0, dtype=torch.promote_types(x.dtype, dtype)).to(dtype)
 
 
-def empty_kept_codes(shape: tuple[int, ...], use: Use, device: torch.device) -> Tensor:
+def _no_kernels(*_: object) -> dict[str, Callable[..., Any]]:
+    return {}
+
+
+product_twin = matmul
+cast_kernels = product_kernels = dequantize_kernels = history_kernels = _no_kernels
+
+
+def _kept_shape(shape: Sequence[int], use: Use) -> tuple[int, ...]:
+    return rotated_shape(tuple(shape), use.axis) if use.product.rotate else tuple(shape)
+
+
+def empty_kept(shape: Sequence[int], use: Use, device: torch.device) -> Parts:
     assert use.cast is not None
-    return empty_codes(use.cast, kept_layout(shape, use, device)[0], device)
+    kept = _kept_shape(shape, use)
+    return empty_codes(use.cast, kept, device), *empty_scales(use.cast, kept, use.axis, device)
 
 
-def is_native(product: Product, device: torch.device) -> bool:
-    return False
+def restore(parts: Parts, shape: Sequence[int], use: Use) -> Operand:
+    assert use.cast is not None
+    return Quantized(*parts, use.cast, _kept_shape(shape, use), use.axis)
+
+
+def describe(product: Product, dtype: torch.dtype | None, device: torch.device) -> tuple[bool, str]:
+    return False, "plain PyTorch, with float32 products"

@@ -4,15 +4,23 @@ import torch
 from torch import Tensor
 
 from octavo.core.recipe import Product
-from octavo.kernels.operands import Operand, Quantized
+from octavo.kernels.operands import Dense, Operand, Quantized
 from octavo.kernels.precision import float32_product
 from octavo.kernels.reference.dequantize import dequantize
 
 
+def values(operand: Operand) -> Tensor:
+    """What an operand stands for, in float32, with the summed axis last."""
+    if isinstance(operand, Quantized):
+        matrix = dequantize(operand)
+    else:
+        assert isinstance(operand, Dense)
+        matrix = operand.values.float() if operand.scale is None else operand.values * operand.scale
+    return matrix if operand.axis == 1 else matrix.T
+
+
 def matmul(lhs: Operand, rhs: Operand, product: Product, bias: Tensor | None, dtype: torch.dtype) -> Tensor:
-    """Sum the operands along their axes in float32: [lhs's other axis, rhs's other axis]."""
-    a, b = (dequantize(side) if isinstance(side, Quantized) else side.values.float() for side in (lhs, rhs))
-    result = float32_product(a if lhs.axis == 1 else a.T, b if rhs.axis == 0 else b.T)
+    result = float32_product(values(lhs), values(rhs).T)
     if bias is not None:
         result += bias
     return result.to(dtype)

@@ -1,0 +1,91 @@
+"""Codes back to values, or to the wider form that a product reads."""
+
+import functools
+from dataclasses import replace
+
+import torch
+import triton
+import triton.language as tl
+
+from octavo.core.plan import codes_use
+from octavo.core.recipe import Product
+from octavo.kernels.cuda import card
+from octavo.kernels.cuda.elements import Tensor, decode, load_codes, round_to, round_up, saturate, store_rows
+from octavo.kernels.cuda.launch import launch
+from octavo.kernels.cuda.layout import Layout, Staged, content_for
+from octavo.kernels.cuda.quantize import as_bytes
+from octavo.kernels.cuda.scales import scale_places, scale_values
+from octavo.kernels.cuda.sides import side_for
+from octavo.kernels.cuda.tiles import tile_corner
+from octavo.kernels.operands import Quantized, ceil_div
+
+_ROWS, _COLS = 32, 128
+
+
+@triton.jit(do_not_specialize=["tiles_across"])
+def expand_kernel(
+    parts: tl.tuple,
+    out: Tensor,
+    rows: Tensor,
+    cols: Tensor,
+    tiles_across: Tensor,
+    SIDE: tl.constexpr,
+    ROWS: tl.constexpr,
+    COLS: tl.constexpr,
+) -> None:
+    """Applies the scales that it is given. An output of bytes gets E4M3 codes."""
+    codes, scales, tensor_scale = parts
+    LAYOUT: tl.constexpr = SIDE.layout
+    top, left = tile_corner(tl.program_id(0), tiles_across, ROWS, COLS)
+    row, col = top + tl.arange(0, ROWS)[:, None], left + tl.arange(0, COLS)[None, :]
+    height, width = round_up(rows, LAYOUT.row_multiple), round_up(cols, LAYOUT.col_multiple)
+    values = decode(load_codes(codes, row, left, height, width, COLS, SIDE.element.bits), SIDE.element)
+    if scales is not None:
+        if LAYOUT.cast.block is None:
+            values *= scale_values(tl.load(scales), SIDE)
+        else:
+            index, inside = scale_places(row, col, rows, cols, LAYOUT)
+            values *= scale_values(tl.load(scales + index, inside, 0), SIDE)
+        if tensor_scale is not None:
+            values = tl.div_rn(values, tl.load(tensor_scale))
+        values = saturate(values)
+    if out.dtype.element_ty == tl.uint8:
+        store_rows(out, round_to(values, None, SIDE.e4m3, SIDE.arch)[0], row, left, height, width)
+    else:
+        store_rows(out, values.to(out.dtype.element_ty), row, left, height, width)
+
+
+def _expand(
+    parts: tuple[torch.Tensor | None, ...], out: torch.Tensor, shape: tuple[int, ...], layout: Layout
+) -> None:
+    side = side_for(codes_use(layout.cast, 1), layout, card.architecture(out.device))
+    down, across = ceil_div(out.shape[0], _ROWS), ceil_div(out.shape[1], _COLS)
+    arguments = (tuple(map(as_bytes, parts)), out, *shape, across, side, _ROWS, _COLS)
+    launch(expand_kernel, down * across, out.device, *arguments, num_warps=4, enable_fp_fusion=False)
+
+
+def dequantize(matrix: Quantized) -> torch.Tensor:
+    assert matrix.axis == 1
+    values = matrix.codes.new_empty(matrix.shape, dtype=torch.float32)
+    _expand(matrix.parts, values, matrix.shape, Layout(matrix.cast))
+    return values
+
+
+@functools.cache
+def _readable_layout(layout: Layout, product: Product, plain: torch.dtype | None, arch: int) -> Layout:
+    return replace(layout, **content_for(layout.cast, product, plain, arch))
+
+
+def readable(operand: Staged, product: Product, plain: torch.dtype | None) -> Staged:
+    """The operand as the product reads it. Only codes that were kept packed for backward need a launch."""
+    if operand.layout.content != "codes":
+        return operand
+    layout = _readable_layout(operand.layout, product, plain, card.architecture(operand.device))
+    if layout.content == "codes":
+        return operand
+    data = operand.data.new_empty(layout.padded(*operand.shape), dtype=layout.values_dtype or torch.uint8)
+    fold = layout.content == "values" and not layout.outer_scaled
+    _expand((operand.data, operand.scales if fold else None, None), data, operand.shape, operand.layout)
+    return Staged(
+        data, operand.scales if layout.has_scales else None, operand.tensor_scale, layout, operand.shape
+    )

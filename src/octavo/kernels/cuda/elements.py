@@ -1,0 +1,205 @@
+"""Triton: values to codes and back, and codes to memory."""
+
+import triton
+import triton.language as tl
+
+from octavo.kernels import noise
+
+Tensor = tl.tensor
+
+INFINITY = tl.constexpr(0x7F800000)
+LARGEST_BITS = tl.constexpr(0x7F7FFFFF)
+_RANDOM_BITS = tl.constexpr(noise.RANDOM_BITS)
+_INDEX_STEP = tl.constexpr(noise.INDEX_STEP)
+_MIX_FIRST, _MIX_SECOND = map(tl.constexpr, noise.MIX_MULTIPLIERS)
+
+# Triton goes through float16 on Ada, and so rounds twice. Ada's own instruction does not.
+_ADA_CAST = """{{ .reg .b16 low, high;
+cvt.rn.satfinite.{0}x2.f32 low, $2, $1; cvt.rn.satfinite.{0}x2.f32 high, $4, $3; mov.b32 $0, {{low, high}}; }}"""
+_ADA_E4M3, _ADA_E5M2 = (tl.constexpr(_ADA_CAST.format(name)) for name in ("e4m3", "e5m2"))
+_BLACKWELL_E2M1 = tl.constexpr(
+    "{ .reg .b8 pair; cvt.rn.satfinite.e2m1x2.f32 pair, $2, $1; cvt.u32.u8 $0, pair; }"
+)
+
+
+@triton.jit
+def bits_of(x: Tensor) -> Tensor:
+    return x.to(tl.int32, bitcast=True)
+
+
+@triton.jit
+def float_of(bits: Tensor) -> Tensor:
+    return tl.cast(bits, tl.int32).to(tl.float32, bitcast=True)
+
+
+@triton.jit
+def magnitude_bits(x: Tensor) -> Tensor:
+    """These order like the magnitudes, with NaN above all; a float maximum would lose NaN."""
+    return bits_of(x) & 0x7FFFFFFF
+
+
+@triton.jit
+def finite_bits(x: Tensor) -> Tensor:
+    bits = magnitude_bits(x)
+    return tl.where(bits < INFINITY, bits, 0)
+
+
+@triton.jit
+def nan() -> Tensor:
+    return float_of(0x7FC00000)
+
+
+@triton.jit
+def saturate(values: Tensor) -> Tensor:
+    """Infinity steps down to the largest float32. NaN passes."""
+    return float_of(bits_of(values) - (magnitude_bits(values) == INFINITY).to(tl.int32))
+
+
+@triton.jit
+def mix(bits: Tensor) -> Tensor:
+    bits = (bits ^ (bits >> 16)) * _MIX_FIRST
+    bits = (bits ^ (bits >> 15)) * _MIX_SECOND
+    return bits ^ (bits >> 16)
+
+
+@triton.jit
+def random_bits(index: Tensor, stream: Tensor, rank: Tensor, SALT: tl.constexpr) -> Tensor:
+    """`index` is uint32."""
+    operand = mix(tl.cast(rank * 8 + SALT + 1, tl.uint32))
+    key = mix(tl.load(stream).to(tl.uint32) + mix(tl.load(stream + 1).to(tl.uint32) + operand))
+    return (mix(index * _INDEX_STEP + key) >> (32 - _RANDOM_BITS)).to(tl.int32)
+
+
+@triton.jit
+def _round_by_bits(x: Tensor, random: Tensor, ELEMENT: tl.constexpr) -> tuple[Tensor, Tensor]:
+    SHIFT: tl.constexpr = 23 - ELEMENT.mantissa_bits
+    LEAST: tl.constexpr = (127 + ELEMENT.min_exponent) << 23
+    magnitude = tl.minimum(tl.abs(x), ELEMENT.largest)
+    binade = tl.maximum(bits_of(magnitude) & INFINITY, LEAST)
+    if random is None:
+        # Adding a number whose last place is the format's step makes the hardware round to even.
+        lift = float_of(binade + (SHIFT << 23))
+        count = bits_of(magnitude + lift) - bits_of(lift)
+        rounded = (magnitude + lift) - lift
+    else:
+        per_step = float_of((254 << 23) - binade + ((ELEMENT.mantissa_bits + _RANDOM_BITS) << 23))
+        count = ((magnitude * per_step).to(tl.int32) + random) >> _RANDOM_BITS
+        rounded = count.to(tl.float32) * float_of(binade - (ELEMENT.mantissa_bits << 23))
+    negative = bits_of(x) >> 31
+    if ELEMENT.is_integer:
+        codes = (count ^ negative) - negative
+    else:
+        codes = (count + ((binade - LEAST) >> SHIFT)) | (negative & (1 << (ELEMENT.bits - 1)))
+    return codes.to(tl.uint8), float_of(bits_of(rounded) | (negative << 31))
+
+
+@triton.jit
+def round_to(
+    x: Tensor, random: Tensor, ELEMENT: tl.constexpr, ARCH: tl.constexpr, MAY_BE_NAN: tl.constexpr = False
+) -> tuple[Tensor, Tensor]:
+    """The uint8 codes and the float32 values that `x` rounds to. The compiler drops whichever is unused."""
+    if ELEMENT.nan_code is not None and random is None and ARCH >= 89:
+        FP8: tl.constexpr = tl.float8e4nv if ELEMENT.name == "e4m3" else tl.float8e5
+        if ARCH == 89:
+            CAST: tl.constexpr = _ADA_E4M3 if ELEMENT.name == "e4m3" else _ADA_E5M2
+            codes = tl.inline_asm_elementwise(CAST, "=r,r,r,r,r", [x], tl.uint8, True, 4)
+        else:
+            codes = x.to(FP8).to(tl.uint8, bitcast=True)
+        values = codes.to(FP8, bitcast=True).to(tl.float32)
+    else:
+        codes, values = _round_by_bits(x, random, ELEMENT)
+        if MAY_BE_NAN:
+            codes = tl.where(x == x, codes, 0 if ELEMENT.nan_code is None else ELEMENT.nan_code).to(tl.uint8)
+            values = tl.where(x == x, values, 0.0 if ELEMENT.nan_code is None else x)
+    return codes, values
+
+
+@triton.jit
+def blackwell_fp4_pairs(x: Tensor) -> Tensor:
+    even, odd = tl.split(x.reshape(x.shape[0], x.shape[1] // 2, 2))
+    return tl.inline_asm_elementwise(_BLACKWELL_E2M1, "=r,r,r", [even, odd], tl.int32, True, 1).to(tl.uint8)
+
+
+@triton.jit
+def decode(codes: Tensor, ELEMENT: tl.constexpr) -> Tensor:
+    """The float32 values of uint8 codes. Bits above a narrow code are ignored."""
+    if ELEMENT.is_integer:
+        values = codes.to(tl.int8, bitcast=True).to(tl.float32)
+    else:
+        wide = codes.to(tl.int32)
+        fields = (wide & ((1 << (ELEMENT.bits - 1)) - 1)) << (23 - ELEMENT.mantissa_bits)
+        as_normal = float_of(fields + ((126 + ELEMENT.min_exponent) << 23))
+        # A subnormal code lacks the leading one that was just assumed; only then is the second term smaller.
+        magnitude = tl.minimum(as_normal, as_normal + (as_normal - 2.0**ELEMENT.min_exponent))
+        values = float_of(bits_of(magnitude) | (wide >> (ELEMENT.bits - 1) << 31))
+        if ELEMENT.nan_code is not None:
+            values = tl.where(as_normal > ELEMENT.largest, nan(), values)
+    return values
+
+
+@triton.jit
+def round_up(count: Tensor, MULTIPLE: tl.constexpr) -> Tensor:
+    return (count + (MULTIPLE - 1)) // MULTIPLE * MULTIPLE
+
+
+@triton.jit
+def store_rows(
+    target: Tensor, tile: Tensor, row: Tensor, left: Tensor, height: Tensor, width: Tensor
+) -> None:
+    col = left + tl.arange(0, tile.shape[1])[None, :]
+    tl.store(target + row * width + col, tile, (row < height) & (col < width))
+
+
+@triton.jit
+def store_codes(
+    target: Tensor,
+    codes: Tensor,
+    row: Tensor,
+    left: Tensor,
+    height: Tensor,
+    width: Tensor,
+    BITS: tl.constexpr,
+) -> None:
+    """`row` is a column of row numbers; `left`, `height` and `width` count elements."""
+    ROWS: tl.constexpr = codes.shape[0]
+    COLS: tl.constexpr = codes.shape[1]
+    if BITS == 8:
+        store_rows(target, codes, row, left, height, width)
+    elif BITS == 4:
+        even, odd = tl.split(codes.reshape(ROWS, COLS // 2, 2))
+        store_rows(target, even | (odd << 4), row, left // 2, height, round_up(width, 2) // 2)
+    else:
+        lane = tl.arange(0, 4)[None, None, :]
+        words = tl.sum(codes.reshape(ROWS, COLS // 4, 4).to(tl.int32) << (6 * lane), 2)
+        group, groups = left // 4 + tl.arange(0, COLS // 4)[None, :], round_up(width, 4) // 4
+        inside = ((row < height) & (group < groups))[:, :, None] & (lane < 3)
+        first_byte = target + (row * groups + group) * 3
+        tl.store(first_byte[:, :, None] + lane, (words[:, :, None] >> (8 * lane)).to(tl.uint8), inside)
+
+
+@triton.jit
+def load_codes(
+    source: Tensor,
+    row: Tensor,
+    left: Tensor,
+    height: Tensor,
+    width: Tensor,
+    COLS: tl.constexpr,
+    BITS: tl.constexpr,
+) -> Tensor:
+    if BITS == 6:
+        col = left + tl.arange(0, COLS)[None, :]
+        inside, bit = (row < height) & (col < width), (col % 4).to(tl.int32) * 6
+        byte = source + (row * (round_up(width, 4) // 4) + col // 4) * 3 + bit // 8
+        pair = tl.load(byte, inside, 0).to(tl.int32) | (
+            tl.load(byte + 1, inside & (bit < 18), 0).to(tl.int32) << 8
+        )
+        codes = (pair >> (bit % 8)).to(tl.uint8)
+    else:
+        PER_BYTE: tl.constexpr = 8 // BITS
+        byte = left // PER_BYTE + tl.arange(0, COLS // PER_BYTE)[None, :]
+        row_bytes = round_up(width, PER_BYTE) // PER_BYTE
+        codes = tl.load(source + row * row_bytes + byte, (row < height) & (byte < row_bytes), 0)
+        if BITS == 4:
+            codes = tl.interleave(codes, codes >> 4)
+    return codes

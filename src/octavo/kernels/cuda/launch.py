@@ -1,0 +1,39 @@
+"""Launching a Triton kernel on its tensors' device, and the counters that its programs share."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+_STREAMS, _COUNTERS = 32, 4096
+_tables: dict[torch.device, Tensor] = {}
+_rows: dict[tuple[torch.device, int], Tensor] = {}
+
+
+def launch(kernel: Any, programs: int, device: torch.device, *arguments: Any, **options: Any) -> None:
+    if device.type == "cuda" and device.index != torch.cuda.current_device():
+        with torch.cuda.device(device):
+            kernel[(programs,)](*arguments, **options)
+    elif device.type != "meta":
+        kernel[(programs,)](*arguments, **options)
+
+
+def zeroed_counters(count: int, device: torch.device) -> Tensor:
+    """Int32 zeros that the kernel must leave as zeros, which saves a launch to clear them.
+
+    Kernels on one stream take turns, so each stream has its own. A captured graph may be replayed on any.
+    """
+    on_card = device.type == "cuda"
+    if count > _COUNTERS or (on_card and torch.cuda.is_current_stream_capturing()):
+        return torch.zeros(count, dtype=torch.int32, device=device)
+    stream = (device, torch._C._cuda_getCurrentRawStream(device.index) if on_card else 0)
+    if stream not in _rows:
+        taken = sum(owner == device for owner, _ in _rows)
+        if taken == _STREAMS:
+            return torch.zeros(count, dtype=torch.int32, device=device)
+        if device not in _tables:
+            _tables[device] = torch.zeros((_STREAMS, _COUNTERS), dtype=torch.int32, device=device)
+            if on_card:
+                torch.cuda.synchronize(device)  # once, so that other streams find their rows cleared
+        _rows[stream] = _tables[device][taken]
+    return _rows[stream]

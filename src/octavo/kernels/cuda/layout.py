@@ -1,0 +1,194 @@
+"""Which kind of tensor-core product serves a `Product`, and how it wants its operands to lie."""
+
+import enum
+import functools
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from octavo.core.cast import Cast
+from octavo.core.plan import Use
+from octavo.core.recipe import Product
+from octavo.kernels.cuda import card
+from octavo.kernels.operands import Parts, ceil_div, codes_dtype, round_up, scales_dtype
+from octavo.kernels.precision import product_fits_bf16
+
+FP8_DTYPES = {"e4m3": torch.float8_e4m3fn, "e5m2": torch.float8_e5m2}
+WHOLE = (None, (1, -1))  # blocks that span the summed axis
+PROMOTED_BLOCK = 128
+
+
+class Route(enum.Enum):
+    PLAIN = "nothing is quantised"
+    SCALED = "8-bit codes with float32 scales for a tensor, a row or 128 elements"
+    MICRO = "Blackwell's block-scaled instructions"
+    EMULATED = "the rounded values, in a wider type"
+
+
+@functools.cache
+def route_for(product: Product, arch: int) -> Route:
+    casts = [cast for cast in (product.lhs, product.rhs) if cast]
+    if len(casts) < 2:
+        return Route.EMULATED if casts else Route.PLAIN
+    formats, blocks = {cast.format for cast in casts}, {cast.block for cast in casts}
+    scales = {cast.scale.removesuffix("-floor") for cast in casts}
+    has_instructions = (
+        arch >= card.AMPERE if formats == {"int8"} else arch >= card.ADA and formats <= {*FP8_DTYPES}
+    )
+    if (
+        has_instructions
+        and scales <= {"none", "float32", "pow2"}
+        and blocks <= {*WHOLE, (1, 128), (128, 128)}
+    ):
+        return Route.SCALED
+    is_mx = scales == {"e8m0"} and blocks <= {(1, 32), (32, 32)} and "int8" not in formats
+    is_nvfp4 = scales == {"e4m3"} and blocks <= {(1, 16), (16, 16)} and formats == {"e2m1"}
+    return Route.MICRO if arch >= card.BLACKWELL and (is_mx or is_nvfp4) else Route.EMULATED
+
+
+def emulation_dtype(product: Product, plain: torch.dtype | None, arch: int) -> torch.dtype:
+    return torch.bfloat16 if arch >= card.AMPERE and product_fits_bf16(product, plain) else torch.float32
+
+
+@dataclass(frozen=True)
+class Layout:
+    """How a cast matrix lies in memory, with the summed axis last. Padding is zeros, in scales too."""
+
+    cast: Cast
+    content: str = "codes"  # "e4m3": narrower codes widened without loss; "values": floats
+    values_dtype: torch.dtype | None = None
+    row_multiple: int = 1
+    col_multiple: int = 1
+    scale_row_multiple: int = 1
+    scale_col_multiple: int = 1
+    scale_order: str = "rows"  # or "columns", or Blackwell's "swizzled"
+    for_product: bool = False  # the tensor scale multiplies, and `scale="none"` has a scale of one
+
+    @property
+    def outer_scaled(self) -> bool:
+        """Whether `scales` is constant along the sum, and so multiplies the finished product."""
+        return self.cast.block in WHOLE and scales_dtype(self.cast) == torch.float32
+
+    @property
+    def has_scales(self) -> bool:
+        if self.content == "values":
+            return self.outer_scaled and self.cast.scale != "none"
+        return self.for_product or self.cast.scale != "none"
+
+    @property
+    def rows_per_scale(self) -> int:
+        """Block-scaled instructions read a scale for each row, so there a square tile's is repeated."""
+        return 1 if self.cast.block is None or self.scale_order == "swizzled" else self.cast.block[0]
+
+    @property
+    def cols_per_scale(self) -> int:
+        """0 where one scale spans the row."""
+        return 0 if self.cast.block is None else max(self.cast.block[1], 0)
+
+    def padded(self, rows: int, cols: int) -> tuple[int, int]:
+        return round_up(rows, self.row_multiple), round_up(cols, self.col_multiple)
+
+    def scale_grid(self, rows: int, cols: int) -> tuple[int, int]:
+        blocks = ceil_div(cols, self.cols_per_scale) if self.cols_per_scale else 1
+        bands = ceil_div(rows, self.rows_per_scale)
+        return round_up(bands, self.scale_row_multiple), round_up(blocks, self.scale_col_multiple)
+
+    def extent(self, rows: int, cols: int) -> tuple[int, int]:
+        """The rows and columns that a kernel must pass over to write all the padding."""
+        (height, width), (bands, blocks) = self.padded(rows, cols), self.scale_grid(rows, cols)
+        return max(height, (bands - 1) * self.rows_per_scale + 1), max(
+            width, (blocks - 1) * self.cols_per_scale + 1
+        )
+
+    def empty(self, rows: int, cols: int, device: torch.device) -> Parts:
+        height, width = self.padded(rows, cols)
+        if self.content == "codes":
+            width = self.cast.element.packed_bytes(width)
+        data = torch.empty((height, width), dtype=self.values_dtype or codes_dtype(self.cast), device=device)
+        scales = tensor_scale = None
+        if self.has_scales:
+            grid = () if self.cast.block is None else self.scale_grid(rows, cols)
+            shape = grid[::-1] if self.scale_order == "columns" else grid
+            scales = torch.empty(shape, dtype=scales_dtype(self.cast), device=device)
+        if self.cast.scale == "e4m3":
+            tensor_scale = torch.empty((), dtype=torch.float32, device=device)
+        return data, scales, tensor_scale
+
+
+@functools.cache
+def layout_for(use: Use, plain: torch.dtype | None, arch: int) -> Layout:
+    """The layout of a kept use does not depend on `plain`."""
+    cast, product = use.cast, use.product
+    assert cast is not None
+    route = route_for(product, arch)
+    if route is Route.PLAIN:
+        return Layout(cast)
+    options: dict[str, Any] = {"row_multiple": 16, "col_multiple": 16, "for_product": True}
+    if route is Route.MICRO:
+        options |= {
+            "col_multiple": 128,
+            "scale_row_multiple": 128,
+            "scale_col_multiple": 4,
+            "scale_order": "swizzled",
+        }
+    elif cast.block == (1, -1):
+        options |= {"scale_row_multiple": 16}
+    elif route is Route.SCALED and cast.block == (1, PROMOTED_BLOCK):
+        options |= {"scale_row_multiple": 16, "scale_order": "columns"}
+    elif route is Route.SCALED and cast.block is not None:
+        options |= {"scale_col_multiple": 4}
+    if not use.keep:
+        options |= content_for(cast, product, plain, arch)
+    return Layout(cast, **options)
+
+
+def content_for(cast: Cast, product: Product, plain: torch.dtype | None, arch: int) -> dict[str, Any]:
+    """What the product reads in place of packed codes, if it cannot read those."""
+    route = route_for(product, arch)
+    if route is Route.EMULATED:
+        return {"content": "values", "values_dtype": emulation_dtype(product, plain, arch)}
+    all_fp4 = all(side and side.format == "e2m1" for side in (product.lhs, product.rhs))
+    # Neither PyTorch nor Triton reaches the FP6 instructions, but E4M3 holds every narrower value.
+    return {"content": "e4m3"} if route is Route.MICRO and cast.element.bits < 8 and not all_fp4 else {}
+
+
+@dataclass(frozen=True, eq=False)
+class Staged:
+    """A cast matrix in a `Layout`. `shape` is without the padding."""
+
+    data: Tensor
+    scales: Tensor | None
+    tensor_scale: Tensor | None
+    layout: Layout
+    shape: tuple[int, ...]
+    axis = 1
+
+    @property
+    def parts(self) -> Parts:
+        return self.data, self.scales, self.tensor_scale
+
+    @property
+    def device(self) -> torch.device:
+        return self.data.device
+
+    @property
+    def outer_scale(self) -> Tensor | None:
+        """What multiplies the finished product: one number, or one for each row."""
+        return self.scales if self.layout.outer_scaled else self.tensor_scale
+
+    @property
+    def typed(self) -> Tensor:
+        """The data, in the dtype that a product reads it as."""
+        name = "e4m3" if self.layout.content == "e4m3" else self.layout.cast.format
+        return (
+            self.data.view(FP8_DTYPES[name])
+            if self.layout.content != "values" and name in FP8_DTYPES
+            else self.data
+        )
+
+
+def staged_shape(shape: tuple[int, ...], use: Use) -> tuple[int, int]:
+    rows, cols = shape if use.axis == 1 else shape[::-1]
+    return rows, round_up(cols, 16) if use.product.rotate else cols

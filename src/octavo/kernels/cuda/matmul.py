@@ -1,0 +1,126 @@
+"""Launches the Triton products."""
+
+import functools
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from octavo.core.recipe import Product
+from octavo.kernels.cuda import card
+from octavo.kernels.cuda.dequantize import readable
+from octavo.kernels.cuda.launch import launch
+from octavo.kernels.cuda.layout import PROMOTED_BLOCK, WHOLE, Staged
+from octavo.kernels.cuda.matmul_kernels import Factor, micro_matmul_kernel, scaled_matmul_kernel
+from octavo.kernels.operands import ceil_div
+from octavo.kernels.selection import Kernel
+
+_LONGEST_INT32_SUM = 2**31 // 127**2
+
+
+class _Config(NamedTuple):
+    rows: int
+    cols: int
+    warps: int
+    stages: int
+
+    def __str__(self) -> str:
+        return f"triton {self.rows}x{self.cols}, {self.warps} warps, {self.stages} stages"
+
+
+def _promotes(product: Product, arch: int) -> bool:
+    """Block scales need it, and so do FP8 sums before Blackwell, which tensor cores keep in fewer bits."""
+    casts = [cast for cast in (product.lhs, product.rhs) if cast]
+    if any(cast.block not in WHOLE for cast in casts):
+        return True
+    return casts[0].format != "int8" and arch < card.BLACKWELL and not product.fast_accumulate
+
+
+def _configs(promote: bool, arch: int) -> list[_Config]:
+    """Promotion keeps two sums in registers. Ada and sm_120 have 99 KiB of shared memory, the others 227."""
+    if arch not in (card.HOPPER, card.BLACKWELL):
+        return (
+            [_Config(64, 128, 8, 3), _Config(64, 64, 4, 4)]
+            if promote
+            else [_Config(128, 128, 8, 3), _Config(64, 128, 4, 3)]
+        )
+    if promote:
+        return [_Config(128, 128, 8, 4), _Config(64, 128, 4, 4)]
+    return [_Config(128, 256, 8, 3), _Config(128, 128, 8, 4), _Config(64, 128, 4, 4)]
+
+
+def scaled_kernels(product: Product, arch: int) -> dict[str, Kernel]:
+    promote = _promotes(product, arch)
+    return {
+        str(config): functools.partial(_scaled, config, promote, None) for config in _configs(promote, arch)
+    }
+
+
+def bf16_kernels(plain: torch.dtype, arch: int) -> dict[str, Kernel]:
+    return {str(config): functools.partial(_scaled, config, False, plain) for config in _configs(False, arch)}
+
+
+def micro_kernels(arch: int) -> dict[str, Kernel]:
+    configs = (
+        [_Config(128, 128, 4, 4), _Config(128, 128, 8, 3)]
+        if arch == card.BLACKWELL
+        else [_Config(128, 128, 8, 2)]
+    )
+    return {str(config): functools.partial(_micro, config) for config in configs}
+
+
+def _factor(operand: Staged) -> Factor:
+    return Factor(operand.typed, None if operand.layout.outer_scaled else operand.scales, operand.outer_scale)
+
+
+def _launch(
+    kernel: object,
+    config: _Config,
+    a: Staged,
+    b: Staged,
+    bias: Tensor | None,
+    dtype: torch.dtype,
+    *constants: object,
+) -> Tensor:
+    (m, k), n = a.shape, b.shape[0]
+    out = a.data.new_empty((m, n), dtype=dtype)
+    arguments = (
+        _factor(a),
+        _factor(b),
+        out,
+        None if bias is None else bias.contiguous(),
+        m,
+        n,
+        k,
+        a.layout,
+        b.layout,
+        *constants,
+    )
+    tiles = ceil_div(m, config.rows) * ceil_div(n, config.cols)
+    launch(kernel, tiles, out.device, *arguments, num_warps=config.warps, num_stages=config.stages)
+    return out
+
+
+def _scaled(
+    config: _Config,
+    promote: bool,
+    plain: torch.dtype | None,
+    lhs: Staged,
+    rhs: Staged,
+    product: Product,
+    bias: Tensor | None,
+    dtype: torch.dtype,
+) -> Tensor:
+    a, b = readable(lhs, product, plain), readable(rhs, product, plain)
+    if a.data.dtype == torch.int8 and a.shape[1] > _LONGEST_INT32_SUM and not promote:
+        promote, config = True, _configs(True, card.architecture(a.device))[0]
+    step = PROMOTED_BLOCK // a.data.element_size()
+    return _launch(scaled_matmul_kernel, config, a, b, bias, dtype, promote, config.rows, config.cols, step)
+
+
+def _micro(
+    config: _Config, lhs: Staged, rhs: Staged, product: Product, bias: Tensor | None, dtype: torch.dtype
+) -> Tensor:
+    a, b = readable(lhs, product, None), readable(rhs, product, None)
+    formats = ("e4m3" if side.layout.content == "e4m3" else side.layout.cast.format for side in (a, b))
+    return _launch(micro_matmul_kernel, config, a, b, bias, dtype, *formats)

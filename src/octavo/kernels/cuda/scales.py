@@ -1,0 +1,105 @@
+"""Triton: the scale rules, and where a scale is stored."""
+
+import triton
+import triton.language as tl
+
+from octavo.kernels.cuda.elements import (
+    INFINITY,
+    LARGEST_BITS,
+    Tensor,
+    bits_of,
+    decode,
+    float_of,
+    nan,
+    round_to,
+    round_up,
+)
+
+_SMALLEST_NORMAL_BITS = tl.constexpr(0x00800000)
+_SMALLEST_E8M0_BITS = tl.constexpr(0x00400000)
+
+
+@triton.jit
+def divide(numerator: Tensor, denominator: Tensor) -> Tensor:
+    """Correctly rounded, which `/` is not."""
+    return tl.div_rn(tl.full(denominator.shape, numerator, tl.float32), denominator)
+
+
+@triton.jit
+def guarded_ratio(target: Tensor, amax: Tensor) -> Tensor:
+    """As in `reference`; `amax` comes as its bits."""
+    ratio = tl.maximum(
+        tl.minimum(bits_of(divide(target, float_of(amax))), LARGEST_BITS), _SMALLEST_NORMAL_BITS
+    )
+    return tl.where(amax < INFINITY, tl.where(amax == 0, 1.0, float_of(ratio)), nan())
+
+
+@triton.jit
+def float_scale(amax: Tensor, SIDE: tl.constexpr) -> Tensor:
+    """The `float32` and `pow2` rules, for a finite amax."""
+    scale = guarded_ratio(SIDE.target, amax)
+    if SIDE.rule == "pow2":
+        scale = float_of(bits_of(scale) & INFINITY)
+    return scale
+
+
+@triton.jit
+def block_scales(amax: Tensor, tensor_scale: Tensor, SIDE: tl.constexpr) -> tuple[Tensor, Tensor]:
+    """What multiplies each block, 0 for a void one, and what is stored."""
+    finite = amax < INFINITY
+    if SIDE.rule == "float32" or SIDE.rule == "pow2":
+        multiplier = float_scale(amax, SIDE)
+        stored = tl.where(finite, divide(1.0, multiplier), nan())
+    elif SIDE.rule == "e4m3":
+        wanted = float_of(amax) * (tensor_scale * (1 / SIDE.element.largest))
+        stored, block = round_to(wanted, None, SIDE.e4m3, 0, MAY_BE_NAN=True)
+        multiplier = tl.minimum(divide(1.0, block * divide(1.0, tensor_scale)), float_of(LARGEST_BITS))
+        finite = block > 0
+    else:
+        if SIDE.rule == "e8m0-floor":
+            byte = tl.maximum((amax >> 23) - SIDE.element.max_exponent, 0)
+        else:
+            needed = bits_of(float_of(amax) * (1 / SIDE.element.largest))
+            byte = tl.where(needed > _SMALLEST_E8M0_BITS, (needed + 0x7FFFFF) >> 23, 0)
+        multiplier, stored = float_of((254 - byte) << 23), tl.where(finite, byte, 255).to(tl.uint8)
+    return tl.where(finite, multiplier, 0.0), stored
+
+
+@triton.jit
+def scale_values(stored: Tensor, SIDE: tl.constexpr) -> Tensor:
+    """Stored scales as the float32 numbers that multiply the codes."""
+    if SIDE.rule == "e4m3":
+        values = decode(stored, SIDE.e4m3)
+    elif SIDE.rule == "e8m0" or SIDE.rule == "e8m0-floor":
+        values = tl.where(
+            stored == 255, nan(), float_of(tl.maximum(stored.to(tl.int32) << 23, _SMALLEST_E8M0_BITS))
+        )
+    else:
+        values = stored
+    return values
+
+
+@triton.jit
+def scale_places(
+    row: Tensor, col: Tensor, rows: Tensor, cols: Tensor, LAYOUT: tl.constexpr
+) -> tuple[Tensor, Tensor]:
+    """The index of the scale of each element (row, col), and whether the padded scales reach that far."""
+    band = row // LAYOUT.rows_per_scale
+    bands = round_up(tl.cdiv(rows, LAYOUT.rows_per_scale), LAYOUT.scale_row_multiple)
+    if LAYOUT.cols_per_scale == 0:
+        block, blocks = col * 0, 1
+    else:
+        block = col // LAYOUT.cols_per_scale
+        blocks = round_up(tl.cdiv(cols, LAYOUT.cols_per_scale), LAYOUT.scale_col_multiple)
+    if LAYOUT.scale_order == "swizzled":
+        index = (
+            512 * (band // 128 * (blocks // 4) + block // 4)
+            + band % 32 * 16
+            + band % 128 // 32 * 4
+            + block % 4
+        )
+    elif LAYOUT.scale_order == "columns":
+        index = block * bands + band
+    else:
+        index = band * blocks + block
+    return index, (band < bands) & (block < blocks)

@@ -1,0 +1,59 @@
+"""Triton: reading a tile of the source, and turning it so that the summed axis is last."""
+
+import triton
+import triton.language as tl
+
+from octavo.kernels.cuda.elements import Tensor
+from octavo.kernels.operands import ROTATION_SIGNS
+
+_NEGATIVE_SIGNS = tl.constexpr(sum(1 << index for index, sign in enumerate(ROTATION_SIGNS) if sign < 0))
+
+
+@triton.jit
+def tile_corner(
+    number: Tensor, tiles_across: Tensor, ROWS: tl.constexpr, COLS: tl.constexpr
+) -> tuple[Tensor, Tensor]:
+    """In 64 bits, and so is every address that is derived from it."""
+    return (number // tiles_across).to(tl.int64) * ROWS, (number % tiles_across).to(tl.int64) * COLS
+
+
+@triton.jit
+def load_tile(
+    x: Tensor, top: Tensor, left: Tensor, rows: Tensor, cols: Tensor, ROWS: tl.constexpr, COLS: tl.constexpr
+) -> Tensor:
+    row, col = top + tl.arange(0, ROWS)[:, None], left + tl.arange(0, COLS)[None, :]
+    return tl.load(x + row * cols + col, (row < rows) & (col < cols), 0.0).to(tl.float32)
+
+
+@triton.jit
+def _rotated(tile: Tensor) -> Tensor:
+    """The butterflies of `reference`, in its order, so the bits are the same."""
+    RUNS: tl.constexpr = tile.numel // 16
+    quarter = tl.where((_NEGATIVE_SIGNS >> tl.arange(0, 16)) & 1 == 1, -0.25, 0.25)
+    mixed = tile.reshape(RUNS, 16) * quarter[None, :]
+    for _ in tl.static_range(4):
+        # Combining the lowest index bit and moving it to the top brings all four home in the end.
+        low, high = tl.split(mixed.reshape(RUNS, 8, 2))
+        mixed = tl.join(low + high, low - high).permute(0, 2, 1).reshape(RUNS, 16)
+    return mixed.reshape(tile.shape)
+
+
+@triton.jit
+def oriented(tile: Tensor, SIDE: tl.constexpr) -> Tensor:
+    if SIDE.transposed:
+        tile = tl.trans(tile)
+    if SIDE.rotate:
+        tile = _rotated(tile)
+    return tile
+
+
+@triton.jit
+def oriented_place(
+    top: Tensor, left: Tensor, rows: Tensor, cols: Tensor, SIDE: tl.constexpr
+) -> tuple[Tensor, ...]:
+    """The tile's corner and the matrix's size, as `oriented` leaves them."""
+    if SIDE.transposed:
+        top, left, rows, cols = left, top, cols, rows
+    if SIDE.rotate:
+        cols = tl.cdiv(cols, 16) * 16
+    return top, left, rows, cols

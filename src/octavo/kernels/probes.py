@@ -1,0 +1,104 @@
+"""Checks of a kernel against its plain PyTorch twin, on small inputs that reach the edge cases."""
+
+import itertools
+import math
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from octavo.core.cast import Cast
+from octavo.core.plan import Use, codes_use
+from octavo.kernels import reference
+from octavo.kernels.dispatch import Backend
+from octavo.kernels.operands import CastRequest, CastState, Quantized
+from octavo.kernels.selection import Kernel
+
+_ROWS = 131
+_KNOWN_SCALES = (0.0, 23.0)  # an empty history, and a scale that clips the probe
+
+
+def probe_width(width: int) -> int:
+    """A small width that is as well aligned as `width`, and so takes the same path through a kernel."""
+    return 128 + math.gcd(width, 128)
+
+
+def _matrix(rows: int, cols: int, dtype: torch.dtype, device: torch.device, spread: int = 4) -> Tensor:
+    generator = torch.Generator("cpu").manual_seed(rows * cols)
+    x = torch.randn(rows, cols, generator=generator, device="cpu", dtype=torch.float32)
+    for shape in ((rows, 1), (1, cols)):
+        x *= torch.randint(-spread, spread + 1, shape, generator=generator, device="cpu").float().exp2()
+    x[:32, :32] = 0
+    return x.to(device, dtype)
+
+
+def _state(known_scale: float, device: torch.device) -> CastState:
+    scales = torch.full((6,), known_scale, dtype=torch.float32, device=device)
+    return CastState(scales, torch.zeros_like(scales), torch.tensor([11, 5], device=device), rank=1)
+
+
+def _require_close(what: str, actual: Tensor, expected: Tensor, allowed: Tensor) -> None:
+    if actual.shape != expected.shape:
+        raise AssertionError(f"{what} have shape {tuple(actual.shape)}, not {tuple(expected.shape)}")
+    agree = (
+        ((actual - expected).abs() <= allowed) | (actual == expected) | (actual.isnan() & expected.isnan())
+    )
+    if not agree.all():
+        raise AssertionError(f"{int((~agree).sum())} of {agree.numel()} {what} differ from the reference")
+
+
+def check_cast(
+    backend: Backend, request: CastRequest, cols: int, device: torch.device, kernel: Kernel
+) -> None:
+    clean = _matrix(_ROWS, cols, request.source_dtype, device)
+    broken = clean.clone()
+    broken[40, 70], broken[-1, -1] = math.nan, -math.inf
+    delayed = any(use.slot is not None for use in request.uses)
+    for x, known_scale in itertools.product((clean, broken), _KNOWN_SCALES if delayed else (0.0,)):
+        state, expected_state = _state(known_scale, device), _state(known_scale, device)
+        operands, sums = kernel(x, request, state)
+        twins, expected_sums = backend.cast_twin(x, request, expected_state)
+        for operand, twin in zip(operands, twins, strict=True):
+            expected = backend.values(twin)
+            # A scale may be applied in another order; a wrong code is off by far more.
+            _require_close("values", backend.values(operand), expected, expected.abs() * 1e-6)
+        assert state.amax is not None
+        assert expected_state.amax is not None
+        _require_close("recorded amaxes", state.amax, expected_state.amax, torch.zeros_like(state.amax))
+        if expected_sums is not None:
+            allowed = x.float().abs().sum(0) * max(1e-5, torch.finfo(sums.dtype).eps)
+            _require_close("column sums", sums.float(), expected_sums.float(), allowed)
+
+
+def check_product(
+    backend: Backend,
+    uses: Sequence[Use],
+    dtypes: tuple[torch.dtype, torch.dtype, torch.dtype | None],
+    device: torch.device,
+    kernel: Kernel,
+) -> None:
+    """`dtypes` are those of unquantised operands, of the result and of the bias."""
+    plain, dtype, bias_dtype = dtypes
+    operands = []
+    for use, rows in zip(uses, (_ROWS, 144), strict=True):
+        x = _matrix(*((rows, 400) if use.axis == 1 else (400, rows)), torch.float32, device, spread=1)
+        operands += backend.cast_twin(x, CastRequest((use,), torch.float32, plain), _state(0.0, device))[0]
+    bias = None if bias_dtype is None else _matrix(33, 144, bias_dtype, device)[-1].clone()
+    a, b = (backend.values(operand).cpu().double() for operand in operands)
+    a, b = a[:_ROWS], b[:144]
+    addend = torch.zeros_like(b[:, 0]) if bias is None else bias.cpu().double()
+    expected = a @ b.T + addend
+    # Tensor cores add 8-bit products with about 14 bits.
+    allowed = (a.abs() @ b.abs().T + addend.abs()) * 2**-9 + (expected.abs() + addend.abs()) * torch.finfo(
+        dtype
+    ).eps
+    result = kernel(*operands, uses[0].product, bias, dtype)
+    _require_close("sums", result.cpu().double(), expected, allowed)
+
+
+def check_dequantize(cast: Cast, axis: int, cols: int, device: torch.device, kernel: Kernel) -> None:
+    matrix: Quantized = reference.quantize(
+        _matrix(_ROWS, cols, torch.float32, device), codes_use(cast, axis), _state(0.0, device)
+    )
+    expected = reference.dequantize(matrix)
+    _require_close("values", kernel(matrix), expected, torch.zeros_like(expected))

@@ -1,0 +1,32 @@
+import contextlib
+
+import pytest
+import torch
+
+pytest.importorskip("triton")
+
+from octavo.kernels import selection
+from octavo.kernels.cuda import card
+from tests.support.simulated_card import simulated_card
+
+
+@pytest.fixture
+def run_on():
+    """`run_on(90)` simulates that architecture and gives the CPU; `run_on("gpu")` gives the real card."""
+    with contextlib.ExitStack() as stack:
+
+        def enter(target):
+            if target == "gpu":
+                return torch.device("cuda", 0), card.architecture(torch.device("cuda", 0))
+            if torch.cuda.is_available():
+                pytest.skip("Triton's interpreter is only on where there is no GPU")
+            stack.enter_context(simulated_card(target))
+            return torch.device("cpu"), target
+
+        yield enter
+
+
+@pytest.fixture
+def unchecked(monkeypatch):
+    """The interpreter is slow, and these tests hold the results to more than the self-checks do."""
+    monkeypatch.setattr(selection, "_is_sound", lambda site, name: True)
