@@ -12,8 +12,9 @@ from octavo.core.plan import Use
 from octavo.kernels import cpu, precision, reference, selection
 from octavo.kernels.operands import CastRequest, CastState
 from tests.support import layers, oracle
-from tests.support.cases import CASTS, COMPOSED, PRESET_CASTS, cast_id, matrices
+from tests.support.cases import CASTS, COMPOSED, PRESET_CASTS, cast_id
 from tests.support.checks import assert_same_bits, assert_same_quantized, run_python
+from tests.support.strategies import matrices
 
 
 def state(known_scale=0.0):

@@ -1,7 +1,6 @@
 """Casts, recipes and inputs that several test files go through."""
 
 import torch
-from hypothesis import strategies
 
 import octavo
 from octavo import Cast, Delayed, Product, Recipe
@@ -45,30 +44,19 @@ COMPOSED = {
     ),
 }
 
+RESCALE = Cast(delayed=Delayed(overflow="rescale"))
+UNUSUAL = {
+    **COMPOSED,
+    "rescale": octavo.recipe("fp8-delayed", overflow="rescale"),
+    "delayed-and-rotated": Recipe(
+        *[Product(RESCALE, RESCALE, rotate=rotate) for rotate in (False, False, True)]
+    ),
+    "odd-blocks": Recipe(*[Product(Cast("e3m2", (3, 3), "pow2"), Cast("e2m1", (1, -1), "e4m3"))] * 3),
+}
+
 
 def cast_id(cast):
     block = "x".join(map(str, cast.block)) if cast.block else "tensor"
     return "-".join(
         [cast.format, block, cast.scale, *["stochastic"] * cast.stochastic, *["delayed"] * bool(cast.delayed)]
     )
-
-
-SPECIALS = (0.0, -0.0, float("nan"), float("inf"), float("-inf"), 3e38, -3.4e38, 1e-38, 1e-45, 448.0, -6.0)
-
-
-@strategies.composite
-def matrices(draw, dtypes=(torch.float32,), sides=(1, 2, 7, 16, 17, 32, 33, 127, 128, 256, 300)):
-    """Any magnitude, rows and columns of differing size, runs of zeros, and a few special values."""
-    rows, cols = draw(strategies.sampled_from(sides)), draw(strategies.sampled_from(sides))
-    generator = torch.Generator().manual_seed(draw(strategies.integers(0, 2**16)))
-    spread = draw(strategies.sampled_from((0, 3, 12)))
-    x = torch.randn(rows, cols, generator=generator) * 10.0 ** draw(
-        strategies.sampled_from((0, 0, -3, 4, -18, -39, 30))
-    )
-    for shape in ((rows, 1), (1, cols)):
-        x *= 2.0 ** torch.randint(-spread, spread + 1, shape, generator=generator)
-    if draw(strategies.booleans()):
-        x[: rows // 2 + 1, : cols // 2 + 1] = 0
-    for value in draw(strategies.lists(strategies.sampled_from(SPECIALS), max_size=2)):
-        x.view(-1)[draw(strategies.integers(0, x.numel() - 1))] = value
-    return x.to(draw(strategies.sampled_from(dtypes)))

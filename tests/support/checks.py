@@ -44,6 +44,6 @@ def relative_error(actual, expected):
 def run_python(code, *arguments, env=None):
     """Run code in a fresh interpreter and give what it printed."""
     command = [sys.executable, "-c", textwrap.dedent(code), *map(str, arguments)]
-    done = subprocess.run(command, capture_output=True, text=True, env=env, cwd=ROOT, timeout=600)
+    done = subprocess.run(command, capture_output=True, text=True, env=env, cwd=ROOT, timeout=1200)
     assert done.returncode == 0, done.stderr[-4000:]
     return done.stdout

@@ -3,7 +3,11 @@
 It runs as a program of its own, since Triton cannot compile in a process that has the interpreter on.
 """
 
+import collections
+import functools
+import itertools
 import json
+import os
 import re
 import subprocess
 import sys
@@ -15,10 +19,12 @@ import triton
 from triton.backends.compiler import GPUTarget
 
 import octavo
-from octavo.kernels import selection
-from octavo.kernels.cuda import history
-from octavo.kernels.operands import DelayedScales
-from tests.support.cases import QUANTISED
+from octavo.core.plan import codes_use
+from octavo.core.presets import named_cast
+from octavo.kernels import ops, selection
+from octavo.kernels.cuda import card, history
+from octavo.kernels.operands import CastRequest, CastState, DelayedScales
+from tests.support.cases import QUANTISED, UNUSUAL
 from tests.support.launches import linear_step, traced
 
 
@@ -36,10 +42,14 @@ def compiled(launch):
     return launch.kernel.warmup(*launch.arguments, grid=(1,), **launch.options)
 
 
-def run_every_kernel(key, describe, *arguments):
+def run_triton_kernels(turns, key, describe, *arguments):
+    """All of a call's configurations, or by default one: they take turns from call to call."""
     site = describe()
-    results = [kernel(*arguments) for kernel in site.kernels.values()]
-    return results[0] if results else site.twin(*arguments)
+    kernels = [kernel for name, kernel in site.kernels.items() if name.startswith("triton")]
+    if kernels and not os.environ.get("OCTAVO_TEST_EVERY_CONFIGURATION"):
+        kernels = [kernels[next(turns[tuple(site.kernels)]) % len(kernels)]]
+    results = [kernel(*arguments) for kernel in kernels or site.kernels.values()]
+    return results[0]
 
 
 def scenarios():
@@ -48,15 +58,13 @@ def scenarios():
     yield "rescale", lambda: linear_step(octavo.recipe("fp8-delayed", overflow="rescale"))
     for name in ("e4m3", "int8", "mxfp6", "nvfp4"):
         yield "quantize", lambda name=name: quantize_and_back(name)
+    for name, recipe in UNUSUAL.items():
+        if os.environ.get("OCTAVO_TEST_EVERY_CONFIGURATION"):
+            yield "unusual " + name, lambda recipe=recipe: linear_step(recipe, dtype=torch.float32)
     yield "step", advance
 
 
 def quantize_and_back(name):
-    from octavo.core.plan import codes_use
-    from octavo.core.presets import named_cast
-    from octavo.kernels import ops
-    from octavo.kernels.operands import CastRequest, CastState
-
     x = torch.empty(4096, 4096, device="meta")
     (matrix,), _ = ops.cast(
         "cuda", x, CastRequest((codes_use(named_cast(name), 1),), x.dtype, x.dtype), CastState()
@@ -67,6 +75,22 @@ def quantize_and_back(name):
 def advance():
     state = octavo.nn.Linear(4, 4, recipe="fp8-delayed")._scaling.delayed_scales()
     history.advance([DelayedScales(state.slots, *state.tensors[:3], state.histories)])
+
+
+def token_counts_share_kernels():
+    for recipe in QUANTISED:
+        keys = []
+        for tokens in (4096, 1, 17, 1000):
+            with traced(triton.runtime.driver.active.get_current_target().arch) as launches:
+                card.cuda_version = lambda: (12, 8)  # so that Triton does the block-scaled product
+                linear_step(recipe, tokens)
+            keys.append({specialisation(launch) for launch in launches if launch.kernel})
+        assert all(key == keys[0] for key in keys), recipe
+
+
+def specialisation(launch):
+    binder = launch.kernel.device_caches[triton.runtime.driver.active.get_current_device()][-1]
+    return launch.name, str(binder(*launch.arguments, **launch.options)[1:])
 
 
 def inspect(kernel):
@@ -92,12 +116,12 @@ def inspect(kernel):
 
 def main(arch, only):
     use_absent_card(arch)
-    seen, report = {}, []
+    seen, report, turns = {}, [], collections.defaultdict(itertools.count)
     for name, scenario in scenarios():
         if only and name not in only:
             continue
         with traced(arch) as launches:
-            real, selection.run = selection.run, run_every_kernel
+            real, selection.run = selection.run, functools.partial(run_triton_kernels, turns)
             scenario()
             selection.run = real
         for launch in launches:

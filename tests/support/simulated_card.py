@@ -93,6 +93,8 @@ def _mend_interpreter():
     interpreter._convert_float = _convert_float
     interpreter._patch_lang_tensor = patch_tensor_with_index
     builder.create_dot, builder.create_dot_scaled = dot, dot_scaled
+    builder.create_maxnumf = lambda self, a, b: self.binary_op(a, b, np.fmax)
+    builder.create_minnumf = lambda self, a, b: self.binary_op(a, b, np.fmin)
     builder.create_inline_asm = lambda self, *arguments: Assembly(*arguments)
 
 

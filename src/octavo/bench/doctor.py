@@ -48,7 +48,7 @@ def describe_setup(device: torch.device) -> dict[str, str]:
         cache = str(cache_folder())
     except RuntimeError:
         cache = "none, as there is no home folder; set OCTAVO_CACHE"
-    return {**describe_machine(device), "octavo": octavo.__version__, "cache": cache}
+    return {**describe_machine(device), "cache": cache}
 
 
 def routes(device: torch.device) -> Iterator[Route]:

@@ -5,13 +5,18 @@ from importlib import metadata
 
 import torch
 
+import octavo
 from octavo.kernels.precision import has_bf16_instructions
 
-_PACKAGES = ("octavo", "torch", "numba", "triton", "torchao", "transformer_engine")
+_PACKAGES = ("torch", "numba", "triton", "torchao", "transformer_engine")
 
 
 def describe_machine(device: torch.device) -> dict[str, str]:
-    facts = {"device": _device_name(device), "python": platform.python_version()}
+    facts = {
+        "device": _device_name(device),
+        "python": platform.python_version(),
+        "octavo": octavo.__version__,
+    }
     if torch.version.cuda:
         facts["cuda"] = torch.version.cuda
     for package in _PACKAGES:

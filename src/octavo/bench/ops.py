@@ -1,7 +1,7 @@
 """Single casts and products."""
 
 import functools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 import torch
 
@@ -54,7 +54,9 @@ def casts(setting: Setting) -> Iterator[Row]:
         return moved / (2 * x.nbytes) / 0.9 if one_pass else None  # 90% of the copy's bandwidth
 
     ours = _nearest_casts(setting.recipes)
-    rivals = {name: functools.partial(cast_work, cast) for name, cast in ours.items()}
+    rivals: dict[str, Callable[[], Work]] = {
+        name: functools.partial(cast_work, cast) for name, cast in ours.items()
+    }
     rivals |= {name: functools.partial(functools.partial, cast, x) for name, cast in peer_casts().items()}
     targets = {name: target(cast) for name, cast in ours.items()}
     return ratio_rows(setting, ("a copy", lambda: copy.copy_(x)), rivals, targets)

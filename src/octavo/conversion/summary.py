@@ -36,7 +36,7 @@ class LayerSummary:
 
 @dataclass(frozen=True, repr=False)
 class Summary:
-    """`coverage` is the converted share of the matrix weights, leaving out embeddings, heads, routers and adapters."""
+    """`coverage` is the converted share of the matrix weights, embeddings, heads, routers and LoRA aside."""
 
     layers: list[LayerSummary]
     coverage: float

@@ -13,7 +13,7 @@ _FSDP_MODULE = "torch.distributed.fsdp.FSDPModule"
 
 
 @functools.cache
-def _converted_class(original: type[nn.Module], mixin: type[RecipeLayer]) -> type[nn.Module]:
+def _converted_class(original: type, mixin: type) -> type[nn.Module]:
     """It has the original's name, which wrap policies match on."""
 
     def __reduce_ex__(self: nn.Module, protocol: int) -> tuple[Any, ...]:
@@ -23,7 +23,7 @@ def _converted_class(original: type[nn.Module], mixin: type[RecipeLayer]) -> typ
     return type(original.__name__, (mixin, original), namespace)
 
 
-def _blank_layer(original: type[nn.Module], mixin: type[RecipeLayer]) -> nn.Module:
+def _blank_layer(original: type, mixin: type) -> nn.Module:
     """Pickles name this function, so it keeps its name and place."""
     return object.__new__(_converted_class(original, mixin))
 
@@ -41,7 +41,7 @@ def _rewrapped(module: nn.Module, inner: type[nn.Module]) -> type[nn.Module]:
     return inner if fsdp is None else type(outer.__name__, (fsdp, inner), dict(vars(outer)))
 
 
-def class_with(module: nn.Module, mixin: type[RecipeLayer]) -> type[nn.Module]:
+def class_with(module: nn.Module, mixin: type) -> type[nn.Module]:
     if isinstance(module, RecipeLayer):
         return type(module)
     return _rewrapped(module, _converted_class(_split_off_fsdp(type(module))[1], mixin))

@@ -77,7 +77,7 @@ def plan_for(recipe_json: str) -> Plan:
     forward, grad_input, grad_weight = recipe.products
     slots: list[Slot] = []
     first_uses: dict[str, Use] = {}
-    uses = []
+    uses: list[Use] = []
     for tensor, product, cast, axis, keep in (
         ("input", forward, forward.lhs, 1, False),
         ("weight", forward, forward.rhs, 1, False),

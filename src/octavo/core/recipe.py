@@ -92,8 +92,8 @@ class Recipe:
                     f"This recipe has format version {version!r} and this Octavo reads {JSON_VERSION}; "
                     "upgrade Octavo."
                 )
-            products = {role: _read_product(**fields.pop(role)) for role in PRODUCTS}
-            return cls(**products, **fields)
+            products = [_read_product(**fields.pop(role)) for role in PRODUCTS]
+            return cls(products[0], products[1], products[2], **fields)
         except OctavoError:
             raise
         except (ValueError, TypeError, KeyError, AttributeError, RecursionError) as error:

@@ -24,9 +24,9 @@ def quantize(x: Tensor, cast: str | Cast, *, seed: int | None = None) -> Quantiz
     """
     cast = named_cast(cast)
     if not isinstance(x, Tensor) or x.dtype not in DTYPES.values() or x.layout != torch.strided:
-        given = f"a {x.layout} tensor of {x.dtype}" if isinstance(x, Tensor) else type(x).__name__
+        given = x.type() if isinstance(x, Tensor) else type(x).__name__
         raise TensorError(
-            f"quantize takes a dense float32, bfloat16 or float16 tensor, not {given.replace('torch.strided ', '')}; "
+            f"quantize takes a dense float32, bfloat16 or float16 tensor, not {given}; "
             "convert it first, for example with .float()."
         )
     if seed is not None:

@@ -14,7 +14,7 @@ _switch_lock = threading.Lock()
 
 
 def scale_follows_product(cast: Cast) -> bool:
-    """A float32 scale would spoil the values for BF16; a tensor's or row's can multiply the product instead."""
+    """A float32 scale would spoil the values for BF16; a tensor's or row's can follow the product."""
     return cast.scale == "float32" and cast.block in (None, (1, -1))
 
 

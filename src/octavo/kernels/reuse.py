@@ -45,10 +45,11 @@ def cast_weight(backend: str, w: Tensor, source: Tensor, request: CastRequest, s
     if casts is None or (cast is not None and cast.stochastic):
         return ops.cast(backend, source, request, state)[0][0]
     # Storages keep their identity through recomputation, FSDP's gathers and torch.compile; tensors do not.
-    owners = [tensor.untyped_storage() for tensor in (w, state.scales, state.amax) if tensor is not None]
+    owners = [tensor.untyped_storage() for tensor in (w, state.scales) if tensor is not None]
     version = None if w.is_inference() else w._version
     capturing = w.is_cuda and torch.cuda.is_current_stream_capturing()
-    key = (backend, request, *map(id, owners), w.storage_offset(), w.shape, w.stride(), version, capturing)
+    weight = (*map(id, owners), w.storage_offset(), w.shape, w.stride(), version)
+    key = (backend, request, weight, state.amax is None, capturing)
     if key not in casts:
         casts[key] = ops.cast(backend, source, request, state)[0][0], owners
     return casts[key][0]

@@ -158,8 +158,8 @@ def _is_sound(site: Site, name: str) -> bool:
         verdict = Verdict(f"{site.op}: {site.variant}", name, _problem(site, name))
         if verdict.problem:
             warnings.warn(
-                f"Octavo refuses the kernel {name!r} for {verdict.op} on {site.device}, and uses the next one or "
-                f"plain PyTorch: {verdict.problem}",
+                f"Octavo refuses the kernel {name!r} for {verdict.op} on {site.device}, "
+                f"and uses the next one or plain PyTorch: {verdict.problem}",
                 stacklevel=1,
             )
         _verdicts[subject] = verdict

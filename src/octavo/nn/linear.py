@@ -1,6 +1,7 @@
 """The linear layer."""
 
 import zlib
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -15,7 +16,7 @@ from octavo.nn.scaling import Scaling
 class LinearForward(RecipeLayer):
     """`torch.nn.Linear`'s forward pass under a recipe; `convert` mixes it into existing layers."""
 
-    bias: Tensor | None
+    bias: Any  # None, or a Parameter; typed loosely to agree with nn.Linear
 
     def forward(self, input: Tensor) -> Tensor:
         weight = self.weight

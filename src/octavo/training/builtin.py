@@ -9,8 +9,10 @@ from torch import nn
 
 from octavo.training.model import VOCABULARY, ByteLlama, Size
 
-# The best rate for Adam falls about as 1 / width; this gives 3e-3 at width 128.
+# The best rate for Adam falls about as 1 / width.
 LR_TIMES_WIDTH = 0.384
+# Narrow models learn faster above this, but then chance moves their loss by more than a recipe does.
+HIGHEST_LR = 1e-3
 
 
 class BuiltIn:
@@ -22,7 +24,7 @@ class BuiltIn:
 
     def __init__(self, size: Size) -> None:
         self.size = size
-        self.default_lr = float(f"{LR_TIMES_WIDTH / size.width:.2g}")
+        self.default_lr = min(HIGHEST_LR, float(f"{LR_TIMES_WIDTH / size.width:.2g}"))
 
     def encode(self, text: str) -> np.ndarray:
         return np.frombuffer(text.encode(), np.uint8)

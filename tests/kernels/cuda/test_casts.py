@@ -6,29 +6,21 @@ import torch
 from hypothesis import given, settings, strategies
 
 import octavo
-from octavo import Cast, Delayed, Product, Recipe
+from octavo import Cast
 from octavo.core.plan import codes_use, plan_for
 from octavo.kernels import cuda, reference
 from octavo.kernels.cuda.launch import zeroed_counters
 from octavo.kernels.cuda.layout import Staged
 from octavo.kernels.operands import CastRequest, CastState
-from tests.support.cases import CASTS, COMPOSED, QUANTISED, cast_id, matrices
+from tests.support.cases import CASTS, QUANTISED, RESCALE, UNUSUAL, cast_id
 from tests.support.checks import assert_same_bits, assert_same_quantized
 from tests.support.oracle import LARGEST, ML_DTYPES, unpacked
 from tests.support.simulated_card import on_cards
+from tests.support.strategies import matrices
 
 DTYPES = (torch.float32, torch.bfloat16, torch.float16)
 SIDES = (1, 7, 16, 33, 127, 128, 150)
 KNOWN_SCALES = strategies.sampled_from((0.0, 0.37, 900.0))
-_RESCALE = Cast(delayed=Delayed(overflow="rescale"))
-UNUSUAL = {
-    **COMPOSED,
-    "rescale": octavo.recipe("fp8-delayed", overflow="rescale"),
-    "delayed-and-rotated": Recipe(
-        *[Product(_RESCALE, _RESCALE, rotate=rotate) for rotate in (False, False, True)]
-    ),
-    "odd-blocks": Recipe(*[Product(Cast("e3m2", (3, 3), "pow2"), Cast("e2m1", (1, -1), "e4m3"))] * 3),
-}
 
 
 def state(known_scale, device):
@@ -54,7 +46,7 @@ def poisoned_memory(monkeypatch):
 
 
 @on_cards(90)
-@pytest.mark.parametrize("cast", [*CASTS, _RESCALE], ids=cast_id)
+@pytest.mark.parametrize("cast", [*CASTS, RESCALE], ids=cast_id)
 def test_codes_and_scales_equal_reference(cast, target, run_on):
     device, _ = run_on(target)
 
@@ -113,7 +105,7 @@ def assert_same_operand(actual, expected):
     if (
         expected.layout.content == "values"
     ):  # a block that holds a NaN is NaN throughout, and a zero's sign is free
-        torch.testing.assert_close(actual.data.cpu(), expected.data.cpu(), rtol=0, atol=0, equal_nan=True)
+        torch.testing.assert_close(cuda.values(actual), cuda.values(expected), rtol=0, atol=0, equal_nan=True)
     else:
         assert_same_bits(actual.data[:rows], expected.data[:rows])
         assert not cuda.values(actual)[rows:].nan_to_num().any()

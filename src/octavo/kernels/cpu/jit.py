@@ -65,7 +65,7 @@ def compile_function(label: str, identity: object, emit: Callable[..., Value]) -
     # Each variant needs a symbol of its own, and its own `body`.
     function = python_types.FunctionType(_entry_point.__code__, {"body": body, "__name__": __name__}, name)
     function.__qualname__ = name
-    compiled = ccallback.CFunc(function, (signature.args, signature.return_type), locals={}, options={})
+    compiled: Any = ccallback.CFunc(function, (signature.args, signature.return_type), locals={}, options={})
     compiled._cache = CheckedCache(name)
     compiled.compile()
     return compiled

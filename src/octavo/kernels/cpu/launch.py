@@ -91,7 +91,7 @@ def _share_out(address: int, arguments: int, tasks: int, workers: int) -> int:
     for index in numba.prange(workers):
         worker = numba.int64(index)
         first, last = tasks * worker // workers, tasks * (worker + 1) // workers
-        largest = max(largest, _call(address, arguments, first, last, worker))  # type: ignore[call-arg]
+        largest = max(largest, _call(address, arguments, first, last, worker))
     return largest
 
 

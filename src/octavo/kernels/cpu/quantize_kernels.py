@@ -83,7 +83,7 @@ class Caster:
         return self.source.load(row * self._cols + col, self._count(col))
 
     def scale_blocks(self, amax: Value, index: Number, count: Value) -> tuple[Value, Value]:
-        """Store the scales of `count` blocks; gives what multiplies their inputs, and their rounded values."""
+        """Store the scales of `count` blocks; gives the factors before and after rounding."""
         multiplier, stored = block_scales(amax, self._cast, self._tensor_scale)
         self.scales.store(index, stored, count)
         return multiplier, scale_values(stored, self._cast)
@@ -140,7 +140,7 @@ def find_amax(variant: tuple[torch.dtype, bool], share: Share, x: Value, length:
 
 @Kernel
 def cast_tensor(variant: Variant, share: Share, known_scale: Value, *arguments: Value) -> Value:
-    """One scale: the known one, else that of `tensor_amax`. Gives the bits of the largest finite magnitude."""
+    """One scale: the known one, else that of `tensor_amax`. Gives the bits of the finite amax."""
     buffers, cast = Buffers(*arguments), variant.cast
     caster, largest = Caster(variant, buffers), Variable(_zeros())
     multiplier = unscale = constant(1.0, F32)

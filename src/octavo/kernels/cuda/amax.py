@@ -1,10 +1,9 @@
 """Triton: amaxes that reach beyond one tile."""
 
-
 import triton
 import triton.language as tl
 
-from octavo.kernels.cuda.elements import INFINITY, Tensor, finite_bits, float_of, magnitude_bits
+from octavo.kernels.cuda.elements import INFINITY, Tensor, finite_amax, float_of, magnitude_bits
 from octavo.kernels.cuda.scales import float_scale
 from octavo.kernels.cuda.tiles import load_tile, oriented, oriented_place, tile_corner
 
@@ -62,13 +61,13 @@ def _amax_together(source: tl.tuple, counters: Tensor, SIDE: tl.constexpr) -> Te
     """
     x, rows, cols = source
     claimed, finished, largest, departed = counters, counters + 1, counters + 2, counters + 3
-    across = tl.cdiv(cols, 64)
-    tiles = (tl.cdiv(rows, 64) * across).to(tl.int32)
+    across = tl.cdiv(cols, 64).to(tl.int32)
+    tiles = tl.cdiv(rows, 32).to(tl.int32) * across
     number = tl.atomic_add(claimed, 1)
     while number < tiles:
-        top, left = tile_corner(number, across, 64, 64)
-        tile = load_tile(x, top, left, rows, cols, 64, 64)
-        tl.atomic_max(largest, tl.max(finite_bits(oriented(tile, SIDE))))
+        top, left = tile_corner(number, across, 32, 64)
+        tile = load_tile(x, top, left, rows, cols, 32, 64)
+        tl.atomic_max(largest, finite_amax(oriented(tile, SIDE)))
         tl.atomic_add(finished, 1)
         number = tl.atomic_add(claimed, 1)
     while tl.atomic_add(finished, 0) < tiles:

@@ -32,14 +32,15 @@ def _by_row(a: Staged, b: Staged, bias: Tensor | None, dtype: torch.dtype, fast:
 
 
 def _by_128(a: Staged, b: Staged, bias: Tensor | None, dtype: torch.dtype, fast: bool) -> Tensor:
-    kinds, arguments = functional.ScalingType, []
-    for side in (a, b):
-        assert side.scales is not None
-        arguments += [
-            side.scales.T,
-            kinds.BlockWise1x128 if side.layout.rows_per_scale == 1 else kinds.BlockWise128x128,
-        ]
-    return functional.scaled_mm(a.typed, b.typed.T, *arguments, bias=bias, output_dtype=dtype)
+    assert a.scales is not None
+    assert b.scales is not None
+    kinds = functional.ScalingType
+    a_kind, b_kind = (
+        kinds.BlockWise1x128 if side.layout.rows_per_scale == 1 else kinds.BlockWise128x128 for side in (a, b)
+    )
+    return functional.scaled_mm(
+        a.typed, b.typed.T, a.scales.T, a_kind, b.scales.T, b_kind, bias=bias, output_dtype=dtype
+    )
 
 
 def _mxfp8(a: Staged, b: Staged, bias: Tensor | None, dtype: torch.dtype, fast: bool) -> Tensor:

@@ -17,15 +17,16 @@ from octavo.kernels.cuda.quantize import as_bytes
 from octavo.kernels.cuda.scales import scale_places, scale_values
 from octavo.kernels.cuda.sides import side_for
 from octavo.kernels.cuda.tiles import tile_corner
-from octavo.kernels.operands import Quantized, ceil_div
+from octavo.kernels.operands import Parts, Quantized, ceil_div
 
 _ROWS, _COLS = 32, 128
 
 
-@triton.jit(do_not_specialize=["tiles_across"])
+@triton.jit(do_not_specialize=["rows", "cols", "tiles_across"])
 def expand_kernel(
     parts: tl.tuple,
     out: Tensor,
+    width: Tensor,
     rows: Tensor,
     cols: Tensor,
     tiles_across: Tensor,
@@ -34,12 +35,14 @@ def expand_kernel(
     COLS: tl.constexpr,
 ) -> None:
     """Applies the scales that it is given. An output of bytes gets E4M3 codes."""
-    codes, scales, tensor_scale = parts
+    E4M3: tl.constexpr = SIDE.e4m3
+    ELEMENT: tl.constexpr = SIDE.element
+    codes, scales, tensor_scale, pitch = parts
     LAYOUT: tl.constexpr = SIDE.layout
     top, left = tile_corner(tl.program_id(0), tiles_across, ROWS, COLS)
     row, col = top + tl.arange(0, ROWS)[:, None], left + tl.arange(0, COLS)[None, :]
-    height, width = round_up(rows, LAYOUT.row_multiple), round_up(cols, LAYOUT.col_multiple)
-    values = decode(load_codes(codes, row, left, height, width, COLS, SIDE.element.bits), SIDE.element)
+    height = round_up(rows, LAYOUT.row_multiple)
+    values = decode(load_codes(codes, row, left, height, pitch, COLS, ELEMENT.bits), ELEMENT)
     if scales is not None:
         if LAYOUT.cast.block is None:
             values *= scale_values(tl.load(scales), SIDE)
@@ -50,17 +53,24 @@ def expand_kernel(
             values = tl.div_rn(values, tl.load(tensor_scale))
         values = saturate(values)
     if out.dtype.element_ty == tl.uint8:
-        store_rows(out, round_to(values, None, SIDE.e4m3, SIDE.arch)[0], row, left, height, width)
+        store_rows(out, round_to(values, None, E4M3, SIDE.arch)[0], row, left, height, width)
     else:
         store_rows(out, values.to(out.dtype.element_ty), row, left, height, width)
 
 
-def _expand(
-    parts: tuple[torch.Tensor | None, ...], out: torch.Tensor, shape: tuple[int, ...], layout: Layout
-) -> None:
+def _expand(parts: Parts, out: torch.Tensor, shape: tuple[int, ...], layout: Layout) -> None:
     side = side_for(codes_use(layout.cast, 1), layout, card.architecture(out.device))
     down, across = ceil_div(out.shape[0], _ROWS), ceil_div(out.shape[1], _COLS)
-    arguments = (tuple(map(as_bytes, parts)), out, *shape, across, side, _ROWS, _COLS)
+    arguments = (
+        (*map(as_bytes, parts), parts[0].shape[1]),
+        out,
+        out.shape[1],
+        *shape,
+        across,
+        side,
+        _ROWS,
+        _COLS,
+    )
     launch(expand_kernel, down * across, out.device, *arguments, num_warps=4, enable_fp_fusion=False)
 
 

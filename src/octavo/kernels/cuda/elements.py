@@ -1,21 +1,27 @@
 """Triton: values to codes and back, and codes to memory."""
 
+from typing import TypeAlias
+
 import triton
 import triton.language as tl
 
 from octavo.kernels import noise
+from octavo.kernels.operands import FLOAT32_MAX
 
-Tensor = tl.tensor
+Tensor: TypeAlias = tl.tensor
 
 INFINITY = tl.constexpr(0x7F800000)
 LARGEST_BITS = tl.constexpr(0x7F7FFFFF)
+_LARGEST = tl.constexpr(FLOAT32_MAX)
 _RANDOM_BITS = tl.constexpr(noise.RANDOM_BITS)
 _INDEX_STEP = tl.constexpr(noise.INDEX_STEP)
 _MIX_FIRST, _MIX_SECOND = map(tl.constexpr, noise.MIX_MULTIPLIERS)
 
 # Triton goes through float16 on Ada, and so rounds twice. Ada's own instruction does not.
 _ADA_CAST = """{{ .reg .b16 low, high;
-cvt.rn.satfinite.{0}x2.f32 low, $2, $1; cvt.rn.satfinite.{0}x2.f32 high, $4, $3; mov.b32 $0, {{low, high}}; }}"""
+cvt.rn.satfinite.{0}x2.f32 low, $2, $1;
+cvt.rn.satfinite.{0}x2.f32 high, $4, $3;
+mov.b32 $0, {{low, high}}; }}"""
 _ADA_E4M3, _ADA_E5M2 = (tl.constexpr(_ADA_CAST.format(name)) for name in ("e4m3", "e5m2"))
 _BLACKWELL_E2M1 = tl.constexpr(
     "{ .reg .b8 pair; cvt.rn.satfinite.e2m1x2.f32 pair, $2, $1; cvt.u32.u8 $0, pair; }"
@@ -39,9 +45,14 @@ def magnitude_bits(x: Tensor) -> Tensor:
 
 
 @triton.jit
-def finite_bits(x: Tensor) -> Tensor:
-    bits = magnitude_bits(x)
-    return tl.where(bits < INFINITY, bits, 0)
+def infinity_as_nan(x: Tensor) -> Tensor:
+    return tl.fma(x, 0.0, x)
+
+
+@triton.jit
+def finite_amax(x: Tensor) -> Tensor:
+    """The bits of the largest finite magnitude. A float maximum passes over NaN unless all are."""
+    return bits_of(tl.maximum(tl.max(tl.abs(infinity_as_nan(x))), 0.0))
 
 
 @triton.jit
@@ -52,7 +63,7 @@ def nan() -> Tensor:
 @triton.jit
 def saturate(values: Tensor) -> Tensor:
     """Infinity steps down to the largest float32. NaN passes."""
-    return float_of(bits_of(values) - (magnitude_bits(values) == INFINITY).to(tl.int32))
+    return tl.clamp(values, -_LARGEST, _LARGEST, propagate_nan=tl.PropagateNan.ALL)
 
 
 @triton.jit
@@ -144,10 +155,11 @@ def round_up(count: Tensor, MULTIPLE: tl.constexpr) -> Tensor:
 
 @triton.jit
 def store_rows(
-    target: Tensor, tile: Tensor, row: Tensor, left: Tensor, height: Tensor, width: Tensor
+    target: Tensor, tile: Tensor, row: Tensor, left: Tensor, height: Tensor, pitch: Tensor
 ) -> None:
+    """`row` is a column of row numbers, and `pitch` the length of a row."""
     col = left + tl.arange(0, tile.shape[1])[None, :]
-    tl.store(target + row * width + col, tile, (row < height) & (col < width))
+    tl.store(target + row * pitch + col, tile, (row < height) & (col < pitch))
 
 
 @triton.jit
@@ -157,24 +169,25 @@ def store_codes(
     row: Tensor,
     left: Tensor,
     height: Tensor,
-    width: Tensor,
+    pitch: Tensor,
     BITS: tl.constexpr,
 ) -> None:
-    """`row` is a column of row numbers; `left`, `height` and `width` count elements."""
+    """`left` counts elements, and `pitch` bytes."""
     ROWS: tl.constexpr = codes.shape[0]
     COLS: tl.constexpr = codes.shape[1]
     if BITS == 8:
-        store_rows(target, codes, row, left, height, width)
+        store_rows(target, codes, row, left, height, pitch)
     elif BITS == 4:
         even, odd = tl.split(codes.reshape(ROWS, COLS // 2, 2))
-        store_rows(target, even | (odd << 4), row, left // 2, height, round_up(width, 2) // 2)
+        store_rows(target, even | (odd << 4), row, left // 2, height, pitch)
     else:
-        lane = tl.arange(0, 4)[None, None, :]
-        words = tl.sum(codes.reshape(ROWS, COLS // 4, 4).to(tl.int32) << (6 * lane), 2)
-        group, groups = left // 4 + tl.arange(0, COLS // 4)[None, :], round_up(width, 4) // 4
-        inside = ((row < height) & (group < groups))[:, :, None] & (lane < 3)
-        first_byte = target + (row * groups + group) * 3
-        tl.store(first_byte[:, :, None] + lane, (words[:, :, None] >> (8 * lane)).to(tl.uint8), inside)
+        words = tl.sum(codes.reshape(ROWS, COLS // 4, 4).to(tl.int32) << (6 * tl.arange(0, 4)), 2)
+        # A tile's width is a power of two, so the last quarter of these bytes is masked.
+        byte = tl.arange(0, COLS)[None, :]
+        word = tl.gather(words, tl.minimum(byte // 3, COLS // 4 - 1).broadcast_to(ROWS, COLS), 1)
+        col = left // 4 * 3 + byte
+        inside = (row < height) & (col < pitch) & (byte < COLS // 4 * 3)
+        tl.store(target + row * pitch + col, (word >> (byte % 3 * 8)).to(tl.uint8), inside)
 
 
 @triton.jit
@@ -183,23 +196,18 @@ def load_codes(
     row: Tensor,
     left: Tensor,
     height: Tensor,
-    width: Tensor,
+    pitch: Tensor,
     COLS: tl.constexpr,
     BITS: tl.constexpr,
 ) -> Tensor:
-    if BITS == 6:
-        col = left + tl.arange(0, COLS)[None, :]
-        inside, bit = (row < height) & (col < width), (col % 4).to(tl.int32) * 6
-        byte = source + (row * (round_up(width, 4) // 4) + col // 4) * 3 + bit // 8
-        pair = tl.load(byte, inside, 0).to(tl.int32) | (
-            tl.load(byte + 1, inside & (bit < 18), 0).to(tl.int32) << 8
-        )
-        codes = (pair >> (bit % 8)).to(tl.uint8)
-    else:
-        PER_BYTE: tl.constexpr = 8 // BITS
-        byte = left // PER_BYTE + tl.arange(0, COLS // PER_BYTE)[None, :]
-        row_bytes = round_up(width, PER_BYTE) // PER_BYTE
-        codes = tl.load(source + row * row_bytes + byte, (row < height) & (byte < row_bytes), 0)
-        if BITS == 4:
-            codes = tl.interleave(codes, codes >> 4)
+    byte = tl.arange(0, COLS // 2 if BITS == 4 else COLS)[None, :]
+    col = left // 8 * BITS + byte
+    inside = (row < height) & (col < pitch) & (byte < COLS // 8 * BITS)
+    codes = tl.load(source + row * pitch + col, inside, 0)
+    if BITS == 4:
+        codes = tl.interleave(codes, codes >> 4)
+    elif BITS == 6:
+        first = (byte * 6 // 8).broadcast_to(codes.shape)
+        pair = tl.gather(codes, first, 1).to(tl.int32) | (tl.gather(codes, first + 1, 1).to(tl.int32) << 8)
+        codes = (pair >> (byte * 6 % 8)).to(tl.uint8)
     return codes

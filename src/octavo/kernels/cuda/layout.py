@@ -126,11 +126,13 @@ def layout_for(use: Use, plain: torch.dtype | None, arch: int) -> Layout:
     if route is Route.PLAIN:
         return Layout(cast)
     options: dict[str, Any] = {"row_multiple": 16, "col_multiple": 16, "for_product": True}
+    if route is Route.EMULATED:
+        options["col_multiple"] = 64  # so that rows of packed 6-bit codes are 16-byte aligned too
     if route is Route.MICRO:
         options |= {
             "col_multiple": 128,
             "scale_row_multiple": 128,
-            "scale_col_multiple": 4,
+            "scale_col_multiple": 128 // Layout(cast).cols_per_scale,
             "scale_order": "swizzled",
         }
     elif cast.block == (1, -1):

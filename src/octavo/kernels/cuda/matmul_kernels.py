@@ -47,7 +47,15 @@ def _outer_scale(scale: Tensor, index: Tensor, count: Tensor, LAYOUT: tl.constex
 
 
 @triton.jit
-def _finish(sums: Tensor, corner: tl.tuple, a: tl.tuple, b: tl.tuple, result: tl.tuple, A: tl.constexpr, B: tl.constexpr) -> None:
+def _finish(
+    sums: Tensor,
+    corner: tl.tuple,
+    a: tl.tuple,
+    b: tl.tuple,
+    result: tl.tuple,
+    A: tl.constexpr,
+    B: tl.constexpr,
+) -> None:
     out, bias, m, n = result
     row = corner[0] * sums.shape[0] + tl.arange(0, sums.shape[0])[:, None]
     col = corner[1] * sums.shape[1] + tl.arange(0, sums.shape[1])[None, :]
@@ -95,7 +103,7 @@ def scaled_matmul_kernel(
 ) -> None:
     """FP8, INT8 or BF16 data. With PROMOTE, each step's sum is scaled and added in full float32."""
     down, across = _output_tile(m, n, ROWS, COLS)
-    width = round_up(k, 16)
+    width = round_up(k, A.col_multiple)
     a_rows, b_rows = (
         _rows_of(a.data, down, m, width, ROWS, STEP),
         _rows_of(b.data, across, n, width, COLS, STEP),
@@ -152,5 +160,7 @@ def micro_matmul_kernel(
         a_scales = _swizzled_scales(a.block_scales, down, step, steps, BLOCKS)
         b_scales = _swizzled_scales(b.block_scales, across, step, steps, BLOCKS)
         a_part, b_part = tl.load(a_rows + step * BYTES), tl.load(b_rows + step * BYTES)
-        sums = tl.dot_scaled(a_part, a_scales, A_FORMAT, b_part.T, b_scales, B_FORMAT, sums)
+        sums = tl.dot_scaled(
+            a_part, a_scales, tl.constexpr(A_FORMAT), b_part.T, b_scales, tl.constexpr(B_FORMAT), sums
+        )
     _finish(sums, (down, across), a, b, (out, bias, m, n), A, B)

@@ -81,7 +81,7 @@ def _cast(
     shapes = [staged_shape(x.shape, use) for use in uses]
     parts = [side.layout.empty(*shape, device) for side, shape in zip(sides, shapes, strict=True)]
     outputs = [
-        Outputs(as_bytes(data), as_bytes(scales), tensor_scale, found)
+        Outputs(as_bytes(data), data.shape[1], as_bytes(scales), tensor_scale, found)
         for (data, scales, tensor_scale), found in zip(
             parts, _found_buffers(sides, shapes, device), strict=True
         )

@@ -1,6 +1,5 @@
 """Triton: the cast. One read of a tile writes both orientations, their scales, the amax and column sums."""
 
-
 import triton
 import triton.language as tl
 
@@ -9,7 +8,8 @@ from octavo.kernels.cuda.elements import (
     INFINITY,
     Tensor,
     blackwell_fp4_pairs,
-    finite_bits,
+    finite_amax,
+    infinity_as_nan,
     magnitude_bits,
     nan,
     random_bits,
@@ -53,7 +53,9 @@ def _per_element(per_block: Tensor, COLS: tl.constexpr) -> Tensor:
 
 
 @triton.jit
-def _scale_by_blocks(tile: Tensor, place: tl.tuple, out: tl.tuple, SIDE: tl.constexpr) -> tuple[Tensor, Tensor]:
+def _scale_by_blocks(
+    tile: Tensor, place: tl.tuple, out: tl.tuple, SIDE: tl.constexpr
+) -> tuple[Tensor, Tensor]:
     """Stores the scales. Gives each element's multiplier and the inverse that is stored for it."""
     top, left, rows, cols = place
     LAYOUT: tl.constexpr = SIDE.layout
@@ -74,11 +76,13 @@ def _scale_by_blocks(tile: Tensor, place: tl.tuple, out: tl.tuple, SIDE: tl.cons
 
 
 @triton.jit
-def _scaled(tile: Tensor, place: tl.tuple, out: tl.tuple, delayed: Tensor, SIDE: tl.constexpr) -> tuple[Tensor, Tensor]:
+def _scaled(
+    tile: Tensor, place: tl.tuple, out: tl.tuple, delayed: Tensor, SIDE: tl.constexpr
+) -> tuple[Tensor, Tensor]:
     """Stores the scales. Gives the values to round, and what undoes their scaling."""
     if SIDE.amax_from == "history" or SIDE.amax_from == "none":
         scale = delayed if SIDE.amax_from == "history" else tl.full((), 1.0, tl.float32)
-        scaled, unscale = tl.where(magnitude_bits(tile) < INFINITY, tile * scale, nan()), divide(1.0, scale)
+        scaled, unscale = infinity_as_nan(tile) * scale, divide(1.0, scale)
         if SIDE.layout.has_scales:
             tl.store(out.scales, unscale, tl.program_id(0) == 0)
     else:
@@ -97,6 +101,8 @@ def _scaled(tile: Tensor, place: tl.tuple, out: tl.tuple, delayed: Tensor, SIDE:
 def _write_side(
     tile: Tensor, source_place: tl.tuple, out: tl.tuple, delayed: Tensor, noise: tl.tuple, SIDE: tl.constexpr
 ) -> None:
+    E4M3: tl.constexpr = SIDE.e4m3
+    ELEMENT: tl.constexpr = SIDE.element
     LAYOUT: tl.constexpr = SIDE.layout
     place = oriented_place(*source_place, SIDE)
     top, left, rows, cols = place
@@ -108,23 +114,30 @@ def _write_side(
         major, minor, length = (col, row, rows) if SIDE.transposed else (row, col, cols)
         random = random_bits((major * length).to(tl.uint32) + minor.to(tl.uint32), *noise, SIDE.salt)
     MAY_BE_NAN: tl.constexpr = SIDE.amax_from == "history" or SIDE.amax_from == "none"
-    codes, values = round_to(scaled, random, SIDE.element, SIDE.arch, MAY_BE_NAN)
-    height, width = round_up(rows, LAYOUT.row_multiple), round_up(cols, LAYOUT.col_multiple)
+    codes, values = round_to(scaled, random, ELEMENT, SIDE.arch, MAY_BE_NAN)
+    height = round_up(rows, LAYOUT.row_multiple)
     if LAYOUT.content == "values":
         if not LAYOUT.outer_scaled:
-            values = tl.where((row < rows) & (col < cols), saturate(values * unscale), 0.0)
-        store_rows(out.data, values.to(out.data.dtype.element_ty), row, left, height, width)
+            values = saturate(values * unscale)
+        store_rows(out.data, values.to(out.data.dtype.element_ty), row, left, height, out.pitch)
     elif LAYOUT.content == "e4m3":
-        store_rows(out.data, round_to(values, None, SIDE.e4m3, SIDE.arch)[0], row, left, height, width)
-    elif SIDE.element.bits == 4 and SIDE.arch >= 100 and not SIDE.stochastic and not MAY_BE_NAN:
-        store_rows(out.data, blackwell_fp4_pairs(scaled), row, left // 2, height, round_up(width, 2) // 2)
+        store_rows(
+            out.data,
+            round_to(values, None, E4M3, SIDE.arch)[0],
+            row,
+            left,
+            height,
+            out.pitch,
+        )
+    elif ELEMENT.bits == 4 and SIDE.arch >= 100 and not SIDE.stochastic and not MAY_BE_NAN:
+        store_rows(out.data, blackwell_fp4_pairs(scaled), row, left // 2, height, out.pitch)
     else:
-        store_codes(out.data, codes, row, left, height, width, SIDE.element.bits)
+        store_codes(out.data, codes, row, left, height, out.pitch, ELEMENT.bits)
 
 
 @triton.jit
 def _record(tile: Tensor, record: Tensor, found: Tensor, SIDE: tl.constexpr) -> None:
-    amax = tl.max(finite_bits(tile))
+    amax = finite_amax(tile)
     if record is not None:
         tl.atomic_max(record.to(tl.pointer_type(tl.int32)) + SIDE.slot, amax, sem="relaxed")
     if SIDE.needs_second_look:
@@ -172,21 +185,19 @@ def cast_kernel(
     OWN_SCALE: tl.constexpr = (
         SECOND is not None and SECOND.amax_from == "history" and SECOND.salt != FIRST.salt
     )
-    # Before the tile is loaded, so that the rare search for an amax does not add to the registers in use.
-    first_scale = (
-        delayed_scale((x, rows, cols), known, counters, FIRST) if FIRST.amax_from == "history" else 1.0
-    )
-    second_scale = delayed_scale((x, rows, cols), known, counters + 4, SECOND) if OWN_SCALE else first_scale
     top, left = tile_corner(tl.program_id(0), tiles_across, ROWS, COLS)
     place = (top, left, rows, cols)
     tile = load_tile(x, *place, ROWS, COLS)
+    scale = delayed_scale((x, rows, cols), known, counters, FIRST) if FIRST.amax_from == "history" else 1.0
     turned = oriented(tile, FIRST)
-    _write_side(turned, place, first, first_scale, (stream, rank), FIRST)
+    _write_side(turned, place, first, scale, (stream, rank), FIRST)
     if FIRST.amax_from == "history":
         _record(turned, record, first.found, FIRST)
     if SECOND is not None:
+        if OWN_SCALE:
+            scale = delayed_scale((x, rows, cols), known, counters + 4, SECOND)
         turned = oriented(tile, SECOND)
-        _write_side(turned, place, second, second_scale, (stream, rank), SECOND)
+        _write_side(turned, place, second, scale, (stream, rank), SECOND)
         if OWN_SCALE:
             _record(turned, record, second.found, SECOND)
     if sums is not None:

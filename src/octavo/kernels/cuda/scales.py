@@ -46,13 +46,20 @@ def float_scale(amax: Tensor, SIDE: tl.constexpr) -> Tensor:
 @triton.jit
 def block_scales(amax: Tensor, tensor_scale: Tensor, SIDE: tl.constexpr) -> tuple[Tensor, Tensor]:
     """What multiplies each block, 0 for a void one, and what is stored."""
+    E4M3: tl.constexpr = SIDE.e4m3
     finite = amax < INFINITY
-    if SIDE.rule == "float32" or SIDE.rule == "pow2":
-        multiplier = float_scale(amax, SIDE)
+    if SIDE.rule == "pow2":
+        # Subtracting the bits borrows from the exponent exactly when the quotient's mantissa is below one.
+        exponent = tl.minimum(bits_of(tl.full((), SIDE.target, tl.float32)) - amax, 127 << 23) >> 23
+        exponent = tl.where(amax == 0, 0, exponent)
+        multiplier = float_of((127 + exponent) << 23)
+        stored = tl.where(finite, float_of(tl.maximum((127 - exponent) << 23, _SMALLEST_E8M0_BITS)), nan())
+    elif SIDE.rule == "float32":
+        multiplier = guarded_ratio(SIDE.target, amax)
         stored = tl.where(finite, divide(1.0, multiplier), nan())
     elif SIDE.rule == "e4m3":
         wanted = float_of(amax) * (tensor_scale * (1 / SIDE.element.largest))
-        stored, block = round_to(wanted, None, SIDE.e4m3, 0, MAY_BE_NAN=True)
+        stored, block = round_to(wanted, None, E4M3, 0, MAY_BE_NAN=True)
         multiplier = tl.minimum(divide(1.0, block * divide(1.0, tensor_scale)), float_of(LARGEST_BITS))
         finite = block > 0
     else:
@@ -68,8 +75,9 @@ def block_scales(amax: Tensor, tensor_scale: Tensor, SIDE: tl.constexpr) -> tupl
 @triton.jit
 def scale_values(stored: Tensor, SIDE: tl.constexpr) -> Tensor:
     """Stored scales as the float32 numbers that multiply the codes."""
+    E4M3: tl.constexpr = SIDE.e4m3
     if SIDE.rule == "e4m3":
-        values = decode(stored, SIDE.e4m3)
+        values = decode(stored, E4M3)
     elif SIDE.rule == "e8m0" or SIDE.rule == "e8m0-floor":
         values = tl.where(
             stored == 255, nan(), float_of(tl.maximum(stored.to(tl.int32) << 23, _SMALLEST_E8M0_BITS))

@@ -72,6 +72,7 @@ class Outputs(NamedTuple):
     """The tensors of one side."""
 
     data: Any
+    pitch: int
     scales: Any
     tensor_scale: Any
     found: (

@@ -107,6 +107,9 @@ def values(operand: Operand) -> Tensor:
         if operand.tensor_scale is not None:
             result = result * operand.tensor_scale
         result = result.clamp(-FLOAT32_MAX, FLOAT32_MAX)
+        # A NaN scale may reach its block's padding, where it spoils no sum that it did not spoil already.
+        result[operand.shape[0] :].nan_to_num_()
+        result[:, operand.shape[1] :].nan_to_num_()
     return pad(result, (0, -result.shape[1] % 128)) if isinstance(operand, Staged | Dense) else result
 
 

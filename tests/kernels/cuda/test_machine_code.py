@@ -1,0 +1,75 @@
+"""Every Triton kernel, compiled ahead of time for each architecture."""
+
+import json
+import os
+
+import pytest
+
+from tests.support.checks import run_python
+
+SHARED_KIB = {89: 99, 90: 227, 100: 227, 120: 99}
+FP8_PRODUCT = {89: "QMMA", 90: "QGMMA", 100: "UTCQMMA", 120: "QMMA"}
+INT8_PRODUCT = {89: "IMMA", 90: "IGMMA", 100: "IMMA", 120: "IMMA"}
+BF16_PRODUCT = {89: "HMMA", 90: "HGMMA"}
+BLOCK_SCALED_PRODUCT = {100: ("UTCQMMA", "UTCOMMA"), 120: ("QMMA.SF", "OMMA.SF")}
+
+
+def without_interpreter(code, *arguments):
+    environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
+    return run_python(
+        f"import sys; from tests.support.machine_code import *; {code}", *arguments, env=environment
+    )
+
+
+def has(kernel, *parts):
+    return any(all(part in instruction for part in parts) for instruction in kernel["instructions"])
+
+
+def product_instruction(scenario, kernel, arch):
+    if kernel == "micro_matmul_kernel":
+        return BLOCK_SCALED_PRODUCT[arch]["fp4" in scenario]
+    return {"int8": INT8_PRODUCT, "nvfp4": BF16_PRODUCT}.get(scenario, FP8_PRODUCT)[arch]
+
+
+def faults(kernel, arch):
+    scenario, name = kernel["scenario"], kernel["kernel"]
+    wanted = {
+        "fits shared memory": kernel["shared"] <= SHARED_KIB[arch] * 1024,
+        "rounds exactly": not kernel["approximate"],
+    }
+    if not scenario.startswith("unusual"):
+        wanted["no spills"] = kernel["stack"] == 0 and not has(kernel, "STL")
+        if name != "advance_kernel":
+            wanted["128-bit loads"] = has(kernel, "LDG", "128")
+            wanted["128-bit stores"] = name == "amax_kernel" or has(kernel, "STG", "128")
+        if "matmul" in name:
+            wanted["tensor cores"] = has(kernel, product_instruction(scenario, name, arch))
+        if "cast" in name and "fp8" in scenario:
+            wanted["hardware conversion"] = has(kernel, "F2FP.SATFINITE", "F32")
+    return [f"{scenario} {name} {kernel['options']}: {what}" for what, met in wanted.items() if not met]
+
+
+@pytest.mark.parametrize("arch", SHARED_KIB)
+def test_kernels_compile_to_wide_accesses_and_tensor_cores_without_spills(arch):
+    kernels = json.loads(without_interpreter("main(int(sys.argv[1]), [])", arch))
+    assert [fault for kernel in kernels for fault in faults(kernel, arch)] == []
+    names = {
+        "amax",
+        "cast",
+        "recast",
+        "expand",
+        "advance",
+        "scaled_matmul",
+        *["micro_matmul"] * (arch >= 100),
+    }
+    assert {kernel["kernel"].removesuffix("_kernel") for kernel in kernels} == names
+    fp4_conversions = [kernel for kernel in kernels if has(kernel, "F2FP.SATFINITE.E2M1")]
+    assert bool(fp4_conversions) == (arch >= 100)
+
+
+@pytest.mark.parametrize("arch", [90, 100])
+def test_a_new_token_count_compiles_nothing(arch):
+    assert (
+        without_interpreter(f"use_absent_card({arch}); token_counts_share_kernels(); print('same')")
+        == "same\n"
+    )

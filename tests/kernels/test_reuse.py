@@ -1,0 +1,70 @@
+"""Casting a weight once for all micro-batches."""
+
+import contextlib
+import functools
+
+import pytest
+import torch
+from torch.utils.checkpoint import checkpoint
+
+import octavo
+from octavo.kernels import ops
+from tests.support import layers
+from tests.support.checks import assert_all_same
+from tests.support.layers import batch
+
+
+def accumulate(model, scope, call):
+    optimizer = layers.sgd(model)
+    with scope():
+        for step in range(2):
+            optimizer.zero_grad()
+            for micro_batch in range(3):
+                call(batch(3 * step + micro_batch).requires_grad_()).square().sum().backward()
+            optimizer.step()
+    return {**model.state_dict(), **octavo.scaling_state(model)}
+
+
+@pytest.mark.parametrize("recipe", ["fp8-delayed", "mxfp8", "nvfp4"])
+@pytest.mark.parametrize("how", ["plain", "recomputed", "compiled"])
+def test_each_weight_is_cast_once_a_step_and_no_bit_changes(recipe, how, monkeypatch):
+    plain, model = layers.mlp(recipe), layers.mlp(recipe)
+    expected = accumulate(plain, contextlib.nullcontext, plain)
+    call = {
+        "plain": lambda: model,
+        "recomputed": lambda: functools.partial(checkpoint, model, use_reentrant=False),
+        "compiled": lambda: torch.compile(model, fullgraph=True, backend="aot_eager"),
+    }[how]()
+    cast, shapes = ops.cast, []
+    monkeypatch.setattr(
+        ops, "cast", lambda backend, x, *rest: shapes.append(x.shape) or cast(backend, x, *rest)
+    )
+    assert_all_same(accumulate(model, octavo.reuse_weight_casts, call), expected)
+    assert shapes.count((64, 48)) == 2 * 2  # two steps, and one cast for each of the weight's two products
+
+
+@pytest.mark.parametrize(
+    "negate",
+    [
+        lambda layer: layer.weight.detach().neg_(),
+        lambda layer: layer.load_state_dict({"weight": -layer.weight}),
+        lambda layer: torch.optim.SGD([layer.weight], lr=2.0, fused=True).step(),
+        lambda layer: (layer.weight.data.neg_(), octavo.step(layer)),
+    ],
+)
+def test_a_write_inside_the_scope_is_seen(negate):
+    layer = layers.layer("fp8", bias=False)
+    layer.weight.grad = layer.weight.detach().clone()
+    with octavo.reuse_weight_casts():
+        before = layer(batch(0))
+        negate(layer)
+        assert torch.equal(layer(batch(0)), -before)
+
+
+def test_nothing_outlives_the_scope():
+    layer = layers.layer("fp8", bias=False)
+    with contextlib.suppress(KeyError), octavo.reuse_weight_casts():
+        before = layer(batch(0))
+        raise KeyError
+    layer.weight.data.neg_()
+    assert torch.equal(layer(batch(0)), -before)
