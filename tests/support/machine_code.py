@@ -49,7 +49,7 @@ def run_triton_kernels(turns, key, describe, *arguments):
     if kernels and not os.environ.get("OCTAVO_TEST_EVERY_CONFIGURATION"):
         kernels = [kernels[next(turns[tuple(site.kernels)]) % len(kernels)]]
     results = [kernel(*arguments) for kernel in kernels or site.kernels.values()]
-    return results[0]
+    return results[0] if results else site.twin(*arguments)
 
 
 def scenarios():

@@ -68,7 +68,7 @@ class Summary:
 
 
 def summary(model: nn.Module) -> Summary:
-    """Each layer that holds a matrix: its recipe and back end where the model is now, or why it was left alone."""
+    """Each layer with a matrix: its recipe and back end on its present device, or why it was left alone."""
     sites = survey(model)
     counted = [site for site in sites if site.role is None]
     total = _weight_count(counted)
