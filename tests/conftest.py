@@ -25,7 +25,14 @@ with contextlib.suppress(ImportError):
     settings.load_profile("seeded")
 
 
-def pytest_collection_modifyitems(items):
+def pytest_addoption(parser):
+    parser.addoption("--share", default="1/1", help="2/4 runs the second quarter of the selected tests")
+
+
+@pytest.hookimpl(trylast=True)
+def pytest_collection_modifyitems(config, items):
+    index, count = map(int, config.getoption("share").split("/"))
+    items[:] = items[index - 1 :: count]
     if not (torch.cuda.is_available() and torch.cuda.get_device_capability() >= (8, 9)):
         for item in items:
             if item.get_closest_marker("gpu"):

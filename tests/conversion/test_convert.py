@@ -252,3 +252,15 @@ def test_hugging_face_llama_converts_whole_and_saves_as_before(tmp_path):
     assert 0.98 < torch.cosine_similarity(*gradients, dim=0) < 1
     model.save_pretrained(tmp_path)
     assert_all_same(transformers.LlamaForCausalLM.from_pretrained(tmp_path).state_dict(), plain.state_dict())
+
+
+@pytest.mark.filterwarnings("ignore:The PyTorch API of nested tensors")
+def test_pytorchs_encoder_does_not_bypass_converted_layers_in_eval_mode():
+    model = nn.TransformerEncoder(nn.TransformerEncoderLayer(48, 2, 64, batch_first=True), 1).eval()
+    x, padding = batch(0, 2, 5, 48), torch.tensor([[False] * 5, [False] * 3 + [True] * 2])
+    evaluate = torch.no_grad()(lambda: model(x, src_key_padding_mask=padding))
+    plain = evaluate()
+    octavo.convert(octavo.convert(model), "mxfp4")
+    assert (evaluate() - plain)[0].abs().max() > 0.01
+    octavo.revert(model)
+    assert_same_bits(evaluate(), plain)

@@ -154,3 +154,13 @@ def test_a_damaged_or_unwritable_kernel_cache_costs_only_time(tmp_path):
     entry.write_bytes(whole[:600] + bytes(900) + whole[1500:])
     assert codes(tmp_path) == expected
     assert codes(entry / "not-a-folder") == expected
+
+
+def test_an_inherited_precision_stays_inherited():
+    run_python("""
+        import torch, octavo
+        torch.backends.fp32_precision = "tf32"
+        octavo.nn.Linear(4, 4)(torch.ones(4))
+        torch.backends.fp32_precision = "ieee"
+        assert torch.backends.mkldnn.matmul.fp32_precision == "ieee"
+    """)

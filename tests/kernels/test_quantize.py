@@ -138,3 +138,16 @@ def test_parts_that_do_not_fit_are_refused(device):
     quantized = octavo.quantize(torch.randn(4, 64, device=device), "mxfp8")
     with pytest.raises(octavo.OctavoError, match="need 256 codes"):
         dataclasses.replace(quantized, codes=quantized.codes[:2]).dequantize()
+
+
+def test_a_tensor_without_memory_of_its_own_is_refused():
+    with torch._subclasses.FakeTensorMode(), pytest.raises(octavo.OctavoError, match="only a wrapper"):
+        octavo.quantize(torch.randn(64, 64), "mxfp8")
+    with pytest.raises(octavo.OctavoError, match="only a wrapper"):
+        torch.vmap(lambda row: octavo.quantize(row, "mxfp8").codes)(torch.randn(2, 32))
+
+
+def test_a_lazily_negated_tensor_keeps_its_sign(device):
+    assert (
+        octavo.quantize(torch.tensor([1 + 2j], device=device).conj().imag, "mxfp8").dequantize().item() == -2
+    )

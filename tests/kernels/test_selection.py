@@ -20,7 +20,7 @@ def offer(monkeypatch, tmp_path):
     """Offers the named kernels for an op. Gives the log of those that run, and of the races."""
     log = []
 
-    def race(rivals, device, rounds):
+    def race(rivals, device, rounds, device_time):
         log.append("race")
         return {name: Timing([SECONDS[name]]) for name in rivals}
 

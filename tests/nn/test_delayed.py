@@ -1,5 +1,6 @@
 """Delayed scales: their arithmetic, and when they advance."""
 
+import copy
 import gc
 
 import numpy as np
@@ -179,3 +180,67 @@ def test_a_failing_algorithm_changes_no_state():
     with pytest.raises(octavo.OctavoError, match="one number"):
         octavo.step(layer)
     assert_all_same(octavo.scaling_state(layer), before)
+
+
+def written(layer):
+    layer.weight.detach().mul_(100)
+    return layer
+
+
+def replaced(layer):
+    layer.weight = nn.Parameter(layer.weight.detach() * 100)
+    return layer
+
+
+def frozen_written_and_stepped(layer):
+    written(layer.requires_grad_(False))
+    layers.sgd(nn.Linear(1, 1)).step()
+    return layer
+
+
+def written_then_restarted(layer):
+    state, restarted = octavo.scaling_state(written(layer)), identity()
+    restarted.load_state_dict(layer.state_dict())
+    octavo.load_scaling_state(restarted, state)
+    return restarted
+
+
+def written_through_data_and_reloaded(layer):
+    layer.weight.data.mul_(100)
+    layer.load_state_dict(layer.state_dict())
+    return layer
+
+
+@pytest.mark.parametrize("training", [False, True])
+@pytest.mark.parametrize(
+    "enlarge",
+    [
+        written,
+        replaced,
+        frozen_written_and_stepped,
+        written_then_restarted,
+        written_through_data_and_reloaded,
+        lambda layer: written(copy.deepcopy(layer)),
+        lambda layer: copy.deepcopy(written(layer)),
+        lambda layer: lambda x: torch.func.functional_call(layer, {"weight": layer.weight * 100}, x),
+    ],
+)
+def test_no_way_of_changing_a_weight_meets_a_stale_scale(enlarge, training):
+    layer = identity()
+    feed(layer, [1])
+    assert relative_error(enlarge(layer.train(training))(ramp(1)), ramp(100)) < 0.05
+
+
+def test_an_evaluation_with_borrowed_weights_keeps_the_history():
+    layer = identity()
+    feed(layer, [3])
+    torch.func.functional_call(layer.eval(), {"weight": layer.weight * 100}, ramp(1))
+    feed(layer.train(), [2])
+    assert history(layer) == [2, 3]
+
+
+def test_an_odd_layer_does_not_disturb_other_optimizers():
+    emptied, normed = identity(), nn.utils.parametrizations.spectral_norm(layers.layer("fp8-delayed"))
+    emptied.weight, before = None, copy.deepcopy(normed.state_dict())
+    layers.sgd(nn.Linear(1, 1)).step()
+    assert_all_same(normed.state_dict(), before)

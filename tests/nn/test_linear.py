@@ -238,3 +238,27 @@ def test_a_forced_back_end_must_exist_and_fit_the_device(monkeypatch):
         monkeypatch.setenv("OCTAVO_BACKEND", name)
         with pytest.raises(octavo.OctavoError, match=message):
             layers.layer("fp8")(batch(0))
+
+
+@pytest.mark.parametrize("recipe", QUANTISED)
+def test_inputs_near_the_largest_float32_give_finite_results(recipe):
+    layer = layers.layer(recipe)
+    layer.weight.data.mul_(1e-3)
+    results = forward_backward(layer, torch.full((16, 48), 3e38), torch.full((16, 32), 1e-10))
+    assert all(part.isfinite().all() for part in results)
+
+
+def test_a_freed_weight_is_an_error_and_not_a_crash():
+    layer = layers.layer("fp8")
+    layer.weight.untyped_storage().resize_(0)
+    with pytest.raises(octavo.OctavoError, match="memory was freed"):
+        layer(batch(0))
+
+
+def test_overlapping_back_end_blocks_leave_none_forced():
+    first, second = octavo.backend("reference"), octavo.backend("reference")
+    for block in (first, second):
+        block.__enter__()
+    for block in (first, second):
+        block.__exit__(None, None, None)
+    assert octavo.summary(layers.layer("fp8")).backend == "cpu"

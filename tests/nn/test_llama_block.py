@@ -76,3 +76,30 @@ def test_two_ranks(tmp_path):
         )
         == 2
     )
+
+
+@pytest.mark.parametrize("recipe", ["fp8-delayed", "nvfp4"])
+@pytest.mark.parametrize("backend", ["aot_eager", "inductor"])
+def test_a_compiled_checkpoint_may_run_twice_before_backward(recipe, backend):
+    eager, traced = layers.layer(recipe, 48, 48), layers.layer(recipe, 48, 48)
+    compiled = torch.compile(
+        lambda x: checkpoint(traced, x, use_reentrant=False), fullgraph=True, backend=backend
+    )
+    expected = train(eager, sgd(eager), range(3), call=lambda x: eager(eager(x)))
+    assert_all_same(train(traced, sgd(traced), range(3), call=lambda x: compiled(compiled(x))), expected)
+    assert_all_same(octavo.scaling_state(traced), octavo.scaling_state(eager))
+
+
+@pytest.mark.gpu
+def test_reduce_overhead_mode_trains_and_records_in_a_fresh_process():
+    run_python("""
+        import torch, octavo
+        from tests.support import layers
+        model = layers.mlp("fp8-delayed").cuda()
+        compiled, optimizer = torch.compile(model, mode="reduce-overhead"), layers.sgd(model)
+        for step in range(5):
+            optimizer.zero_grad()
+            compiled(torch.full((32, 48), step + 1.0, device="cuda")).sum().backward()
+            optimizer.step()
+        assert octavo.scaling_state(model)["0.input_history"][:5].tolist() == [5, 4, 3, 2, 1]
+    """)

@@ -182,3 +182,10 @@ def test_state_follows_the_device():
     after = octavo.scaling_state(nn.Sequential(*model).cuda())
     assert after["0.scales"].is_cuda
     assert_all_same(after, before)
+
+
+def test_training_in_eval_mode_draws_new_bits_at_each_step():
+    layer = layers.layer("nvfp4").eval()
+    before = forward_backward(layer, batch(0))[1]
+    torch.optim.SGD(layer.parameters(), lr=0.0).step()
+    assert not torch.equal(forward_backward(layer, batch(0))[1], before)

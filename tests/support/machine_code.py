@@ -105,6 +105,7 @@ def inspect(kernel):
     return {
         "registers": int(re.search(r"REG:(\d+)", usage)[1]),
         "stack": int(re.search(r"STACK:(\d+)", usage)[1]),
+        "dot_starts_from_zero": bool(re.search(r"tt\.dot %\w+, %\w+, %cst", kernel.asm["ttir"])),
         "shared": kernel.metadata.shared,
         "instructions": sorted(set(re.findall(r"\*/\s+(?:@!?U?P\w+\s+)?([A-Z][A-Z0-9_.x]+)", code))),
         "length": len(re.findall(r";$", code, re.MULTILINE)),
@@ -128,7 +129,15 @@ def main(arch, only):
             if launch.kernel is not None:
                 kernel = compiled(launch)
                 facts = seen.get(kernel.hash) or seen.setdefault(kernel.hash, inspect(kernel))
-                report.append({"scenario": name, "kernel": launch.name, "options": launch.options, **facts})
+                report.append(
+                    {
+                        "scenario": name,
+                        "kernel": launch.name,
+                        "options": launch.options,
+                        "promotes": launch.name == "scaled_matmul_kernel" and launch.arguments[9],
+                        **facts,
+                    }
+                )
     print(json.dumps(report))
 
 

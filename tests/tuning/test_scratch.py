@@ -98,6 +98,6 @@ def test_a_weight_written_before_tuning_still_resets_its_scales():
     with torch.no_grad():
         layer.weight.mul_(100)
     octavo.tune(layer, x)
-    assert octavo.scaling_state(layer)["scales"].any()
+    assert layer._scaling.tensors["scales"].any()
     layer(x)
-    assert not octavo.scaling_state(layer)["scales"].any()
+    assert not layer._scaling.tensors["scales"].any()

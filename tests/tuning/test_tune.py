@@ -237,7 +237,9 @@ def test_the_fastest_kernel_is_used_once_the_plan_is_applied(monkeypatch, capsys
     )
     monkeypatch.setattr(selection, "_verdicts", {})
     monkeypatch.setattr(
-        selection, "race", lambda rivals, *_: {name: Timing([1 if name == "quick" else 4]) for name in rivals}
+        selection,
+        "race",
+        lambda rivals, *_, **__: {name: Timing([1 if name == "quick" else 4]) for name in rivals},
     )
     layer, x = nn.Linear(4, 4), torch.ones(4)
     layer.register_forward_hook(lambda *_: selection.run("key", lambda: site))

@@ -23,6 +23,8 @@ TOTAL_SECONDS = 460
 _NO_TESTS_STATUS = 5
 _KEPT_CHARACTERS = 20_000
 _TEST_LINE = re.compile(r"^(\S+::.+?) (PASSED|FAILED|ERROR|SKIPPED|XFAIL|XPASS)\b", re.MULTILINE)
+# These files compile hundreds of kernels, so several processes share each.
+_SHARES = {"test_casts.py": 4, "test_layers.py": 4, "test_products.py": 3, "test_quantize.py": 2}
 _MAIN_RECIPES = ("fp8-delayed", "fp8", "fp8-block")
 _OTHER_RECIPES = ("fp8-rowwise", "int8", "mxfp8", "nvfp4", "mxfp4", "mxfp6")
 
@@ -66,12 +68,19 @@ def stages_for(root: Path) -> list[Stage]:
     ]
     files = [path.relative_to(root) for path in sorted(root.glob("tests/**/test_*.py"))]
     files.sort(key=lambda path: not {"kernels", "nn"} & set(path.parts))
-    tests = [Part(str(path), [*pytest, str(path)], is_pytest=True) for path in files]
+    tests = []
+    for path in files:
+        count = _SHARES.get(path.name, 1)
+        for options in [[f"--share={index + 1}/{count}"] for index in range(count)] if count > 1 else [[]]:
+            tests.append(
+                Part(" ".join([str(path), *options]), [*pytest, str(path), *options], is_pytest=True)
+            )
     return [
         Stage([ours("machine", "machine")], 60),
-        Stage([ours("doctor", "doctor"), *tests], 180, width=min(12, os.cpu_count() or 1)),
+        Stage([ours("doctor", "doctor"), *tests], 220, width=min(15, os.cpu_count() or 1)),
         bench("linear", _MAIN_RECIPES, 120),
         bench("casts", _MAIN_RECIPES, 60),
+        bench("gradients", _MAIN_RECIPES + _OTHER_RECIPES, 30),
         bench("products", _MAIN_RECIPES + _OTHER_RECIPES, 60),
         bench("block", _MAIN_RECIPES, 90),
         bench("linear", _OTHER_RECIPES, 90),

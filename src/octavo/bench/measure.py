@@ -71,12 +71,15 @@ def ratio_rows(
     baseline: tuple[str, Work],
     rivals: Mapping[str, Callable[[], Work]],
     targets: Mapping[str, float | None],
+    device_time: bool = False,
 ) -> Iterator[Row]:
     """Each rival's time as a multiple of the baseline's. They race in pairs, so only one holds memory."""
     unit = f"× {baseline[0]}"
     for name, build in rivals.items():
         try:
-            theirs, ours = race({0: baseline[1], 1: build()}, setting.device, setting.rounds).values()
+            theirs, ours = race(
+                {0: baseline[1], 1: build()}, setting.device, setting.rounds, device_time=device_time
+            ).values()
         except Exception as error:  # one rival's failure must not cost the other figures
             message = f"{type(error).__name__}: {' '.join(str(error).split())[:300]}"
             yield Row(name, None, unit, target=targets.get(name), error=message)

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator
 
 import torch
 
-from octavo.bench.measure import Row, Setting, ratio_rows
+from octavo.bench.measure import Row, Setting, narrowest_bits, ratio_rows
 from octavo.bench.peers import peer_casts
 from octavo.core import presets
 from octavo.core.cast import Cast
@@ -49,7 +49,7 @@ def casts(setting: Setting) -> Iterator[Row]:
     def target(cast: Cast) -> float | None:
         if not setting.on_gpu:
             return 2.0 if cast.element.bits == 8 else 3.0
-        one_pass = cast.delayed or (cast.block is not None and cast.scale != "e4m3")
+        one_pass = cast.delayed or (cast.block not in (None, (1, -1)) and cast.scale != "e4m3")
         moved = x.nbytes + quantize(x, cast).nbytes
         return moved / (2 * x.nbytes) / 0.9 if one_pass else None  # 90% of the copy's bandwidth
 
@@ -59,7 +59,22 @@ def casts(setting: Setting) -> Iterator[Row]:
     }
     rivals |= {name: functools.partial(functools.partial, cast, x) for name, cast in peer_casts().items()}
     targets = {name: target(cast) for name, cast in ours.items()}
-    return ratio_rows(setting, ("a copy", lambda: copy.copy_(x)), rivals, targets)
+    return ratio_rows(setting, ("a copy", lambda: copy.copy_(x)), rivals, targets, device_time=True)
+
+
+def gradient_casts(setting: Setting) -> Iterator[Row]:
+    """As training runs them: one gradient, in the two forms that backward's products read."""
+    g, copy = (setting.random(setting.cast_side, setting.cast_side) for _ in range(2))
+    backend, state = backend_name(setting.device), _warm_state(setting.device)
+
+    def cast_work(name: str) -> Work:
+        plan = plan_for(presets.recipe(name).to_json())
+        request = CastRequest((plan.g_for_input, plan.g_for_weight), g.dtype, g.dtype)
+        return functools.partial(ops.cast, backend, g, request, state)
+
+    quantised = [name for name in setting.recipes if narrowest_bits(presets.recipe(name))]
+    rivals = {name: functools.partial(cast_work, name) for name in quantised}
+    return ratio_rows(setting, ("a copy", lambda: copy.copy_(g)), rivals, {}, device_time=True)
 
 
 def products(setting: Setting) -> Iterator[Row]:
@@ -78,4 +93,4 @@ def products(setting: Setting) -> Iterator[Row]:
         return functools.partial(ops.matmul, backend, (lhs, rhs), uses, None, plain, x.dtype)
 
     rivals = {name: functools.partial(product_work, name) for name in setting.recipes}
-    return ratio_rows(setting, (setting.dtype_name, lambda: x @ w.T), rivals, {})
+    return ratio_rows(setting, (setting.dtype_name, lambda: x @ w.T), rivals, {}, device_time=True)

@@ -28,6 +28,9 @@ def _linears(setting: Setting, count: int | None = None) -> str:
 
 SECTIONS = {
     "casts": _Section(ops.casts, lambda s: f"quantize, {s.cast_side}×{s.cast_side} {s.dtype_name}"),
+    "gradients": _Section(
+        ops.gradient_casts, lambda s: f"a gradient cast for both products, {s.cast_side}×{s.cast_side}"
+    ),
     "products": _Section(ops.products, lambda s: f"forward product, {_linears(s, 1)}"),
     "linear": _Section(layers.linear, lambda s: f"Linear forward and backward, {_linears(s)}"),
     "block": _Section(

@@ -17,7 +17,9 @@ if TYPE_CHECKING:
 def bench(
     only: Annotated[
         str,
-        typer.Option(metavar="A,B", help="Some of: casts, products, linear, block, step, memory, startup."),
+        typer.Option(
+            metavar="A,B", help="Some of: casts, gradients, products, linear, block, step, memory, startup."
+        ),
     ] = "",
     recipes: Annotated[str, typer.Option(metavar="A,B", help="The recipes to time; all by default.")] = "",
     device: Annotated[str, typer.Option(metavar="NAME", help="auto, cpu, cuda or cuda:N.")] = "auto",

@@ -9,6 +9,7 @@ from typing import Any, TypeVar
 
 from torch import nn
 
+from octavo.conversion.fast_paths import settle_fast_paths
 from octavo.conversion.summary import REASON_ATTRIBUTE, emulation
 from octavo.conversion.survey import Site, survey
 from octavo.conversion.swap import class_with, class_without, set_class
@@ -84,13 +85,13 @@ def convert(
                 )
     if not any(change.scaling for change in changes):
         _complain("Nothing was converted; octavo.summary(model) gives each layer's reason.", strict)
-    _commit(changes)
+    _commit(model, changes)
     return model
 
 
 def revert(model: Model) -> Model:
     """Give every converted layer its original class back, in place, and return the model."""
-    _commit([_to_plain(site.module, None) for site in survey(model)])
+    _commit(model, [_to_plain(site.module, None) for site in survey(model)])
     return model
 
 
@@ -151,7 +152,7 @@ def _to_plain(module: nn.Module, reason: str | None) -> _Change:
     return _Change(module, plain, reason=reason)
 
 
-def _commit(changes: list[_Change]) -> None:
+def _commit(model: nn.Module, changes: list[_Change]) -> None:
     for change in changes:
         module = change.module
         if isinstance(module, RecipeLayer) and change.scaling is None:
@@ -163,3 +164,4 @@ def _commit(changes: list[_Change]) -> None:
         vars(module).pop(REASON_ATTRIBUTE, None)
         if change.reason:
             vars(module)[REASON_ATTRIBUTE] = change.reason
+    settle_fast_paths(model)

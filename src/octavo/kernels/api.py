@@ -29,13 +29,18 @@ def quantize(x: Tensor, cast: str | Cast, *, seed: int | None = None) -> Quantiz
             f"quantize takes a dense float32, bfloat16 or float16 tensor, not {given}; "
             "convert it first, for example with .float()."
         )
+    if type(x).__torch_dispatch__ is not Tensor.__torch_dispatch__ or not torch._C._has_storage(x):
+        raise TensorError(
+            f"quantize reads a tensor's own memory, and this {type(x).__name__} is only a wrapper; "
+            "pass a plain tensor, such as a DTensor's .full_tensor(), and call it outside torch.func."
+        )
     if seed is not None:
         require_integer("seed", seed, 0, 2**63 - 1)
     state = CastState()
     if cast.stochastic:
         seed = int(torch.randint(2**62, (), device="cpu")) if seed is None else seed
         state = CastState(stream=torch.tensor(divmod(seed, 2**32), device=x.device), rank=process_rank())
-    rows = x.detach().reshape(_matrix_shape(x.shape)).contiguous()
+    rows = x.detach().resolve_neg().reshape(_matrix_shape(x.shape)).contiguous()
     (matrix,), _ = ops.cast(
         _backend(x.device), rows, CastRequest((codes_use(cast, 1),), x.dtype, x.dtype), state
     )

@@ -4,6 +4,7 @@ import contextlib
 import functools
 import importlib
 import os
+import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, Protocol, cast
 
@@ -19,6 +20,8 @@ BACKENDS = ("reference", "cpu", "cuda")
 
 # A plain global: torch.compile cannot read a ContextVar, and autograd recomputes on its own threads.
 _forced: str | None = None
+_open_blocks: dict[object, str] = {}
+_blocks_lock = threading.Lock()
 
 
 Kernels = Mapping[str, Callable[..., Any]]
@@ -49,7 +52,8 @@ class Backend(Protocol):
     def empty_kept(self, shape: Sequence[int], use: Use, device: torch.device) -> Parts:
         """Tensors like those that a matrix of `shape` is kept in for backward."""
 
-    def restore(self, parts: Parts, shape: Sequence[int], use: Use) -> Operand: ...
+    def restore(self, parts: Parts, shape: Sequence[int], use: Use) -> Operand:
+        """The operand that was kept in `parts`, whose scales have been flattened."""
 
     def describe(self, product: Product, dtype: torch.dtype | None, device: torch.device) -> tuple[bool, str]:
         """Whether the hardware multiplies the product's codes itself, and in a phrase what it runs on."""
@@ -60,11 +64,15 @@ def backend(name: str) -> Iterator[None]:
     """Run on the named back end inside the block, whatever OCTAVO_BACKEND says. It holds for all threads."""
     global _forced
     require_choice("back end", name, BACKENDS)
-    before, _forced = _forced, name
+    block = object()
+    with _blocks_lock:
+        _open_blocks[block] = _forced = name
     try:
         yield
     finally:
-        _forced = before
+        with _blocks_lock:  # threads may leave their blocks in any order
+            del _open_blocks[block]
+            _forced = next(reversed(_open_blocks.values()), None)
 
 
 def backend_name(device: torch.device) -> str:

@@ -12,12 +12,14 @@ from torch import Tensor
 from octavo.core.plan import Plan, Use, plan_for
 from octavo.kernels import ops
 from octavo.kernels.dispatch import load_backend, process_rank
-from octavo.kernels.operands import CastRequest, CastResult, CastState, Operand
+from octavo.kernels.operands import CastRequest, CastResult, CastState, Operand, Parts
 from octavo.kernels.reuse import cast_weight
 
 _library = torch.library.Library("octavo", "FRAGMENT")
+# Forward maxes into `amax` without declaring it: no result depends on that tensor and repeating the write
+# changes nothing, whereas a declared write makes a compiled checkpoint refuse a second forward pass.
 _library.define(
-    "linear_forward(Tensor x, Tensor w, Tensor? bias, Tensor? scales, Tensor(a!)? amax, Tensor? stream,"
+    "linear_forward(Tensor x, Tensor w, Tensor? bias, Tensor? scales, Tensor? amax, Tensor? stream,"
     " str recipe, str backend, ScalarType dtype, bool keep) -> (Tensor, Tensor, Tensor, Tensor)"
 )
 _library.define(
@@ -70,7 +72,7 @@ def linear_forward(x: Tensor, w: Tensor, bias: Tensor | None, *rest: Any) -> tup
     y = run.matmul(
         x_cast[0], run.cast_weight(w, plan.w_forward), (plan.x_forward, plan.w_forward), dtype, bias
     )
-    return y, *_filled(x_cast[1].parts if keep else (None,) * 3, x)
+    return y, *_as_saved(x_cast[1].parts if keep else None, x)
 
 
 def linear_backward(g: Tensor, w: Tensor | None, kept: list[Tensor], *rest: Any) -> tuple[Tensor, ...]:
@@ -103,14 +105,18 @@ def _filled(parts: tuple[Tensor | None, ...], like: Tensor) -> tuple[Tensor, ...
     return tuple([like.new_empty(0) if part is None else part for part in parts])
 
 
+def _as_saved(parts: Parts | None, like: Tensor) -> tuple[Tensor, ...]:
+    """Scales travel flat: torch.compile would compile again whenever the tokens fill exactly one block."""
+    codes, scales, tensor_scale = parts or (None, None, None)
+    return _filled((codes, None if scales is None else scales.view(-1), tensor_scale), like)
+
+
 def _forward_shapes(x: Tensor, w: Tensor, *rest: Any) -> tuple[Tensor, ...]:
     *_, recipe, backend, dtype, keep = rest
     parts = (
-        load_backend(backend).empty_kept(x.shape, plan_for(recipe).x_for_weight, x.device)
-        if keep
-        else (None,) * 3
+        load_backend(backend).empty_kept(x.shape, plan_for(recipe).x_for_weight, x.device) if keep else None
     )
-    return x.new_empty((x.shape[0], w.shape[0]), dtype=dtype), *_filled(parts, x)
+    return x.new_empty((x.shape[0], w.shape[0]), dtype=dtype), *_as_saved(parts, x)
 
 
 def _backward_shapes(g: Tensor, w: Tensor | None, kept: list[Tensor], *rest: Any) -> tuple[Tensor, ...]:

@@ -1,6 +1,7 @@
 """The ops. Each finds its kernel among those that a back end offers."""
 
 import functools
+import math
 
 import torch
 from torch import Tensor
@@ -58,14 +59,17 @@ def matmul(
         (plain, dtype, None if bias is None else bias.dtype),
     )
 
+    width = probes.probe_width(math.gcd(extents[1], 16))
+
     def describe() -> Site:
         ops, product = load_backend(backend), uses[0].product
-        variant = f"{backend}, {_names(*dtypes)}, {uses[0]} by {uses[1]}{', fast' * product.fast_accumulate}"
+        sides = f"{uses[0]} by {uses[1]}{', fast' * product.fast_accumulate}"
+        variant = f"{backend}, {_names(*dtypes)}, aligned to {width - 128}, {sides}"
         kernels = ops.product_kernels(product, plain, dtype, device)
-        check = functools.partial(probes.check_product, ops, uses, dtypes, device)
+        check = functools.partial(probes.check_product, ops, uses, dtypes, width, device)
         return Site("product", variant, _size_name(size), device, kernels, ops.product_twin, check, False)
 
-    return selection.run((backend, uses, dtypes, device, size), describe, *arguments)
+    return selection.run((backend, uses, dtypes, device, size, width), describe, *arguments)
 
 
 def dequantize(backend: str, matrix: Quantized) -> Tensor:

@@ -1,7 +1,9 @@
 """Which type rounded values are multiplied in, and a product that the user's switches cannot change."""
 
+import contextlib
 import functools
 import threading
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -52,5 +54,22 @@ def float32_product(a: Tensor, b: Tensor, precision: str = "ieee") -> Tensor:
             try:
                 return torch.mm(a, b, out=result)
             finally:
-                switch.fp32_precision = before
+                switch.fp32_precision = "none"  # what was read may only have been inherited
+                if switch.fp32_precision != before:
+                    switch.fp32_precision = before
     return torch.mm(a, b, out=result)  # autocast leaves `out=` calls alone
+
+
+@contextlib.contextmanager
+def float32_partial_sums(dtype: torch.dtype) -> Iterator[None]:
+    """By default cuBLAS may add the parts of a split 16-bit product in 16 bits."""
+    name = f"allow_{'bf16' if dtype == torch.bfloat16 else 'fp16'}_reduced_precision_reduction"
+    with _switch_lock:
+        allowed = getattr(torch.backends.cuda.matmul, name)
+        if allowed:
+            setattr(torch.backends.cuda.matmul, name, False)
+        try:
+            yield
+        finally:
+            if allowed:
+                setattr(torch.backends.cuda.matmul, name, True)

@@ -74,18 +74,19 @@ def check_product(
     backend: Backend,
     uses: Sequence[Use],
     dtypes: tuple[torch.dtype, torch.dtype, torch.dtype | None],
+    cols: int,
     device: torch.device,
     kernel: Kernel,
 ) -> None:
     """`dtypes` are those of unquantised operands, of the result and of the bias."""
     plain, dtype, bias_dtype = dtypes
     operands = []
-    for use, rows in zip(uses, (_ROWS, 144), strict=True):
+    for use, rows in zip(uses, (_ROWS, cols), strict=True):
         x = _matrix(*((rows, 400) if use.axis == 1 else (400, rows)), torch.float32, device, spread=1)
         operands += backend.cast_twin(x, CastRequest((use,), torch.float32, plain), _state(0.0, device))[0]
-    bias = None if bias_dtype is None else _matrix(33, 144, bias_dtype, device)[-1].clone()
+    bias = None if bias_dtype is None else _matrix(33, cols, bias_dtype, device)[-1].clone()
     a, b = (backend.values(operand).cpu().double() for operand in operands)
-    a, b = a[:_ROWS], b[:144]
+    a, b = a[:_ROWS], b[:cols]
     addend = torch.zeros_like(b[:, 0]) if bias is None else bias.cpu().double()
     expected = a @ b.T + addend
     # Tensor cores add 8-bit products with about 14 bits.

@@ -145,7 +145,10 @@ def _measure(site: Site, names: list[str], arguments: tuple[Any, ...]) -> Measur
     seconds = load_seconds(site.key, site.device)
     if list(seconds) != names:
         rivals = {name: functools.partial(site.kernels[name], *arguments) for name in names}
-        seconds = {name: timing.seconds for name, timing in race(rivals, site.device, _ROUNDS).items()}
+        seconds = {
+            name: timing.seconds
+            for name, timing in race(rivals, site.device, _ROUNDS, device_time=True).items()
+        }
         store_seconds(site.key, site.device, seconds)
     return Measurement(seconds)
 

@@ -12,6 +12,8 @@ Name = TypeVar("Name")
 Work = Callable[[], object]
 
 _WARM_UP_CALLS = 2
+_MOST_REPEATS = 100  # a GPU queues about a thousand launches
+_CYCLES_A_SECOND = 2e9
 _SAMPLE_SECONDS = 0.01  # short calls are repeated until one sample is this long
 
 
@@ -32,21 +34,28 @@ class Timing:
         return low, middle, high
 
 
-def race(rivals: Mapping[Name, Work], device: torch.device, rounds: int) -> dict[Name, Timing]:
-    """Warm every rival up, then time them in turn, `rounds` times over."""
-    repeats = {}
+def race(
+    rivals: Mapping[Name, Work], device: torch.device, rounds: int, *, device_time: bool = False
+) -> dict[Name, Timing]:
+    """Warm every rival up, then time them in turn, `rounds` times over.
+
+    With `device_time`, a GPU is held back until the calls are queued, so that launching them is not timed.
+    """
+    repeats, head_starts = {}, {}
     for name, work in rivals.items():
         for _ in range(_WARM_UP_CALLS):
-            once = _seconds(work, 1, device)
-        repeats[name] = max(1, round(_SAMPLE_SECONDS / max(once, 1e-5)))
+            began = time.perf_counter()
+            once = _seconds(work, 1, device, 0.0)
+        repeats[name] = max(1, min(round(_SAMPLE_SECONDS / max(once, 1e-5)), _MOST_REPEATS))
+        head_starts[name] = (time.perf_counter() - began) * repeats[name] if device_time else 0.0
     timings = {name: Timing([]) for name in rivals}
     for _ in range(rounds):
         for name, work in rivals.items():
-            timings[name].samples.append(_seconds(work, repeats[name], device))
+            timings[name].samples.append(_seconds(work, repeats[name], device, head_starts[name]))
     return timings
 
 
-def _seconds(work: Work, repeats: int, device: torch.device) -> float:
+def _seconds(work: Work, repeats: int, device: torch.device, head_start: float) -> float:
     if device.type != "cuda":
         began = time.perf_counter()
         for _ in range(repeats):
@@ -55,6 +64,8 @@ def _seconds(work: Work, repeats: int, device: torch.device) -> float:
     with torch.cuda.device(device):
         start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
         torch.cuda.synchronize()
+        if head_start:
+            torch.cuda._sleep(int(head_start * _CYCLES_A_SECOND))
         start.record()
         for _ in range(repeats):
             work()

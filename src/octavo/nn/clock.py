@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+import threading
 import weakref
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -24,16 +25,25 @@ class _Watch:
 
 
 _watches: weakref.WeakKeyDictionary[Any, _Watch] = weakref.WeakKeyDictionary()
+_watches_lock = threading.Lock()
 _orders = itertools.count()
 
 
 def watch(layer: nn.Module) -> None:
     _install_hook()
-    _watches[layer] = _Watch(next(_orders))
+    with _watches_lock:
+        _watches[layer] = _Watch(next(_orders))
+    accept_weight(layer)
 
 
 def unwatch(layer: nn.Module) -> None:
-    _watches.pop(layer, None)
+    with _watches_lock:
+        _watches.pop(layer, None)
+
+
+def own_weight(layer: nn.Module) -> Tensor | None:
+    """Reading `.weight` would run a parametrization, and some have side effects."""
+    return layer._parameters.get("weight")
 
 
 def step_layers(layers: Sequence[Any]) -> None:
@@ -43,26 +53,31 @@ def step_layers(layers: Sequence[Any]) -> None:
         accept_weight(layer)
 
 
-def accept_weight(layer: Any) -> None:
+def accept_weight(layer: nn.Module) -> None:
     """The scales belong to the weight as it is now."""
     if (entry := _watches.get(layer)) is not None:
-        entry.weight_stamp = _stamp(layer.weight)
+        entry.weight_stamp = _stamp(own_weight(layer))
 
 
-def forget_if_weight_was_written(layer: Any, weight: Tensor) -> None:
-    """A write that no step accounts for is like loading new weights: the history no longer applies."""
-    if (entry := _watches.get(layer)) is None:
-        return
-    before, now = entry.weight_stamp, _stamp(weight)
-    entry.weight_stamp = now
-    # Another tensor is no evidence: FSDP swaps a gathered weight in for every pass.
-    if before is not None and now is not None and before[0] == now[0] and before[1] != now[1]:
-        layer._scaling.forget()
-        layer._scaling.advance_forward_stream()
+def weight_changed(layer: nn.Module, weight: Tensor | None) -> bool:
+    """Whether `weight` is another tensor than the scales belong to, or was written since with no step."""
+    entry = _watches.get(layer)
+    before, now = entry and entry.weight_stamp, _stamp(weight)
+    if before is None or now is None or before == now:
+        return False
+    # FSDP swaps a gathered copy in for every pass.
+    return before[0] == now[0] or not getattr(layer, "_is_fsdp_managed_module", False)
 
 
-def _stamp(weight: Tensor) -> tuple[int, int] | None:
-    return None if weight.is_inference() else (id(weight), weight._version)
+def start_afresh(layer: Any) -> None:
+    """New weights: the history no longer applies."""
+    layer._scaling.forget()
+    layer._scaling.advance_forward_stream()
+    accept_weight(layer)
+
+
+def _stamp(weight: Tensor | None) -> tuple[int, int] | None:
+    return None if weight is None else (id(weight), 0 if weight.is_inference() else weight._version)
 
 
 @functools.cache
@@ -71,14 +86,23 @@ def _install_hook() -> None:
 
 
 def _after_optimizer_step(optimizer: torch.optim.Optimizer, *_: object) -> None:
-    if not _watches:
+    with _watches_lock:
+        watched = sorted(_watches.items(), key=lambda item: item[1].order)
+    if not watched:
         return
     trained = {id(parameter) for group in optimizer.param_groups for parameter in group["params"]}
     due = []
-    for layer, entry in sorted(_watches.items(), key=lambda item: item[1].order):
-        if id(layer.weight) in trained:
+    for layer, entry in watched:
+        if (weight := own_weight(layer)) is None:
+            continue
+        if id(weight) in trained:
             entry.optimizer = weakref.ref(optimizer)
             due.append(layer)
-        elif not layer.weight.requires_grad or (entry.optimizer is not None and entry.optimizer() is None):
-            due.append(layer)  # no optimizer will come for it, yet its inputs and gradients still drift
+            if not layer.training:  # its backward passes did not count, so the step must
+                layer._scaling.advance_backward_stream()
+        elif not weight.requires_grad or (entry.optimizer is not None and entry.optimizer() is None):
+            # No optimizer will come for it, yet its inputs and gradients still drift.
+            if weight_changed(layer, weight):
+                start_afresh(layer)
+            due.append(layer)
     step_layers(due)

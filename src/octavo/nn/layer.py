@@ -1,5 +1,6 @@
 """What every low-precision layer has: a recipe, and state that follows the layer around."""
 
+import copy
 from typing import Any, Self
 
 import torch
@@ -36,23 +37,41 @@ class RecipeLayer(nn.Module):
         if scaling.tensors:
             # FSDP and Accelerate move parameters without calling `.to()` on the module.
             scaling.move_to(weight.device)
-            if not torch.compiler.is_compiling():
-                clock.forget_if_weight_was_written(self, weight)
+            if not torch.compiler.is_compiling() and clock.weight_changed(self, weight):
+                if not self.training:  # an evaluation, perhaps with borrowed weights, must leave no trace
+                    return scaling.without_scales()
+                clock.start_afresh(self)
         return scaling
 
+    def _settled_scaling(self) -> Scaling:
+        """The state as the next training pass will find it, for saving or copying."""
+        if not clock.weight_changed(self, clock.own_weight(self)):
+            return self._scaling
+        scaling = copy.deepcopy(self._scaling)
+        scaling.forget()
+        scaling.advance_forward_stream()
+        return scaling
+
+    def _follow_weight(self) -> None:
+        if (weight := clock.own_weight(self)) is not None:
+            self._scaling.move_to(weight.device)
+
     def _apply(self, *args: Any, **kwargs: Any) -> Self:
+        accounted_for = not clock.weight_changed(self, clock.own_weight(self))
         super()._apply(*args, **kwargs)
-        self._scaling.move_to(self.weight.device)
+        self._follow_weight()
+        if accounted_for:  # a move may put the same values in a new tensor
+            clock.accept_weight(self)
         return self
 
-    def _load_from_state_dict(
-        self, state_dict: dict[str, Any], prefix: str, *args: Any, **kwargs: Any
-    ) -> None:
-        super()._load_from_state_dict(state_dict, prefix, *args, **kwargs)
+    def _load_from_state_dict(self, *args: Any, **kwargs: Any) -> None:
+        super()._load_from_state_dict(*args, **kwargs)
+        self._follow_weight()
         # Even a layer whose own weight is not among those loaded now sees other inputs.
-        self._scaling.forget()
-        self._scaling.move_to(self.weight.device)
-        clock.accept_weight(self)
+        clock.start_afresh(self)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return super().__getstate__() | {"_scaling": self._settled_scaling()}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)

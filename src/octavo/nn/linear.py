@@ -1,5 +1,6 @@
 """The linear layer."""
 
+import itertools
 import zlib
 from typing import Any
 
@@ -11,6 +12,8 @@ from octavo.core.recipe import Recipe
 from octavo.nn.autograd import linear
 from octavo.nn.layer import RecipeLayer
 from octavo.nn.scaling import Scaling
+
+_meta_layers = itertools.count()
 
 
 class LinearForward(RecipeLayer):
@@ -43,5 +46,7 @@ class Linear(LinearForward, nn.Linear):
 
 def _seed_from_generator(device: torch.device) -> int:
     """Differs from layer to layer and follows `manual_seed`, yet draws nothing that `nn.Linear` would not."""
+    if device.type == "meta":  # nothing was drawn, so the generator is the same for every layer
+        return next(_meta_layers)
     state = torch.cuda.get_rng_state(device) if device.type == "cuda" else torch.get_rng_state()
     return zlib.crc32(state.numpy().tobytes())

@@ -1,5 +1,8 @@
 """What one layer remembers between steps: delayed scales, and the counters of stochastic rounding."""
 
+import copy
+import importlib
+
 import torch
 from torch import Tensor
 
@@ -50,7 +53,7 @@ class Scaling:
 
     @property
     def follows_steps(self) -> bool:
-        return bool(self.slots) or "forward_stream" in self.tensors
+        return bool(self.tensors)
 
     def forward_state(self, training: bool, shapes_only: bool) -> PassState:
         return self._pass_state("forward", training, shapes_only)
@@ -79,6 +82,11 @@ class Scaling:
             with torch.inference_mode(False):
                 self.tensors = {name: tensor.to(device) for name, tensor in self.tensors.items()}
             self.device = device
+            if self.tensors and not torch.compiler.is_compiling():
+                # Else torch.compile's CUDA graphs would record the amax into a copy.
+                mark_static_address = importlib.import_module("torch._dynamo").mark_static_address
+                for tensor in self.tensors.values():
+                    mark_static_address(tensor, guard=False)
 
     def forget(self) -> None:
         """Empty the histories, so that casts take the current amax until the next step."""
@@ -86,6 +94,16 @@ class Scaling:
             if tensor.is_floating_point():
                 tensor.data.zero_()
         drop_weight_casts()
+
+    def without_scales(self) -> "Scaling":
+        """A view of this state under which casts take the current amax."""
+        view = copy.copy(self)
+        view.tensors = {name: tensor for name, tensor in self.tensors.items() if name != "scales"}
+        return view
+
+    def advance_backward_stream(self) -> None:
+        if "backward_stream" in self.tensors:
+            self.tensors["backward_stream"].data[1].add_(1)
 
     def advance_forward_stream(self) -> None:
         """It catches up with backward's counter only at a step, so recomputation draws the same bits."""

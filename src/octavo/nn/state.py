@@ -45,23 +45,23 @@ def step(model: nn.Module) -> None:
     clock.step_layers(list(recipe_layers(model)))
 
 
-def _live_tensors(model: nn.Module) -> dict[str, Tensor]:
+def _named_tensors(model: nn.Module, settled: bool) -> dict[str, Tensor]:
     return {
         f"{name}.{part}" if name else part: tensor
         for layer, name in recipe_layers(model).items()
-        for part, tensor in layer._scaling.tensors.items()
+        for part, tensor in (layer._settled_scaling() if settled else layer._scaling).tensors.items()
     }
 
 
 def scaling_state(model: nn.Module) -> dict[str, Tensor]:
     """A copy of the histories, scales and rounding counters, as a flat dict that safetensors can store."""
-    state = {key: tensor.clone() for key, tensor in _live_tensors(model).items()}
+    state = {key: tensor.clone() for key, tensor in _named_tensors(model, settled=True).items()}
     return {_VERSION_KEY: torch.tensor(STATE_VERSION, device="cpu"), **state}
 
 
 def load_scaling_state(model: nn.Module, state: Mapping[str, Tensor]) -> None:
     """Restore what `scaling_state` gave. Load the weights first, since that empties the histories."""
-    live = _live_tensors(model)
+    live = _named_tensors(model, settled=False)
     _check_state(state, live)
     for key, tensor in live.items():
         tensor.data.copy_(state[key])

@@ -12,6 +12,7 @@ from octavo.conversion import summary
 from octavo.core import presets
 from octavo.core.errors import UsageError
 from octavo.core.recipe import Recipe
+from octavo.kernels.dispatch import backend_name, load_backend
 from octavo.training.catalogue import find_model, lasting_name
 from octavo.training.corpus import describe_data, load_corpus
 from octavo.training.device import find_device
@@ -74,6 +75,7 @@ def resume(out: Path, changes: dict[str, Any], observer: Observer) -> Result:
 
 def _prepare(options: Options, recipe: Recipe, observer: Observer) -> tuple[Learner, Record]:
     device = find_device(options.device)
+    load_backend(backend_name(device))  # a back end that cannot run must not leave a run folder behind
     observer.working("Finding the model")
     source = find_model(options.model)
     if source.max_seq_len and options.seq_len > source.max_seq_len:

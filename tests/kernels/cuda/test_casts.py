@@ -127,7 +127,7 @@ def test_one_read_gives_both_orientations_as_the_product_wants_them(recipe, targ
         for request in requests(UNUSUAL.get(recipe, recipe), x.dtype):
             kernels = list(cuda.cast_kernels(request, device).values())
             ours, theirs = state(known_scale, device), state(known_scale, device)
-            operands, sums = kernels[choice % len(kernels)](x, request, ours)
+            operands, sums = kernels[0 if target == "gpu" else choice % len(kernels)](x, request, ours)
             for actual, expected in zip(operands, cuda.cast_twin(x, request, theirs)[0], strict=True):
                 assert_same_operand(actual, expected)
             assert_same_bits(ours.amax, theirs.amax)

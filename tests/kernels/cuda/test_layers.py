@@ -191,3 +191,11 @@ def test_a_step_never_waits_for_the_device_and_can_be_captured(recipe):
         torch.cuda.set_sync_debug_mode("default")
     assert_all_same(captured.state_dict(), eager.state_dict())
     assert_all_same(octavo.scaling_state(captured), octavo.scaling_state(eager))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("recipe", ["fp8", "fp8-rowwise", "fp8-block", "mxfp8"])
+def test_a_long_weight_gradient_sum_keeps_its_precision(recipe):
+    layer, ones = layers.layer(recipe, 128, 128).cuda(), torch.ones(2**16, 128, device="cuda")
+    grad_w = layers.forward_backward(layer, ones * 1.125, ones)[2]
+    torch.testing.assert_close(grad_w, torch.full_like(grad_w, 1.125 * 2**16), rtol=1e-3, atol=0)

@@ -35,6 +35,7 @@ def faults(kernel, arch):
     scenario, name = kernel["scenario"], kernel["kernel"]
     wanted = {
         "fits shared memory": kernel["shared"] <= SHARED_KIB[arch] * 1024,
+        "promotes to float32": kernel["dot_starts_from_zero"] or not kernel["promotes"],
         "rounds exactly": not kernel["approximate"],
     }
     if not scenario.startswith("unusual"):

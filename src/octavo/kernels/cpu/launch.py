@@ -14,6 +14,7 @@ from numba.core import types
 from numba.extending import intrinsic
 from torch import Tensor
 
+from octavo.core.errors import TensorError
 from octavo.kernels.cpu.jit import CheckedCache, compile_function
 from octavo.kernels.cpu.simd import I64, Array, Value, constant
 
@@ -47,6 +48,14 @@ def worker_count(tasks: int, elements: int) -> int:
     return max(1, min(torch.get_num_threads(), tasks, elements // _ELEMENTS_PER_THREAD))
 
 
+def _address(tensor: Tensor) -> int:
+    if tensor.untyped_storage().nbytes() < tensor.nbytes:
+        raise TensorError(
+            "This tensor's memory was freed, as FSDP frees a weight between passes; gather it first."
+        )
+    return tensor.data_ptr()
+
+
 class Kernel:
     """Decorates `body(variant, share, *arguments)`.
 
@@ -69,7 +78,7 @@ class Kernel:
 
     def __call__(self, variant: Hashable, tasks: int, workers: int, *arguments: Tensor | int | None) -> int:
         function = self._compiled.get(variant) or self._compile(variant, len(arguments))
-        words = array("q", [item.data_ptr() if isinstance(item, Tensor) else item or 0 for item in arguments])
+        words = array("q", [_address(item) if isinstance(item, Tensor) else item or 0 for item in arguments])
         address, _ = words.buffer_info()
         if workers == 1:
             return function.ctypes(address, 0, tasks, 0)

@@ -6,6 +6,7 @@ from torch import Tensor
 from octavo.kernels.cpu.elements import Floats
 from octavo.kernels.cpu.launch import Kernel, Share, worker_count
 from octavo.kernels.cpu.quantize import readable
+from octavo.kernels.cpu.quantize_kernels import saturate
 from octavo.kernels.cpu.scratch import scratch_matrix
 from octavo.kernels.cpu.simd import F32, LANES, Array, Value, loop, where
 from octavo.kernels.operands import ROTATION_SIGNS, ROTATION_SIZE, rotated_shape
@@ -23,7 +24,7 @@ def _rotate_rows(
             mixed = []
             for offset, sign in enumerate(ROTATION_SIGNS):
                 count = where(top + offset < rows, cols - col, 0) if ragged else None
-                mixed.append(source.load((top + offset) * cols + col, count) * (sign / 4))
+                mixed.append(source.load((top + offset) * cols + col, count) * (sign / 16))
             for distance in (1, 2, 4, 8):
                 mixed = [
                     mixed[row - distance] - mixed[row]
@@ -32,7 +33,11 @@ def _rotate_rows(
                     for row in range(ROTATION_SIZE)
                 ]
             for offset, vector in enumerate(mixed):
-                target.store((top + offset) * cols + col, vector, cols - col if ragged else None)
+                target.store(
+                    (top + offset) * cols + col,
+                    saturate(vector * 4.0) + vector * 0.0,
+                    cols - col if ragged else None,
+                )
 
 
 def rotate(x: Tensor, axis: int) -> Tensor:

@@ -63,13 +63,17 @@ def history_kernels(device: torch.device) -> dict[str, Kernel]:
 
 
 def empty_kept(shape: Sequence[int], use: Use, device: torch.device) -> Parts:
-    return layout_for(use, None, card.architecture(device)).empty(*staged_shape(tuple(shape), use), device)
+    return (
+        layout_for(use, None, card.architecture(device)).room(*staged_shape(tuple(shape), use)).empty(device)
+    )
 
 
 def restore(parts: Parts, shape: Sequence[int], use: Use) -> Operand:
-    return Staged(
-        *parts, layout_for(use, None, card.architecture(parts[0].device)), staged_shape(tuple(shape), use)
-    )
+    data, scales, tensor_scale = parts
+    layout, staged = layout_for(use, None, card.architecture(data.device)), staged_shape(tuple(shape), use)
+    if scales is not None and (room := layout.room(*staged).scales):
+        scales = scales.view(room[0])
+    return Staged(data, scales, tensor_scale, layout, staged)
 
 
 def describe(product: Product, dtype: torch.dtype | None, device: torch.device) -> tuple[bool, str]:

@@ -12,7 +12,7 @@ from octavo.kernels.cuda import card
 from octavo.kernels.cuda.dequantize import readable
 from octavo.kernels.cuda.layout import Route, Staged, emulation_dtype, route_for
 from octavo.kernels.operands import Dense
-from octavo.kernels.precision import float32_product
+from octavo.kernels.precision import float32_partial_sums, float32_product
 from octavo.kernels.selection import Kernel
 
 Scheme = Callable[[Staged, Staged, Tensor | None, torch.dtype, bool], Tensor]
@@ -129,7 +129,8 @@ def dense_product(
         result = float32_product(a, b.T)
     elif common == dtype and unscaled:
         out = a.new_empty((len(a), len(b)))  # autocast leaves `out=` calls alone
-        return torch.mm(a, b.T, out=out) if bias is None else torch.addmm(bias.to(dtype), a, b.T, out=out)
+        with float32_partial_sums(dtype):
+            return torch.mm(a, b.T, out=out) if bias is None else torch.addmm(bias.to(dtype), a, b.T, out=out)
     else:
         with torch.autocast(a.device.type if a.is_cuda else "cpu", enabled=False):
             result = torch.mm(a, b.T, out_dtype=torch.float32)

@@ -71,7 +71,7 @@ def _expand(parts: Parts, out: torch.Tensor, shape: tuple[int, ...], layout: Lay
         _ROWS,
         _COLS,
     )
-    launch(expand_kernel, down * across, out.device, *arguments, num_warps=4, enable_fp_fusion=False)
+    launch(expand_kernel, down * across, out.device, *arguments, num_warps=8, enable_fp_fusion=False)
 
 
 def dequantize(matrix: Quantized) -> torch.Tensor:

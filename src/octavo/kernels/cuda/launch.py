@@ -1,5 +1,6 @@
 """Launching a Triton kernel on its tensors' device, and the counters that its programs share."""
 
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import torch
@@ -18,6 +19,13 @@ def launch(kernel: Any, programs: int, device: torch.device, *arguments: Any, **
         kernel[(programs,)](*arguments, **options)
 
 
+def _new_table(device: torch.device) -> Tensor:
+    table = torch.zeros((_STREAMS, _COUNTERS), dtype=torch.int32, device=device)
+    if device.type == "cuda":
+        torch.cuda.synchronize(device)  # once, so that every stream finds its row cleared
+    return table
+
+
 def zeroed_counters(count: int, device: torch.device) -> Tensor:
     """Int32 zeros that the kernel must leave as zeros, which saves a launch to clear them.
 
@@ -32,8 +40,8 @@ def zeroed_counters(count: int, device: torch.device) -> Tensor:
         if taken == _STREAMS:
             return torch.zeros(count, dtype=torch.int32, device=device)
         if device not in _tables:
-            _tables[device] = torch.zeros((_STREAMS, _COUNTERS), dtype=torch.int32, device=device)
-            if on_card:
-                torch.cuda.synchronize(device)  # once, so that other streams find their rows cleared
+            # On a thread of its own, since torch.compile may be lending this one a CUDA graph's memory pool.
+            with ThreadPoolExecutor(1) as elsewhere:
+                _tables[device] = elsewhere.submit(_new_table, device).result()
         _rows[stream] = _tables[device][taken]
     return _rows[stream]

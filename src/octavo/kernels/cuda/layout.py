@@ -3,7 +3,7 @@
 import enum
 import functools
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -66,7 +66,7 @@ class Layout:
     scale_order: str = "rows"  # or "columns", or Blackwell's "swizzled"
     for_product: bool = False  # the tensor scale multiplies, and `scale="none"` has a scale of one
 
-    @property
+    @functools.cached_property
     def outer_scaled(self) -> bool:
         """Whether `scales` is constant along the sum, and so multiplies the finished product."""
         return self.cast.block in WHOLE and scales_dtype(self.cast) == torch.float32
@@ -102,19 +102,38 @@ class Layout:
             width, (blocks - 1) * self.cols_per_scale + 1
         )
 
-    def empty(self, rows: int, cols: int, device: torch.device) -> Parts:
+    def room(self, rows: int, cols: int) -> "Room":
         height, width = self.padded(rows, cols)
         if self.content == "codes":
             width = self.cast.element.packed_bytes(width)
-        data = torch.empty((height, width), dtype=self.values_dtype or codes_dtype(self.cast), device=device)
-        scales = tensor_scale = None
-        if self.has_scales:
-            grid = () if self.cast.block is None else self.scale_grid(rows, cols)
-            shape = grid[::-1] if self.scale_order == "columns" else grid
-            scales = torch.empty(shape, dtype=scales_dtype(self.cast), device=device)
-        if self.cast.scale == "e4m3":
-            tensor_scale = torch.empty((), dtype=torch.float32, device=device)
-        return data, scales, tensor_scale
+        grid = () if self.cast.block is None else self.scale_grid(rows, cols)
+        scales = (grid[::-1] if self.scale_order == "columns" else grid, scales_dtype(self.cast))
+        return Room(
+            ((height, width), self.values_dtype or codes_dtype(self.cast)),
+            scales if self.has_scales else None,
+            ((), torch.float32) if self.cast.scale == "e4m3" else None,
+        )
+
+    @functools.cached_property
+    def _hash(self) -> int:
+        return hash(repr(self))
+
+    def __hash__(self) -> int:
+        """Triton hashes a layout at every launch."""
+        return self._hash
+
+
+class Room(NamedTuple):
+    """The shape and dtype of each part of a cast matrix."""
+
+    data: tuple[tuple[int, ...], torch.dtype]
+    scales: tuple[tuple[int, ...], torch.dtype] | None
+    tensor_scale: tuple[tuple[int, ...], torch.dtype] | None
+
+    def empty(self, device: torch.device) -> Parts:
+        data, rest = self.data, (self.scales, self.tensor_scale)
+        scales, tensor_scale = [part and torch.empty(part[0], dtype=part[1], device=device) for part in rest]
+        return torch.empty(data[0], dtype=data[1], device=device), scales, tensor_scale
 
 
 @functools.cache

@@ -119,7 +119,7 @@ def scaled_matmul_kernel(
                 partial *= _block_scale(a.block_scales, down, m, start, k, ROWS, A)[:, None]
             if b.block_scales is not None:
                 partial *= _block_scale(b.block_scales, across, n, start, k, COLS, B)[None, :]
-            sums += partial
+            sums = tl.fma(partial, 1.0, sums)  # Triton would fold a plain `+` back into the dot
         else:
             sums = tl.dot(a_part, b_part.T, sums, out_dtype=SUM)
     _finish(sums.to(tl.float32), (down, across), a, b, (out, bias, m, n), A, B)

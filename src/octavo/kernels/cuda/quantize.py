@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -11,7 +12,7 @@ from octavo.kernels import reference
 from octavo.kernels.cuda import card
 from octavo.kernels.cuda.amax import FIRST_BLOCK, amax_kernel
 from octavo.kernels.cuda.launch import launch, zeroed_counters
-from octavo.kernels.cuda.layout import Staged, layout_for, staged_shape
+from octavo.kernels.cuda.layout import Room, Staged, layout_for, staged_shape
 from octavo.kernels.cuda.quantize_kernels import FIRST_TICKET, cast_kernel, recast_kernel
 from octavo.kernels.cuda.sides import Outputs, Side, Tile, side_for
 from octavo.kernels.operands import (
@@ -53,20 +54,48 @@ def _found_length(side: Side, rows: int, cols: int) -> int:
     return round_up(FIRST_BLOCK.value + blocks.get(side.amax_from, 0), 4)
 
 
-def _found_buffers(
-    sides: tuple[Side, ...], shapes: list[tuple[int, int]], device: torch.device
-) -> list[Tensor | None]:
-    """Room for the amaxes that cross tiles, cleared in one launch. Sides with the same codes share theirs."""
-    lengths = [_found_length(side, *shape) for side, shape in zip(sides, shapes, strict=True)]
+def _share_amax(sides: Sequence[Side]) -> bool:
+    return len(sides) == 2 and sides[0].salt == sides[1].salt and sides[0].amax_from != "grid"
+
+
+class _Geometry(NamedTuple):
+    """All that a launch derives from the source's shape; working it out costs as much as the launch."""
+
+    shapes: list[tuple[int, int]]
+    rooms: list[Room]
+    found_lengths: list[int]  # of the buffers for amaxes that cross tiles; sides with one amax have one
+    first_pass: list[int]  # the sides that need it
+    down: int
+    across: int
+    delayed: bool
+
+
+@functools.lru_cache(maxsize=4096)
+def _geometry(
+    uses: tuple[Use, ...], sides: tuple[Side, ...], tile: Tile, shape: tuple[int, ...]
+) -> _Geometry:
+    shapes = [staged_shape(shape, use) for use in uses]
+    pairs = list(zip(sides, shapes, strict=True))
+    distinct = pairs[:1] if _share_amax(sides) else pairs
+    extents = [side.layout.extent(*size)[:: -1 if side.transposed else 1] for side, size in pairs]
+    down, across = (ceil_div(max(extent[axis] for extent in extents), tile[axis]) for axis in (0, 1))
+    return _Geometry(
+        shapes,
+        [side.layout.room(*size) for side, size in pairs],
+        [_found_length(side, *size) for side, size in distinct],
+        [index for index, (side, _) in enumerate(distinct) if side.needs_first_pass],
+        down,
+        across,
+        any(side.amax_from == "history" for side in sides),
+    )
+
+
+def _found_buffers(lengths: list[int], device: torch.device) -> Sequence[Tensor | None]:
+    """One for each of two sides, cleared in one launch."""
     if not any(lengths):
-        return [None] * len(sides)
-    if len(sides) == 1 or _share_amax(*sides):
-        return [torch.zeros(lengths[0], dtype=torch.int32, device=device)] * len(sides)
-    return list(torch.zeros(sum(lengths), dtype=torch.int32, device=device).split(lengths))
-
-
-def _share_amax(first: Side, second: Side) -> bool:
-    return first.salt == second.salt and first.amax_from != "grid"
+        return None, None
+    zeros = torch.zeros(sum(lengths), dtype=torch.int32, device=device)
+    return (zeros, zeros) if len(lengths) == 1 else zeros.split(lengths)
 
 
 def _cast(
@@ -78,27 +107,22 @@ def _cast(
     state: CastState,
 ) -> CastResult:
     device, (rows, cols) = x.device, x.shape
-    shapes = [staged_shape(x.shape, use) for use in uses]
-    parts = [side.layout.empty(*shape, device) for side, shape in zip(sides, shapes, strict=True)]
-    outputs = [
-        Outputs(as_bytes(data), data.shape[1], as_bytes(scales), tensor_scale, found)
-        for (data, scales, tensor_scale), found in zip(
-            parts, _found_buffers(sides, shapes, device), strict=True
-        )
-    ]
-    _find_amaxes(x, sides, outputs)
+    shapes, rooms, found_lengths, first_pass, down, across, delayed = _geometry(
+        uses, sides, tile, (rows, cols)
+    )
+    found, outputs, operands = _found_buffers(found_lengths, device), [], []
+    for index, side in enumerate(sides):
+        data, scales, tensor_scale = parts = rooms[index].empty(device)
+        outputs.append(Outputs(as_bytes(data), data.shape[1], as_bytes(scales), tensor_scale, found[index]))
+        operands.append(_operand(side, parts, shapes[index]))
+    if first_pass:
+        _find_amaxes(x, [sides[index] for index in first_pass], [found[index] for index in first_pass])
 
-    extents = [
-        side.layout.extent(*shape)[:: -1 if side.transposed else 1]
-        for side, shape in zip(sides, shapes, strict=True)
-    ]
-    down, across = (ceil_div(max(extent[axis] for extent in extents), tile[axis]) for axis in (0, 1))
-    sums = total = counters = None
+    sums = total = None
     if request.sums_dtype is not None:
         total = x.new_empty(cols, dtype=request.sums_dtype)
         sums = (x.new_empty((ceil_div(rows, tile.rows), cols), dtype=torch.float32), total)
-    if sums or any(side.amax_from == "history" for side in sides):
-        counters = zeroed_counters(FIRST_TICKET.value + across, device)
+    counters = zeroed_counters(FIRST_TICKET.value + across, device) if sums or delayed else None
     source, shared = (x, rows, cols, across), ((state.scales, state.amax, state.stream, counters), state.rank)
     # A fused multiply-add would round once where `reference` rounds twice.
     options = {"ROWS": tile.rows, "COLS": tile.cols, "num_warps": tile.warps, "enable_fp_fusion": False}
@@ -109,26 +133,19 @@ def _cast(
         if side.needs_second_look:
             launch(recast_kernel, down * across, device, *source, out, *shared, side, **options)
 
-    done = {
-        use: _operand(side, part, shape)
-        for use, side, part, shape in zip(uses, sides, parts, shapes, strict=True)
-    }
-    for use in request.uses:
-        if use not in done:
-            (done[use],), _ = reference.cast_twin(x, request._replace(uses=(use,), sums_dtype=None), state)
-    return [done[use] for use in request.uses], total
+    for index, use in enumerate(request.uses):
+        if use.cast is None:
+            operands.insert(
+                index, reference.cast_twin(x, request._replace(uses=(use,), sums_dtype=None), state)[0][0]
+            )
+    return operands, total
 
 
-def _find_amaxes(x: Tensor, sides: tuple[Side, ...], outputs: list[Outputs]) -> None:
-    wanted = [index for index, side in enumerate(sides) if side.needs_first_pass]
-    if len(wanted) == 2 and _share_amax(*sides):
-        del wanted[1]
-    if wanted:
-        height, width, warps = _AMAX_TILE
-        down, across = ceil_div(x.shape[0], height), ceil_div(x.shape[1], width)
-        found, chosen = [outputs[index].found for index in wanted], [sides[index] for index in wanted]
-        arguments = (x, *x.shape, across, *_two(found), *_two(chosen), height, width)
-        launch(amax_kernel, down * across, x.device, *arguments, num_warps=warps)
+def _find_amaxes(x: Tensor, sides: list[Side], found: list[Tensor | None]) -> None:
+    height, width, warps = _AMAX_TILE
+    down, across = ceil_div(x.shape[0], height), ceil_div(x.shape[1], width)
+    arguments = (x, *x.shape, across, *_two(found), *_two(sides), height, width)
+    launch(amax_kernel, down * across, x.device, *arguments, num_warps=warps)
 
 
 def _two(items: Sequence[object]) -> tuple[object, ...]:

@@ -3,10 +3,10 @@
 import triton
 import triton.language as tl
 
-from octavo.kernels.cuda.elements import Tensor
-from octavo.kernels.operands import ROTATION_SIGNS
+from octavo.kernels.cuda.elements import Tensor, saturate
+from octavo.kernels.operands import NEGATIVE_SIGN_BITS
 
-_NEGATIVE_SIGNS = tl.constexpr(sum(1 << index for index, sign in enumerate(ROTATION_SIGNS) if sign < 0))
+_NEGATIVE_SIGNS = tl.constexpr(NEGATIVE_SIGN_BITS)
 
 
 @triton.jit
@@ -29,13 +29,13 @@ def load_tile(
 def _rotated(tile: Tensor) -> Tensor:
     """The butterflies of `reference`, in its order, so the bits are the same."""
     RUNS: tl.constexpr = tile.numel // 16
-    quarter = tl.where((_NEGATIVE_SIGNS >> tl.arange(0, 16)) & 1 == 1, -0.25, 0.25)
-    mixed = tile.reshape(RUNS, 16) * quarter[None, :]
+    sixteenth = tl.where((_NEGATIVE_SIGNS >> tl.arange(0, 16)) & 1 == 1, -0.0625, 0.0625)
+    mixed = tile.reshape(RUNS, 16) * sixteenth[None, :]
     for _ in tl.static_range(4):
         # Combining the lowest index bit and moving it to the top brings all four home in the end.
         low, high = tl.split(mixed.reshape(RUNS, 8, 2))
         mixed = tl.join(low + high, low - high).permute(0, 2, 1).reshape(RUNS, 16)
-    return mixed.reshape(tile.shape)
+    return tl.fma(mixed, 0.0, saturate(mixed * 4)).reshape(tile.shape)
 
 
 @triton.jit

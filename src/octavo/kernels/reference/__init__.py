@@ -19,6 +19,7 @@ from octavo.kernels.operands import (
     empty_codes,
     empty_scales,
     rotated_shape,
+    scales_shape,
 )
 from octavo.kernels.reference.dequantize import dequantize
 from octavo.kernels.reference.matmul import matmul, values
@@ -62,7 +63,10 @@ def empty_kept(shape: Sequence[int], use: Use, device: torch.device) -> Parts:
 
 def restore(parts: Parts, shape: Sequence[int], use: Use) -> Operand:
     assert use.cast is not None
-    return Quantized(*parts, use.cast, _kept_shape(shape, use), use.axis)
+    (codes, scales, tensor_scale), kept = parts, _kept_shape(shape, use)
+    if scales is not None:
+        scales = scales.view(scales_shape(use.cast, kept, use.axis))
+    return Quantized(codes, scales, tensor_scale, use.cast, kept, use.axis)
 
 
 def describe(product: Product, dtype: torch.dtype | None, device: torch.device) -> tuple[bool, str]:

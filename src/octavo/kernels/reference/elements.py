@@ -1,6 +1,5 @@
 """Single values to codes and back, and codes to bytes."""
 
-import functools
 import math
 
 import torch
@@ -40,24 +39,19 @@ def encode(values: Tensor, element: Format, random: Tensor | None = None) -> Ten
     return torch.where(values.isnan(), element.nan_code or 0, code).to(torch.uint8)
 
 
-def _value_of(code: int, element: Format) -> float:
-    negative, magnitude = divmod(code, 1 << (element.bits - 1))
+def _value_of_each_code(element: Format, device: torch.device) -> Tensor:
+    code = torch.arange(1 << element.bits, dtype=torch.int32, device=device)
+    negative, magnitude = code >> (element.bits - 1), code & ((1 << (element.bits - 1)) - 1)
     if element.is_integer:
-        return code - 256.0 * negative
-    field, mantissa = divmod(magnitude, 1 << element.mantissa_bits)
-    fraction = mantissa / (1 << element.mantissa_bits) + (field > 0)
-    value = math.ldexp(fraction, element.min_exponent + max(field - 1, 0))
-    return math.nan if value > element.largest else -value if negative else value
-
-
-@functools.cache
-def _values(element: Format, device: torch.device) -> Tensor:
-    table = [_value_of(code, element) for code in range(1 << element.bits)]
-    return torch.tensor(table, dtype=torch.float32, device=device)
+        return (code - 256 * negative).float()
+    binade = ((magnitude >> element.mantissa_bits) - 1).clamp(min=0)
+    steps = magnitude - (binade << element.mantissa_bits)
+    value = steps * power_of_two(binade + element.min_exponent - element.mantissa_bits)
+    return torch.where(value > element.largest, math.nan, value * (1 - 2 * negative))
 
 
 def decode(codes: Tensor, element: Format) -> Tensor:
-    return _values(element, codes.device)[codes.view(torch.uint8).int()]
+    return _value_of_each_code(element, codes.device)[codes.view(torch.uint8).int()]
 
 
 def pack(codes: Tensor, bits: int) -> Tensor:

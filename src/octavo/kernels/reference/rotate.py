@@ -1,17 +1,10 @@
 """The Hadamard rotation, which spreads an outlier over its 16 neighbours."""
 
-import functools
-
 import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from octavo.kernels.operands import ROTATION_SIGNS, ROTATION_SIZE
-
-
-@functools.cache
-def _quarter_signs(device: torch.device) -> Tensor:
-    return torch.tensor(ROTATION_SIGNS, dtype=torch.float32, device=device)[:, None] / 4
+from octavo.kernels.operands import FLOAT32_MAX, NEGATIVE_SIGN_BITS, ROTATION_SIZE
 
 
 def rotate(x: Tensor, axis: int) -> Tensor:
@@ -23,8 +16,11 @@ def rotate(x: Tensor, axis: int) -> Tensor:
         return rotate(x.T, 0).T.contiguous()
     padded = pad(x.float(), (0, 0, 0, -len(x) % ROTATION_SIZE))
     rows, cols = padded.shape
-    mixed = padded.reshape(rows // ROTATION_SIZE, ROTATION_SIZE, cols) * _quarter_signs(x.device)
+    negative = (NEGATIVE_SIGN_BITS >> torch.arange(ROTATION_SIZE, device=x.device)[:, None]) & 1
+    # Sixteenths cannot overflow in a sum of sixteen.
+    mixed = padded.reshape(rows // ROTATION_SIZE, ROTATION_SIZE, cols) * (1 - 2 * negative).float().div(16)
     for distance in (1, 2, 4, 8):
         low, high = mixed.reshape(rows // (2 * distance), 2, distance, cols).unbind(1)
         mixed = torch.stack((low + high, low - high), dim=1)
-    return mixed.reshape(rows, cols)
+    # Finite sums saturate, and the second term makes the others NaN.
+    return ((mixed * 4).clamp(-FLOAT32_MAX, FLOAT32_MAX) + mixed * 0).reshape(rows, cols)
