@@ -50,7 +50,7 @@ class Backend(Protocol):
         """What an operand stands for, padding included: float32, with the summed axis last."""
 
     def empty_kept(self, shape: Sequence[int], use: Use, device: torch.device) -> Parts:
-        """Tensors like those that a matrix of `shape` is kept in for backward."""
+        """Tensors like those that a matrix of `shape` is kept in for backward, with flat scales."""
 
     def restore(self, parts: Parts, shape: Sequence[int], use: Use) -> Operand:
         """The operand that was kept in `parts`, whose scales have been flattened."""

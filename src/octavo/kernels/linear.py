@@ -2,6 +2,7 @@
 
 Each pass is one opaque op. So torch.compile cannot merge backward's weight cast with forward's and save
 it, which would undo FSDP's resharding, and a back end is free to pick its operands' layouts.
+The compiler's disk cache knows an op only by name, so the names' number must rise when saved shapes change.
 """
 
 from typing import Any
@@ -19,11 +20,11 @@ _library = torch.library.Library("octavo", "FRAGMENT")
 # Forward maxes into `amax` without declaring it: no result depends on that tensor and repeating the write
 # changes nothing, whereas a declared write makes a compiled checkpoint refuse a second forward pass.
 _library.define(
-    "linear_forward(Tensor x, Tensor w, Tensor? bias, Tensor? scales, Tensor? amax, Tensor? stream,"
+    "linear_forward_v1(Tensor x, Tensor w, Tensor? bias, Tensor? scales, Tensor? amax, Tensor? stream,"
     " str recipe, str backend, ScalarType dtype, bool keep) -> (Tensor, Tensor, Tensor, Tensor)"
 )
 _library.define(
-    "linear_backward(Tensor g, Tensor? w, Tensor[] kept, Tensor? scales, Tensor(a!)? amax,"
+    "linear_backward_v1(Tensor g, Tensor? w, Tensor[] kept, Tensor? scales, Tensor(a!)? amax,"
     " Tensor(b!)? stream, str recipe, str backend, SymInt in_features, ScalarType x_dtype,"
     " ScalarType w_dtype, ScalarType? bias_dtype, bool training) -> (Tensor, Tensor, Tensor)"
 )
@@ -116,7 +117,7 @@ def _forward_shapes(x: Tensor, w: Tensor, *rest: Any) -> tuple[Tensor, ...]:
     parts = (
         load_backend(backend).empty_kept(x.shape, plan_for(recipe).x_for_weight, x.device) if keep else None
     )
-    return x.new_empty((x.shape[0], w.shape[0]), dtype=dtype), *_as_saved(parts, x)
+    return x.new_empty((x.shape[0], w.shape[0]), dtype=dtype), *_filled(parts or (None,) * 3, x)
 
 
 def _backward_shapes(g: Tensor, w: Tensor | None, kept: list[Tensor], *rest: Any) -> tuple[Tensor, ...]:
@@ -128,5 +129,5 @@ def _backward_shapes(g: Tensor, w: Tensor | None, kept: list[Tensor], *rest: Any
 
 
 for _function, _shapes in ((linear_forward, _forward_shapes), (linear_backward, _backward_shapes)):
-    _library.impl(_function.__name__, _function, "CompositeExplicitAutograd")
-    torch.library.register_fake(f"octavo::{_function.__name__}", _shapes, lib=_library)
+    _library.impl(f"{_function.__name__}_v1", _function, "CompositeExplicitAutograd")
+    torch.library.register_fake(f"octavo::{_function.__name__}_v1", _shapes, lib=_library)

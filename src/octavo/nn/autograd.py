@@ -29,7 +29,7 @@ class _LinearFunction(torch.autograd.Function):
     ) -> Tensor:
         # Backward may run after `with octavo.backend(...)` has ended.
         ctx.backend = backend_name(x.device)
-        y, *kept = torch.ops.octavo.linear_forward(
+        y, *kept = torch.ops.octavo.linear_forward_v1(
             x,
             weight,
             bias,
@@ -58,7 +58,7 @@ class _LinearFunction(torch.autograd.Function):
                 "leave such layers out with convert(..., skip=...)."
             )
         weight, *kept = ctx.saved_tensors
-        grads = torch.ops.octavo.linear_backward(
+        grads = torch.ops.octavo.linear_backward_v1(
             g, weight, kept, *ctx.state, ctx.recipe_json, ctx.backend, *ctx.options
         )
         return (

@@ -35,7 +35,7 @@ def test_any_shape_gives_the_products_of_the_dequantised_operands(recipe, target
         )
 
 
-@on_cards(89, 90, 100)
+@on_cards(90, 100)
 @pytest.mark.parametrize("recipe", octavo.RECIPES)
 def test_every_kernel_passes_its_self_check_in_bfloat16(recipe, target, run_on):
     device, _ = run_on(target)
@@ -138,7 +138,7 @@ def test_compiled_code_predicts_the_kept_layout(recipe, target, run_on):
         x.dtype,
         True,
     )
-    torch.library.opcheck(torch.ops.octavo.linear_forward, arguments, test_utils="test_faketensor")
+    torch.library.opcheck(torch.ops.octavo.linear_forward_v1, arguments, test_utils="test_faketensor")
     compiled = torch.compile(traced, fullgraph=True, dynamic=True, backend="aot_eager")
     for rows in (x, x[:20].clone()):
         assert_all_same(

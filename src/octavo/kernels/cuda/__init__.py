@@ -1,6 +1,7 @@
 """Triton casts and tensor-core products. What a card lacks is emulated, and reported so."""
 
 import functools
+import math
 from collections.abc import Sequence
 from importlib.util import find_spec
 
@@ -63,9 +64,9 @@ def history_kernels(device: torch.device) -> dict[str, Kernel]:
 
 
 def empty_kept(shape: Sequence[int], use: Use, device: torch.device) -> Parts:
-    return (
-        layout_for(use, None, card.architecture(device)).room(*staged_shape(tuple(shape), use)).empty(device)
-    )
+    room = layout_for(use, None, card.architecture(device)).room(*staged_shape(tuple(shape), use))
+    flat = None if room.scales is None else ((math.prod(room.scales[0]),), room.scales[1])
+    return room._replace(scales=flat).empty(device)
 
 
 def restore(parts: Parts, shape: Sequence[int], use: Use) -> Operand:

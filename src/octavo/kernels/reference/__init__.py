@@ -1,5 +1,6 @@
 """Plain PyTorch on any device: the readable definition of each op, and the other back ends' oracle."""
 
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -58,7 +59,9 @@ def _kept_shape(shape: Sequence[int], use: Use) -> tuple[int, ...]:
 def empty_kept(shape: Sequence[int], use: Use, device: torch.device) -> Parts:
     assert use.cast is not None
     kept = _kept_shape(shape, use)
-    return empty_codes(use.cast, kept, device), *empty_scales(use.cast, kept, use.axis, device)
+    scales, tensor_scale = empty_scales(use.cast, (1, 1), use.axis, device)
+    flat = None if scales is None else scales.new_empty(math.prod(scales_shape(use.cast, kept, use.axis)))
+    return empty_codes(use.cast, kept, device), flat, tensor_scale
 
 
 def restore(parts: Parts, shape: Sequence[int], use: Use) -> Operand:
