@@ -19,7 +19,7 @@ from octavo.kernels.cuda.sides import side_for
 from octavo.kernels.cuda.tiles import tile_corner
 from octavo.kernels.operands import Parts, Quantized, ceil_div
 
-_ROWS, _COLS = 32, 128
+_ROWS, _COLS = 64, 128
 
 
 @triton.jit(do_not_specialize=["rows", "cols", "tiles_across"])

@@ -38,7 +38,7 @@ def _promotes(product: Product, arch: int) -> bool:
 
 def _configs(promote: bool, arch: int) -> list[_Config]:
     """Promotion keeps two sums in registers. Ada and sm_120 have 99 KiB of shared memory, the others 227."""
-    if arch not in (card.HOPPER, card.BLACKWELL):
+    if arch not in (card.HOPPER, card.BLACKWELL) or (promote and arch == card.BLACKWELL):
         return (
             [_Config(64, 128, 8, 3), _Config(64, 64, 4, 4)]
             if promote

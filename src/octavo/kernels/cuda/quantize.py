@@ -39,7 +39,8 @@ def cast_kernels(request: CastRequest, device: torch.device) -> dict[str, Kernel
     if not sides:
         return {}
     fitting = [tile for tile in _TILES if all(_holds_blocks(tile, side) for side in sides)]
-    return {str(tile): functools.partial(_cast, uses, sides, tile) for tile in fitting[:3]}
+    offered = fitting[: 2 if any(side.rotate for side in sides) else 3]  # a taller rotation can spill
+    return {str(tile): functools.partial(_cast, uses, sides, tile) for tile in offered}
 
 
 def _holds_blocks(tile: Tile, side: Side) -> bool:
@@ -58,6 +59,13 @@ def _share_amax(sides: Sequence[Side]) -> bool:
     return len(sides) == 2 and sides[0].salt == sides[1].salt and sides[0].amax_from != "grid"
 
 
+def _register_limit(sides: Sequence[Side], tile: Tile) -> int:
+    """128 keeps 512 threads on a multiprocessor. Given no limit, ptxas spills a little to fit more."""
+    threads = 32 * tile.warps
+    demanding = any(side.stochastic or side.rotate or side.needs_second_look for side in sides)
+    return min(255, 65536 // threads) if demanding or tile.rows * tile.cols > 32 * threads else 128
+
+
 class _Geometry(NamedTuple):
     """All that a launch derives from the source's shape; working it out costs as much as the launch."""
 
@@ -68,6 +76,7 @@ class _Geometry(NamedTuple):
     down: int
     across: int
     delayed: bool
+    options: dict[str, int]
 
 
 @functools.lru_cache(maxsize=4096)
@@ -87,6 +96,13 @@ def _geometry(
         down,
         across,
         any(side.amax_from == "history" for side in sides),
+        {
+            "ROWS": tile.rows,
+            "COLS": tile.cols,
+            "num_warps": tile.warps,
+            "maxnreg": _register_limit(sides, tile),
+            "enable_fp_fusion": False,  # it would round once where `reference` rounds twice
+        },
     )
 
 
@@ -107,7 +123,7 @@ def _cast(
     state: CastState,
 ) -> CastResult:
     device, (rows, cols) = x.device, x.shape
-    shapes, rooms, found_lengths, first_pass, down, across, delayed = _geometry(
+    shapes, rooms, found_lengths, first_pass, down, across, delayed, options = _geometry(
         uses, sides, tile, (rows, cols)
     )
     found, outputs, operands = _found_buffers(found_lengths, device), [], []
@@ -124,8 +140,6 @@ def _cast(
         sums = (x.new_empty((ceil_div(rows, tile.rows), cols), dtype=torch.float32), total)
     counters = zeroed_counters(FIRST_TICKET.value + across, device) if sums or delayed else None
     source, shared = (x, rows, cols, across), ((state.scales, state.amax, state.stream, counters), state.rank)
-    # A fused multiply-add would round once where `reference` rounds twice.
-    options = {"ROWS": tile.rows, "COLS": tile.cols, "num_warps": tile.warps, "enable_fp_fusion": False}
     launch(
         cast_kernel, down * across, device, *source, *_two(outputs), *shared, sums, *_two(sides), **options
     )
