@@ -61,7 +61,7 @@ def _figures(row: "Row") -> str:
         return f"failed: {row.error}"
     text = f"{row.value:6.2f} {row.unit}"
     if row.seconds is not None:
-        text += f"  ({row.low:.2f} to {row.high:.2f}; {row.seconds * 1e3:.3g} ms)"
+        text += f"  ({row.low:.2f} to {row.high:.2f}; {row.seconds * 1e3:.4g} ms)"
     if row.target is not None:
         text += f"  target {row.target:.3g}: {'met' if row.value <= row.target else 'MISSED'}"
     return text
