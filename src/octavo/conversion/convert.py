@@ -39,6 +39,7 @@ def convert(
     *,
     skip: Skip = (),
     overrides: Mapping[str, str | Recipe | None] | None = None,
+    fuse: bool = False,
     strict: bool = False,
 ) -> Model:
     """Make the model's linear layers run under `recipe`, in place, and return it.
@@ -49,6 +50,8 @@ def convert(
     rather than emulate or pass over a layer. A call that fails changes nothing.
     """
     default = presets.recipe(recipe)
+    if fuse:
+        raise UsageError("This release has no fused ops; convert with fuse=False.")
     if overrides is not None and not isinstance(overrides, Mapping):
         raise UsageError(
             f"overrides must map patterns to recipes, like {{'*.mlp': 'mxfp8'}}; got {overrides!r}."

@@ -62,7 +62,7 @@ def accept_weight(layer: nn.Module) -> None:
 def weight_changed(layer: nn.Module, weight: Tensor | None) -> bool:
     """Whether `weight` is another tensor than the scales belong to, or was written since with no step."""
     entry = _watches.get(layer)
-    before, now = entry and entry.weight_stamp, _stamp(weight)
+    before, now = entry.weight_stamp if entry else None, _stamp(weight)
     if before is None or now is None or before == now:
         return False
     # FSDP swaps a gathered copy in for every pass.
