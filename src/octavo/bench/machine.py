@@ -1,11 +1,11 @@
 """The hardware and library versions that a figure belongs to."""
 
 import platform
-from importlib import metadata
 
 import torch
 
 import octavo
+from octavo.kernels.measurements import installed_version
 from octavo.kernels.precision import has_bf16_instructions
 
 _PACKAGES = ("torch", "numba", "triton", "torchao", "transformer_engine")
@@ -19,12 +19,7 @@ def describe_machine(device: torch.device) -> dict[str, str]:
     }
     if torch.version.cuda:
         facts["cuda"] = torch.version.cuda
-    for package in _PACKAGES:
-        try:
-            facts[package] = metadata.version(package)
-        except metadata.PackageNotFoundError:
-            continue
-    return facts
+    return facts | {package: version for package in _PACKAGES if (version := installed_version(package))}
 
 
 def _device_name(device: torch.device) -> str:

@@ -6,10 +6,9 @@ import torch
 from torch import nn
 from torch.nn.utils import parametrize
 
+from octavo.nn.autograd import LAYER_DTYPES
 from octavo.nn.layer import RecipeLayer
 from octavo.nn.linear import LinearForward
-
-_WEIGHT_DTYPES = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
 
 
 @dataclass(frozen=True)
@@ -36,7 +35,7 @@ class Adapter:
             return "its weight is computed, not a Parameter"
         if nn.parameter.is_lazy(weight):
             return "it is lazy; run a batch through the model, then convert"
-        if weight.dtype not in _WEIGHT_DTYPES:
+        if weight.dtype not in LAYER_DTYPES:
             return f"its weight is {weight.dtype}"
         if type(weight) is not nn.Parameter and not _is_gathered_by_fsdp(module, weight):
             return f"its weight is a {type(weight).__name__}"

@@ -96,6 +96,14 @@ def load_backend(name: str) -> Backend:
     return cast(Backend, importlib.import_module(f"octavo.kernels.{name}"))
 
 
+def is_distributed() -> bool:
+    return torch.distributed.is_available() and torch.distributed.is_initialized()
+
+
 def process_rank() -> int:
-    distributed = torch.distributed
-    return distributed.get_rank() if distributed.is_available() and distributed.is_initialized() else 0
+    return torch.distributed.get_rank() if is_distributed() else 0
+
+
+def is_capturing(device: torch.device) -> bool:
+    """Whether work on `device` is going into a CUDA graph."""
+    return device.type == "cuda" and torch.cuda.is_current_stream_capturing()

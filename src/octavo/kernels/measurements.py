@@ -13,7 +13,7 @@ from octavo.kernels.cache import read_entry, source_digest, write_entry
 FORMAT_VERSION = 1
 
 
-def _version_of(package: str) -> str | None:
+def installed_version(package: str) -> str | None:
     try:
         return metadata.version(package)
     except metadata.PackageNotFoundError:
@@ -22,7 +22,13 @@ def _version_of(package: str) -> str | None:
 
 @functools.cache
 def _libraries() -> tuple[str | None, ...]:
-    return torch.__version__, torch.version.cuda, _version_of("triton"), _version_of("numba"), source_digest()
+    return (
+        torch.__version__,
+        torch.version.cuda,
+        installed_version("triton"),
+        installed_version("numba"),
+        source_digest(),
+    )
 
 
 def _machine(device: torch.device) -> str:

@@ -3,11 +3,11 @@
 import contextlib
 from collections.abc import Hashable, Iterator
 
-import torch
 from torch import Tensor
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from octavo.kernels import ops
+from octavo.kernels.dispatch import is_capturing
 from octavo.kernels.operands import CastRequest, CastState, Operand
 
 # Each entry holds the storages whose identities are in its key, so that those cannot pass to others.
@@ -47,7 +47,7 @@ def cast_weight(backend: str, w: Tensor, source: Tensor, request: CastRequest, s
     # Storages keep their identity through recomputation, FSDP's gathers and torch.compile; tensors do not.
     owners = [tensor.untyped_storage() for tensor in (w, state.scales) if tensor is not None]
     version = None if w.is_inference() else w._version
-    capturing = w.is_cuda and torch.cuda.is_current_stream_capturing()
+    capturing = is_capturing(w.device)
     weight = (*map(id, owners), w.storage_offset(), w.shape, w.stride(), version)
     key = (backend, request, weight, state.amax is None, capturing)
     if key not in casts:

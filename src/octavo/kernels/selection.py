@@ -13,6 +13,7 @@ from typing import Any
 import torch
 
 from octavo.core.errors import OctavoError
+from octavo.kernels.dispatch import is_capturing
 from octavo.kernels.measurements import load_seconds, store_seconds
 from octavo.kernels.stopwatch import race
 
@@ -170,7 +171,7 @@ def _is_sound(site: Site, name: str) -> bool:
 
 
 def _problem(site: Site, name: str) -> str | None:
-    if site.device.type == "cuda" and torch.cuda.is_current_stream_capturing():
+    if is_capturing(site.device):
         raise OctavoError(
             "A kernel cannot be checked while a CUDA graph is being captured; run one whole step first."
         )

@@ -10,7 +10,7 @@ from octavo.core.errors import OctavoError, TensorError
 from octavo.kernels.dispatch import backend_name
 from octavo.nn.scaling import Scaling
 
-_FLOATS = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
+LAYER_DTYPES = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
 
 
 class _LinearFunction(torch.autograd.Function):
@@ -83,7 +83,7 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None, scaling: Scaling, tra
 
 
 def _output_dtype(x: Tensor, weight: Tensor) -> torch.dtype:
-    if x.dtype not in _FLOATS or weight.dtype not in _FLOATS:
+    if x.dtype not in LAYER_DTYPES or weight.dtype not in LAYER_DTYPES:
         raise TensorError(
             f"A converted layer takes floating-point tensors, but the input is {x.dtype} and the weight "
             f"{weight.dtype}; convert them, for example with .float()."

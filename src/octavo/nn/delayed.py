@@ -5,6 +5,7 @@ from collections.abc import Sequence
 
 import torch
 
+from octavo.kernels.dispatch import is_distributed
 from octavo.kernels.history import advance_scales
 from octavo.kernels.operands import DelayedScales
 from octavo.kernels.reuse import drop_weight_casts
@@ -16,7 +17,7 @@ def advance(layers: Sequence[Scaling]) -> None:
     for layer in layers:
         if layer.slots:
             by_device[layer.device].append(layer.delayed_scales())
-    if torch.distributed.is_available() and torch.distributed.is_initialized():
+    if is_distributed():
         _reduce_across_ranks([layer for group in by_device.values() for layer in group])
     for device, group in by_device.items():
         advance_scales(group, device)

@@ -7,12 +7,13 @@ from typing import Any
 import torch.distributed as dist
 
 from octavo.core.errors import OctavoError, UsageError
+from octavo.kernels.dispatch import is_distributed
 from octavo.tuning.plan import TuningPlan
 
 
 def agreed_plan(make: Callable[[], TuningPlan], group: Any) -> TuningPlan:
     """With a group, its first rank makes the plan and one broadcast takes it, or the failure, to the rest."""
-    distributed = dist.is_available() and dist.is_initialized()
+    distributed = is_distributed()
     if group is None:
         if distributed and dist.get_world_size() > 1:
             warnings.warn(

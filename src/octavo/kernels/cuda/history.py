@@ -12,6 +12,7 @@ from octavo.core.errors import OctavoError
 from octavo.kernels.cuda.elements import INFINITY, Tensor, bits_of, float_of
 from octavo.kernels.cuda.launch import launch
 from octavo.kernels.cuda.scales import guarded_ratio
+from octavo.kernels.dispatch import is_capturing
 from octavo.kernels.operands import DelayedScales
 
 _CHUNK = tl.constexpr(1024)
@@ -70,7 +71,7 @@ def advance(layers: Sequence[DelayedScales]) -> None:
     tables = _tables.setdefault(layers[0].scales, {})
     key = tuple([(id(layer.slots), *[tensor.data_ptr() for tensor in layer.tensors]) for layer in layers])
     if key not in tables:
-        if device.type == "cuda" and torch.cuda.is_current_stream_capturing():
+        if is_capturing(device):
             raise OctavoError(
                 "These layers' scales have not advanced yet; run one whole step before the capture."
             )

@@ -6,6 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from octavo.kernels.dispatch import is_capturing
+
 _STREAMS, _COUNTERS = 32, 4096
 _tables: dict[torch.device, Tensor] = {}
 _rows: dict[tuple[torch.device, int], Tensor] = {}
@@ -32,7 +34,7 @@ def zeroed_counters(count: int, device: torch.device) -> Tensor:
     Kernels on one stream take turns, so each stream has its own. A captured graph may be replayed on any.
     """
     on_card = device.type == "cuda"
-    if count > _COUNTERS or (on_card and torch.cuda.is_current_stream_capturing()):
+    if count > _COUNTERS or is_capturing(device):
         return torch.zeros(count, dtype=torch.int32, device=device)
     stream = (device, torch._C._cuda_getCurrentRawStream(device.index) if on_card else 0)
     if stream not in _rows:
