@@ -76,6 +76,39 @@ def test_merging_gives_the_plain_models_weights_and_keeps_the_recipe(name):
     assert_same_bits(merged(TOKENS).logits, octavo.convert(expected, "mxfp8")(TOKENS).logits)
 
 
+@pytest.mark.parametrize("safe_merge", [False, True])
+@pytest.mark.parametrize("name", MODELS)
+def test_merged_weights_are_not_clipped_to_the_range_of_the_frozen_ones(name, safe_merge):
+    options = MODELS[name][1] | {"lora_alpha": 64}
+    model = train(octavo.convert(with_lora(base(name), **options), "fp8-delayed"))
+    merged = model.merge_and_unload(safe_merge=safe_merge)
+    before = base(name).state_dict()
+    grown = [
+        layer
+        for key, layer in merged.named_modules()
+        if hasattr(layer, "recipe") and layer.weight.abs().max() > 1.5 * before[f"{key}.weight"].abs().max()
+    ]
+    assert grown
+    for layer in grown:
+        weight = layer.weight if isinstance(layer, nn.Linear) else layer.weight.T
+        rows = torch.eye(weight.shape[1]) / 10
+        expected = rows.double() @ weight.double().T + (0 if layer.bias is None else layer.bias)
+        assert relative_error(layer(rows), expected) < 0.05
+
+
+def test_unloading_without_a_merge_keeps_the_history():
+    name = "LlamaForCausalLM"
+    model = train(octavo.convert(with_lora(base(name), **MODELS[name][1]), "fp8-delayed"))
+    histories = [value for key, value in octavo.scaling_state(model.unload()).items() if "weight_h" in key]
+    assert [int(history.count_nonzero()) for history in histories] == [3] * 7
+
+
+def test_watching_for_merges_lets_other_models_build_modules_in_compiled_code():
+    octavo.convert(nn.Sequential(nn.Linear(8, 8)), "fp8-delayed")
+    plain, x = nn.Sequential(nn.ReLU(), nn.Tanh()), torch.linspace(-1, 1, 8)
+    assert_same_bits(torch.compile(lambda x: plain[:1](x), fullgraph=True, backend="eager")(x), x.relu())
+
+
 @pytest.mark.parametrize(
     ("kind", "options"),
     [

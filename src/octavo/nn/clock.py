@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn.modules.module import register_module_module_registration_hook
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from octavo.nn.delayed import advance
@@ -30,7 +31,7 @@ _orders = itertools.count()
 
 
 def watch(layer: nn.Module) -> None:
-    _install_hook()
+    _install_hooks()
     with _watches_lock:
         _watches[layer] = _Watch(next(_orders))
     accept_weight(layer)
@@ -86,8 +87,19 @@ def _stamp(weight: Tensor | None) -> tuple[int, int] | None:
 
 
 @functools.cache
-def _install_hook() -> None:
+def _install_hooks() -> None:
     register_optimizer_step_post_hook(torch.compiler.disable(_after_optimizer_step))
+    register_module_module_registration_hook(_before_replacing_child)
+
+
+def _before_replacing_child(parent: nn.Module, name: str, child: nn.Module | None) -> None:
+    """PEFT merges through `.data`, which leaves no trace, and then puts the layer in its wrapper's place."""
+    if child is None or name not in parent._modules:  # TorchScript's table has no `get`
+        return
+    if getattr(parent._modules[name], "__dict__", {}).get("merged_adapters"):
+        for layer in child.modules():
+            if layer in _watches:
+                start_afresh(layer)
 
 
 def _after_optimizer_step(optimizer: torch.optim.Optimizer, *_: object) -> None:
