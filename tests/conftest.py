@@ -44,6 +44,13 @@ def seeded():
     torch.manual_seed(0)
 
 
+@pytest.fixture
+def threads():
+    before = torch.get_num_threads()
+    yield torch.set_num_threads
+    torch.set_num_threads(before)
+
+
 @pytest.fixture(params=["reference", "cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 def each_backend(request):
     with octavo.backend(request.param):

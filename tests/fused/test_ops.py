@@ -13,7 +13,7 @@ from octavo.nn import functional
 from octavo.nn.fused.activation import activate
 from octavo.nn.fused.feeding import Feeding
 from octavo.nn.fused.rotary import rotate
-from tests.support.checks import assert_all_same, relative_error
+from tests.support.checks import allocations, assert_all_same, relative_error
 from tests.support.gradients import assert_matches_float64, outputs_and_gradients
 
 FORMULAS = {
@@ -290,14 +290,11 @@ def test_head_loss_under_autocast_with_a_large_offset_and_with_nothing_counted(a
 def test_the_logits_never_exist_whole():
     x, w = torch.randn(1024, 8, requires_grad=True), torch.randn(16384, 8, requires_grad=True)
     for reduction in ("mean", "none"):
-        with torch.profiler.profile(profile_memory=True) as profile:
+        with allocations() as changes:
             functional.linear_cross_entropy(
                 x, w, torch.randint(16384, (1024,)), reduction=reduction
             ).sum().backward()
-        events = profile.profiler.kineto_results.events()
-        assert (
-            0 < max(event.nbytes() for event in events if event.name() == "[memory]") <= 1024 * 16384 * 4 / 8
-        )
+        assert 0 < max(changes) <= 1024 * 16384 * 4 / 8
 
 
 def e4m3_values(x, axes):
@@ -340,15 +337,14 @@ def test_fp8_attention_rounds_its_four_operands(anywhere, queries, keys, width, 
     assert relative_error(y, weights @ v.repeat_interleave(2, 1)) < 4e-3 < relative_error(y, exact) < 0.04
 
 
-def test_results_do_not_depend_on_the_thread_count():
-    x, w, threads, results = torch.randn(700, 300), torch.randn(300), torch.get_num_threads(), []
-    try:
-        for count in (1, 3):
-            torch.set_num_threads(count)
-            chain = lambda x, w: functional.softmax(functional.swiglu(functional.layer_norm(x, 300, w)))  # noqa: E731
-            results.append(outputs_and_gradients(chain, x, w))
-    finally:
-        torch.set_num_threads(threads)
+def test_results_do_not_depend_on_the_thread_count(threads):
+    def chain(x, w):
+        return functional.softmax(functional.swiglu(functional.layer_norm(x, 300, w)))
+
+    x, w, results = torch.randn(700, 300), torch.randn(300), []
+    for count in (1, 3):
+        threads(count)
+        results.append(outputs_and_gradients(chain, x, w))
     assert_all_same(*results)
 
 

@@ -6,13 +6,13 @@ from pathlib import Path
 
 import pytest
 import torch
-from torch.profiler import ProfilerActivity, profile
 from torch.utils.flop_counter import FlopCounterMode
 
 import octavo
 from octavo.bench.suite import run_suite
 from octavo.training.model import SIZES, ByteLlama
 from tests.insight.models import gpt2, llama, llama_config, mixtral, mlp
+from tests.support.checks import allocations
 
 SAMPLES = Path(__file__).parent / "samples"
 
@@ -26,15 +26,6 @@ def llama_8b():
 
 def one(model, recipe="bf16", **options):
     return octavo.plan(model, recipes=[recipe], **options).estimates[recipe]
-
-
-def peak_of(step):
-    with profile(activities=[ProfilerActivity.CPU], profile_memory=True) as profiler:
-        step()
-    events = [each for each in profiler.profiler.kineto_results.events() if each.name() == "[memory]"]
-    return max(
-        itertools.accumulate(each.nbytes() for each in sorted(events, key=lambda each: each.start_ns()))
-    )
 
 
 @pytest.mark.parametrize(
@@ -66,7 +57,9 @@ def test_memory_is_within_a_tenth_of_what_pytorch_allocates(built_in, recipe, fu
 
     step(1)
     lasting = 3 * sum(parameter.nbytes for parameter in model.parameters())
-    assert estimate.peak_bytes == pytest.approx(lasting + peak_of(lambda: step(8)), rel=0.1)
+    with allocations() as changes:
+        step(8)
+    assert estimate.peak_bytes == pytest.approx(lasting + max(itertools.accumulate(changes)), rel=0.1)
 
 
 @pytest.mark.parametrize("build", [llama, gpt2, mixtral])

@@ -26,13 +26,6 @@ def cast_on_cpu(x, use, cast_state, keep=True):
     return cpu.cast(x, CastRequest((replace(use, keep=keep),), x.dtype, torch.float32), cast_state)[0][0]
 
 
-@pytest.fixture
-def threads():
-    before = torch.get_num_threads()
-    yield torch.set_num_threads
-    torch.set_num_threads(before)
-
-
 @pytest.mark.parametrize("cast", CASTS, ids=cast_id)
 @settings(max_examples=60)
 @given(
@@ -169,9 +162,8 @@ def test_an_inherited_precision_stays_inherited():
 
 @pytest.mark.parametrize("axes", [(1, 1), (1, 0), (0, 0)])
 @pytest.mark.parametrize(("rows", "cols", "terms"), [(32, 32, 32), (53, 259, 515), (301, 47, 37)])
-def test_the_tiled_product_matches_float64_on_any_thread_count(axes, rows, cols, terms):
+def test_the_tiled_product_matches_float64_on_any_thread_count(threads, axes, rows, cols, terms):
     a, b, bias = torch.randn(rows, terms), torch.randn(cols, terms), torch.randn(cols)
-    threads = torch.get_num_threads()
     for by_row, by_col in (
         (torch.rand(rows, 1), torch.rand(cols, 1)),
         (torch.tensor(1e-25), torch.tensor(1e24)),
@@ -180,13 +172,10 @@ def test_the_tiled_product_matches_float64_on_any_thread_count(axes, rows, cols,
             Dense(x if axis else x.T.contiguous(), axis, scale)
             for x, axis, scale in zip((a, b), axes, (by_row, by_col), strict=True)
         ]
-        try:
-            results = []
-            for count in (1, 3):
-                torch.set_num_threads(count)
-                results.append(tiled_matmul(*sides, octavo.Product(), bias, torch.float32))
-        finally:
-            torch.set_num_threads(threads)
+        results = []
+        for count in (1, 3):
+            threads(count)
+            results.append(tiled_matmul(*sides, octavo.Product(), bias, torch.float32))
         assert torch.equal(*results)
         expected = (a.double() * by_row) @ (b.double() * by_col).T + bias
         torch.testing.assert_close(results[0], expected.float(), rtol=1e-5, atol=1e-4)

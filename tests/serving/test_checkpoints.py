@@ -14,7 +14,7 @@ from torch import nn
 import octavo
 from octavo.serving import shards
 from octavo.serving.formats import FORMATS
-from tests.support.checks import SAMPLES, assert_all_same, relative_error, run_python
+from tests.support.checks import SAMPLES, allocations, assert_all_same, relative_error, run_python
 
 transformers = pytest.importorskip("transformers")
 pytest.importorskip("compressed_tensors")
@@ -323,11 +323,8 @@ def test_loading_never_makes_a_full_precision_weight(tmp_path, monkeypatch):
     model = octavo.pack(build(intermediate_size=2048), "nvfp4")
     octavo.export(model, tmp_path)
     assert len(list(tmp_path.glob("*.safetensors"))) > 2
-    with torch.profiler.profile(profile_memory=True) as profile:
+    with allocations() as changes:
         loaded = octavo.load(tmp_path)
-    changes = [
-        event.nbytes() for event in profile.profiler.kineto_results.events() if event.name() == "[memory]"
-    ]
     assert torch.tensor(changes).cumsum(0).max() < 0.7 * 3 * 64 * 2048 * 4
     assert torch.equal(logits(loaded), logits(model))
 

@@ -65,15 +65,11 @@ def test_the_step_gives_the_stock_logits(steps, family, name, options, batch, pa
     assert len(steps) == LAYERS * (LENGTH - PROMPT + 1)
 
 
-def test_two_threads_give_what_one_gives(steps):
-    model, before = packed(hidden_size=256, intermediate_size=512), torch.get_num_threads()
-    results = []
-    try:
-        for threads in (1, 2):
-            torch.set_num_threads(threads)
-            results.append(decoded(model, batch=1)[1:])
-    finally:
-        torch.set_num_threads(before)
+def test_two_threads_give_what_one_gives(steps, threads):
+    model, results = packed(hidden_size=256, intermediate_size=512), []
+    for count in (1, 2):
+        threads(count)
+        results.append(decoded(model, batch=1)[1:])
     assert steps
     assert relative_error(*results) < 1e-6
 

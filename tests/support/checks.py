@@ -1,3 +1,4 @@
+import contextlib
 import subprocess
 import sys
 import textwrap
@@ -39,6 +40,18 @@ def assert_all_same(actual, expected):
 def relative_error(actual, expected):
     actual, expected = actual.detach().double().cpu(), expected.detach().double().cpu()
     return float((actual - expected).norm() / expected.norm())
+
+
+@contextlib.contextmanager
+def allocations():
+    """Once the block ends, the list has the bytes of each allocation in order. Releases are negative."""
+    changes = []
+    with torch.profiler.profile(
+        activities=[torch.profiler.ProfilerActivity.CPU], profile_memory=True
+    ) as profile:
+        yield changes
+    events = [event for event in profile.profiler.kineto_results.events() if event.name() == "[memory]"]
+    changes += [event.nbytes() for event in sorted(events, key=lambda event: event.start_ns())]
 
 
 def run_python(code, *arguments, env=None):
