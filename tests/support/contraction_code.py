@@ -1,17 +1,14 @@
 """Compiles the kernels of convolutions and grouped layers, as `machine_code.py` does a Linear's."""
 
 import collections
-import functools
 import itertools
 import json
 import os
 import sys
 
 from octavo import RECIPES
-from octavo.kernels import selection
 from tests.support.contraction_steps import convolution_step, grouped_step
-from tests.support.launches import traced
-from tests.support.machine_code import compiled, inspect, run_triton_kernels, specialisation, use_absent_card
+from tests.support.machine_code import compiled, inspect, specialisation, triton_launches, use_absent_card
 
 KERNELS = ("convolution", "weight_gradient", "pad_groups", "scale_groups", "grouped_matmul")
 # By default the recipes take turns over the architectures.
@@ -22,10 +19,7 @@ RECIPES_OF = {
 
 
 def launches_of(arch, step, *arguments, turns):
-    with traced(arch) as launches:
-        real, selection.run = selection.run, functools.partial(run_triton_kernels, turns)
-        step(*arguments)
-        selection.run = real
+    launches = triton_launches(arch, turns, step, *arguments)
     return [launch for launch in launches if launch.name.removesuffix("_kernel") in KERNELS]
 
 

@@ -8,10 +8,8 @@ from torch import nn
 
 import octavo
 from octavo.core.plan import plan_for
-from octavo.kernels import reference
-from octavo.kernels.operands import CastRequest, CastState
 from tests.support import layers, oracle
-from tests.support.products import on_a_grid
+from tests.support.products import on_a_grid, operand
 
 _ROTATION = oracle.rotated(torch.eye(16))
 
@@ -109,20 +107,10 @@ def model_of(kind, recipe=None, seed=0):
 
 def rounded(matrix, use, recipe, stream):
     """The float64 values of `matrix` as one operand, rotated back and lying as it did."""
-    if use.cast is not None and use.cast.stochastic:
-        # No outside library draws the same random bits; test_formats.py holds them to their law.
-        request = CastRequest((use,), torch.float32, torch.float32)
-        (cast,), _ = reference.cast_twin(matrix.float(), request, CastState(stream=stream))
-        values = reference.values(cast).double()
-    else:
-        values = matrix.movedim(use.axis, 1)
-        values = oracle.rotated(values) if use.product.rotate else values
-        values = (
-            oracle.fake_quantized(values, use.cast) if use.cast else values.to(recipe.dtype or torch.float32)
-        )
+    values = operand(matrix.float(), use, recipe, stream)
     if use.product.rotate:
-        values = (values.double().unflatten(1, (-1, 16)) @ _ROTATION.T).flatten(1)
-    return values[:, : matrix.shape[use.axis]].double().movedim(1, use.axis)
+        values = (values.unflatten(1, (-1, 16)) @ _ROTATION.T).flatten(1)
+    return values[:, : matrix.shape[use.axis]].movedim(1, use.axis)
 
 
 def _stream(layer):

@@ -52,6 +52,15 @@ def run_triton_kernels(turns, key, describe, *arguments):
     return results[0] if results else site.twin(*arguments)
 
 
+def triton_launches(arch, turns, step, *arguments):
+    """What `step` launches when every call that has a Triton kernel takes it."""
+    with traced(arch) as launches:
+        real, selection.run = selection.run, functools.partial(run_triton_kernels, turns)
+        step(*arguments)
+        selection.run = real
+    return launches
+
+
 def scenarios():
     for recipe in QUANTISED:
         yield recipe, lambda recipe=recipe: linear_step(recipe)
@@ -131,11 +140,7 @@ def main(arch, only, chosen=None):
     for name, scenario in chosen or scenarios():
         if only and name not in only:
             continue
-        with traced(arch) as launches:
-            real, selection.run = selection.run, functools.partial(run_triton_kernels, turns)
-            scenario()
-            selection.run = real
-        for launch in launches:
+        for launch in triton_launches(arch, turns, scenario):
             if launch.kernel is not None:
                 kernel = compiled(launch)
                 facts = seen.get(kernel.hash) or seen.setdefault(kernel.hash, inspect(kernel))

@@ -1,10 +1,14 @@
 """The kernels of convolutions and grouped layers, compiled ahead of time for each architecture."""
 
 import json
-import os
 
-from tests.kernels.cuda.test_machine_code import FP8_PRODUCT, INT8_PRODUCT, SHARED_KIB, has
-from tests.support.checks import run_python
+from tests.kernels.cuda.test_machine_code import (
+    FP8_PRODUCT,
+    INT8_PRODUCT,
+    SHARED_KIB,
+    has,
+    without_interpreter,
+)
 
 WIDE_PRODUCT = {89: "HMMA", 90: "HGMMA", 100: "UTCHMMA", 120: "HMMA"}
 # For each type of operand. Names without a dtype are the formats of block-scaled products.
@@ -36,9 +40,8 @@ def faults(kernel):
 
 
 def test_kernels_use_tensor_cores_without_spills_and_serve_every_size():
-    environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
     program = "import runpy; runpy.run_module('tests.support.contraction_code', run_name='__main__')"
-    kernels = json.loads(run_python(program, *SHARED_KIB, env=environment))
+    kernels = json.loads(without_interpreter(program, *SHARED_KIB))
     assert [fault for kernel in kernels for fault in faults(kernel)] == []
     products = ("convolution_kernel", "weight_gradient_kernel", "grouped_matmul_kernel")
     found = {(kernel["kernel"], kernel["arch"]) for kernel in kernels}
