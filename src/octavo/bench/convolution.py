@@ -2,15 +2,14 @@
 
 import functools
 import json
-import os
 import subprocess
 import sys
 from collections.abc import Iterator
-from pathlib import Path
 
 import torch
 from torch import nn
 
+from octavo.bench import resident
 from octavo.bench.measure import Row, Setting, narrowest_bits, ratio_rows
 from octavo.conversion import convert
 from octavo.core import presets
@@ -18,7 +17,6 @@ from octavo.kernels.stopwatch import Work
 from octavo.nn.state import step
 
 _CPU_TARGET = 1.5
-_STATUS, _RESET_PEAK = Path("/proc/self/status"), Path("/proc/self/clear_refs")
 
 
 def shape_for(setting: Setting) -> tuple[int, ...]:
@@ -55,10 +53,10 @@ def convolution(setting: Setting) -> Iterator[Row]:
     unit, recipes = f"× {setting.dtype_name}'s peak memory", [None, *setting.recipes]
     if setting.on_gpu:
         peaks = [_peak_on_gpu(_work(name, *arguments), setting.device) for name in recipes]
-    elif _RESET_PEAK.exists():
+    elif resident.can_measure():
         peaks = _peaks_in_a_new_process(recipes, shape)
     else:
-        yield Row("memory", None, unit, error="only Linux reports the peak memory of a part of a run")
+        yield Row("memory", None, unit, error=resident.NEEDS_LINUX)
         return
     for name, peak in zip(setting.recipes, peaks[1:], strict=True):
         yield Row(f"{name}, memory", peak / max(peaks[0], 1), unit, target=1.0 if name in held else None)
@@ -73,14 +71,9 @@ def _peak_on_gpu(work: Work, device: torch.device) -> int:
 
 
 def _peaks_in_a_new_process(recipes: list[str | None], shape: tuple[int, ...]) -> list[int]:
-    """There the allocator hands every large block straight back, so resident memory is what is in use."""
     command = [sys.executable, "-m", __name__, json.dumps([recipes, shape, torch.get_num_threads()])]
-    environment = os.environ | {"MALLOC_MMAP_THRESHOLD_": "65536", "NUMPY_MADVISE_HUGEPAGE": "0"}
+    environment = resident.environment()
     return json.loads(subprocess.run(command, env=environment, capture_output=True, check=True).stdout)
-
-
-def _kibibytes(field: str) -> int:
-    return next(int(line.split()[1]) for line in _STATUS.read_text().splitlines() if line.startswith(field))
 
 
 def _peak_on_cpu(recipe: str | None, shape: tuple[int, ...]) -> int:
@@ -91,11 +84,7 @@ def _peak_on_cpu(recipe: str | None, shape: tuple[int, ...]) -> int:
     for _ in range(2):  # compiles and checks the kernels
         work()
     release_scratch()
-    _RESET_PEAK.write_text("5")
-    before = _kibibytes("VmRSS")
-    for _ in range(2):
-        work()
-    return _kibibytes("VmHWM") - before
+    return resident.rise_during(lambda: (work(), work()))
 
 
 if __name__ == "__main__":

@@ -8,18 +8,17 @@ import contextlib
 import functools
 import gc
 import json
-import os
 import subprocess
 import sys
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from importlib.util import find_spec
-from pathlib import Path
 from typing import Any
 
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from octavo.bench import resident
 from octavo.bench.llama import NEEDS_TRANSFORMERS, llama_config
 from octavo.bench.measure import Row, Setting
 from octavo.conversion import convert
@@ -31,7 +30,6 @@ BATCH, LENGTH, BUDGET_GIB = 4, 512, 1
 # Each model's size, key heads and vocabulary. The search runs many steps, so its model is a narrow one.
 _MODELS = {"smol": (SMOL, SHARED_HEADS, VOCABULARY), "narrow": (Size(256, 8, 768, 4), 2, 8192)}
 FP32, BF16, EVERYTHING = "FP32", "BF16 autocast", "everything on"
-_STATUS, _RESET_PEAK = Path("/proc/self/status"), Path("/proc/self/clear_refs")
 
 
 class _WithoutArithmetic(TorchDispatchMode):
@@ -67,29 +65,23 @@ def _train(setup: str, name: str, layers: int | None, batch: int, length: int, d
         optimizer.zero_grad()
 
 
-def _resident(field: str) -> int:
-    lines = _STATUS.read_text().splitlines()
-    return 1024 * next(int(line.split()[1]) for line in lines if line.startswith(field))
-
-
 def _peak_here(
     setup: str, name: str, layers: int | None, batch: int, length: int, device: torch.device
 ) -> int:
     _train(setup, name, 1, 1, 16, device)  # loads the libraries and the kernels
     gc.collect()
-    if device.type == "cuda":
-        torch.cuda.reset_peak_memory_stats(device)
-    else:
-        _RESET_PEAK.write_text("5")
-    before = 0 if device.type == "cuda" else _resident("VmRSS")
-    _train(setup, name, layers, batch, length, device)
-    return torch.cuda.max_memory_allocated(device) if device.type == "cuda" else _resident("VmHWM") - before
+    work = functools.partial(_train, setup, name, layers, batch, length, device)
+    if device.type != "cuda":
+        return resident.rise_during(work)
+    torch.cuda.reset_peak_memory_stats(device)
+    work()
+    return torch.cuda.max_memory_allocated(device)
 
 
 @functools.cache
 def _peak_gib(setup: str, name: str, batch: int, device: torch.device, quick: bool) -> float:
     job = [setup, name, 1 if quick else None, batch, 16 if quick else LENGTH, str(device)]
-    environment = os.environ | {"MALLOC_MMAP_THRESHOLD_": "65536", "NUMPY_MADVISE_HUGEPAGE": "0"}
+    environment = resident.environment()
     done = subprocess.run(
         [sys.executable, "-m", __name__, json.dumps(job)], env=environment, capture_output=True, text=True
     )
@@ -115,8 +107,8 @@ def _rows(
 ) -> Iterator[Row]:
     if not find_spec("transformers"):
         yield Row("Llama", None, "", error=NEEDS_TRANSFORMERS)
-    elif not setting.on_gpu and not _RESET_PEAK.exists():
-        yield Row("Llama", None, "", error="only Linux reports the peak memory of a part of a run")
+    elif not setting.on_gpu and not resident.can_measure():
+        yield Row("Llama", None, "", error=resident.NEEDS_LINUX)
     else:
         try:
             yield from measure(

@@ -2,7 +2,8 @@
 
 import warnings
 import zlib
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import TypeVar
 
@@ -117,6 +118,14 @@ def revert(model: Model) -> Model:
     _commit(model, [_to_plain(site.module, None) for site in filter(_is_ours_to_change, survey(model))], [])
     unpack(model)
     return model
+
+
+@contextmanager
+def allowing_no_conversion() -> Iterator[None]:
+    """For a caller that says in its own terms that nothing was converted."""
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Nothing was converted")
+        yield
 
 
 def _is_ours_to_change(site: Site) -> bool:

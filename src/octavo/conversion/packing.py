@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from torch import nn
 
 from octavo.conversion import pretrained
+from octavo.conversion.summary import REASON_ATTRIBUTE
 from octavo.conversion.swap import class_with, class_without, set_class
 from octavo.nn.decoding import STEPS_ATTRIBUTE, DecodingLayer, has_decoding_step
 from octavo.nn.layer import RecipeLayer
@@ -35,7 +36,7 @@ def commit_packings(model: nn.Module, packings: list[Packing]) -> None:
         weights = [module._parameters.pop(name) for name in packing.replaces]
         vars(module)[_WAS_FROZEN] = not any(weight is not None and weight.requires_grad for weight in weights)
         set_class(module, class_with(module, packing.mixin))
-        vars(module).pop("_octavo_reason", None)
+        vars(module).pop(REASON_ATTRIBUTE, None)
         # An embedding's is its head's child, and must not be moved, saved or counted twice.
         (vars(module) if packing.mixin is PackedEmbedding else module._modules)["packed"] = packing.packed
         packing.packed.train(module.training)

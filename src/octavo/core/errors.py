@@ -33,3 +33,9 @@ def require_integer(what: str, given: object, least: int, most: int) -> None:
 def require_flag(what: str, given: object) -> None:
     if not isinstance(given, bool):
         raise UsageError(f"{what} must be True or False, not {given!r}.")
+
+
+def reason(error: BaseException) -> str:
+    """What another library's error says, as a clause for a one-line message."""
+    text = getattr(error, "strerror", None) or str(error).strip() or type(error).__name__
+    return text.splitlines()[0].rstrip(".: ")

@@ -1,14 +1,13 @@
 """Files and classes of Hugging Face models, from a folder or by name."""
 
-import logging
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from octavo.core.errors import OctavoError, UsageError
-from octavo.insight.files import first_line
+from octavo.core.errors import OctavoError, UsageError, reason
+from octavo.serving.hub import quietly
 
 CONFIG = "config.json"
 _FILE_ENDINGS = (".safetensors", ".json", ".bin", ".pt", ".pth", ".ckpt")
@@ -37,19 +36,12 @@ def loading(name: str) -> Iterator[Any]:
         import transformers
     except ImportError as error:
         raise UsageError(f'Reading {name} needs transformers: run pip install ".[hf]" in a clone.') from error
-    bars = transformers.utils.logging
-    level, had_bars = logging.root.manager.disable, bars.is_progress_bar_enabled()
-    logging.disable(logging.WARNING)
-    bars.disable_progress_bar()
     try:
-        yield transformers
+        with quietly():
+            yield transformers
     except (OctavoError, MemoryError):
         raise
     except Exception as error:  # transformers and the libraries under it share no base error
         raise UsageError(
-            f"Cannot load {name}: {first_line(error)}. Give a Hugging Face model with no code of its own."
+            f"Cannot load {name}: {reason(error)}. Give a Hugging Face model with no code of its own."
         ) from error
-    finally:
-        logging.disable(level)
-        if had_bars:
-            bars.enable_progress_bar()

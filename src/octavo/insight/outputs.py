@@ -8,8 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from octavo.core.errors import OctavoError, UsageError
-from octavo.insight.files import first_line
+from octavo.core.errors import OctavoError, UsageError, reason
 from octavo.insight.operands import tensors_in
 
 _ROWS_AT_ONCE = 256  # a whole batch's log-probabilities would double the logits' memory twice over
@@ -68,7 +67,7 @@ def run(model: nn.Module, batch: Any) -> Output:
         if isinstance(error, OctavoError):
             raise
         raise UsageError(
-            f"The model cannot run on this batch: {first_line(error)}. Give what its forward takes."
+            f"The model cannot run on this batch: {reason(error)}. Give what its forward takes."
         ) from error
     logits = getattr(result, "logits", None)
     if not isinstance(logits, Tensor):

@@ -1,7 +1,6 @@
 """Copies of a model that share its weights, so that it can be tried under a recipe and stay as it is."""
 
 import copy
-import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -9,10 +8,9 @@ from typing import Any
 import torch
 from torch import nn
 
-from octavo.conversion.convert import convert
-from octavo.core.errors import UsageError
+from octavo.conversion.convert import allowing_no_conversion, convert
+from octavo.core.errors import UsageError, reason
 from octavo.core.recipe import Recipe
-from octavo.insight.files import first_line
 from octavo.nn.shards import is_dtensor
 from octavo.nn.state import named_modules
 
@@ -41,10 +39,9 @@ def twin(model: nn.Module, recipe: str | Recipe, *, trained: bool = False, **cho
         double = copy.deepcopy(model, shared)
     except (TypeError, RuntimeError, copy.Error) as error:
         raise UsageError(
-            f"The model cannot be copied: {first_line(error)}. Remove what copy.deepcopy(model) refuses."
+            f"The model cannot be copied: {reason(error)}. Remove what copy.deepcopy(model) refuses."
         ) from error
-    with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "Nothing was converted")  # the callers say so in their own terms
+    with allowing_no_conversion():
         return convert(double.float().eval(), recipe, **choices)
 
 

@@ -23,7 +23,7 @@ from octavo.kernels import stand_in
 from octavo.nn.linear import LinearForward
 from octavo.nn.linear_maps import SubclassLinearForward, TransposedLinearForward
 from octavo.nn.shards import local_part
-from octavo.nn.state import named_modules
+from octavo.nn.state import first_names
 
 _CAST_THEIR_WEIGHT_WHOLE = (LinearForward, SubclassLinearForward, TransposedLinearForward)
 
@@ -34,7 +34,7 @@ def gather_weights_in_8_bits(model: nn.Module) -> list[str]:
     Those are the linear layers whose weight has one scale, or one for each square tile. Their amaxes take
     one more all-reduce in each forward pass.
     """
-    names = {module: name for name, module in reversed(named_modules(model))}
+    names = first_names(model)
     shards = [shard for module in names if isinstance(module, FSDPModule) for shard in _shards_of(module)]
     if not shards:
         raise UsageError("Nothing in this model is sharded; call fully_shard on it first.")

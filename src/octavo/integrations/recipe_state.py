@@ -12,9 +12,8 @@ from safetensors import SafetensorError
 from torch import Tensor, nn
 
 from octavo.conversion import convert, revert
-from octavo.conversion.fusion.attention import Found
-from octavo.conversion.fusion.loss import LossForward
 from octavo.conversion.fusion.module import FusedModule
+from octavo.conversion.fusion.plan import wishes_of
 from octavo.conversion.survey import survey
 from octavo.core import presets
 from octavo.core.errors import OctavoError, UsageError, require_choice
@@ -70,16 +69,15 @@ class RecipeState:
 
     def _fusion(self) -> dict[str, Any]:
         """The fused modules, and the options of `convert` that give them."""
-        fused = {
-            name: module for name, module in named_modules(self._model) if isinstance(module, FusedModule)
-        }
-        blocks = [module._fusion for module in fused.values() if not isinstance(module, LossForward)]
+        wishes = wishes_of(self._model)
         return {
-            "modules": list(fused),
-            "fuse": bool(blocks),
-            "fuse_loss": len(blocks) < len(fused),
-            "fp8_attention": any(isinstance(each.found, Found) and each.found.fp8 for each in blocks),
-            "exact_activations": any(not each.compact for each in blocks),
+            "modules": [
+                name for name, module in named_modules(self._model) if isinstance(module, FusedModule)
+            ],
+            "fuse": wishes.blocks,
+            "fuse_loss": wishes.loss,
+            "fp8_attention": wishes.fp8_attention,
+            "exact_activations": not wishes.compact,
         }
 
     def _convert(

@@ -9,23 +9,10 @@ from torch import Tensor
 from octavo.core.plan import Use, plan_for
 from octavo.kernels.convolution_ops import convolution_backend, convolve
 from octavo.kernels.dispatch import load_backend
+from octavo.kernels.library import register
 from octavo.kernels.operands import CastResult, Operand
 from octavo.kernels.passes import Casts, as_saved, as_source, filled
 from octavo.kernels.windows import Geometry, Task, Window, empty_result, pixel_matrix, tap_matrix
-
-# `options` is the window's size, stride, padding and dilation, two numbers each, and then the groups.
-_library = torch.library.Library("octavo", "FRAGMENT")
-_library.define(
-    "convolution_forward_v1(Tensor x, Tensor w, Tensor? bias, Tensor? scales, Tensor? amax, Tensor? stream,"
-    " str recipe, str backend, int[] options, bool channels_last, ScalarType dtype, bool keep)"
-    " -> (Tensor, Tensor, Tensor, Tensor)"
-)
-_library.define(
-    "convolution_backward_v1(Tensor g, Tensor? w, Tensor[] kept, Tensor? scales, Tensor(a!)? amax,"
-    " Tensor(b!)? stream, str recipe, str backend, int[] options, bool channels_last, SymInt[] x_shape,"
-    " ScalarType x_dtype, ScalarType w_dtype, ScalarType? bias_dtype, bool training)"
-    " -> (Tensor, Tensor, Tensor)"
-)
 
 
 def _geometry(x_shape: Any, out_channels: int, options: Sequence[int]) -> Geometry:
@@ -119,6 +106,21 @@ def _backward_shapes(g: Tensor, w: Tensor | None, kept: list[Tensor], *rest: Any
     return filled((grad_x, grad_w, grad_bias), g)
 
 
-for _function, _shapes in ((convolution_forward, _forward_shapes), (convolution_backward, _backward_shapes)):
-    _library.impl(f"{_function.__name__}_v1", _function, "CompositeExplicitAutograd")
-    torch.library.register_fake(f"octavo::{_function.__name__}_v1", _shapes, lib=_library)
+# `options` is the window's size, stride, padding and dilation, two numbers each, and then the groups.
+register(
+    "convolution_forward_v1",
+    "(Tensor x, Tensor w, Tensor? bias, Tensor? scales, Tensor? amax, Tensor? stream,"
+    " str recipe, str backend, int[] options, bool channels_last, ScalarType dtype, bool keep)"
+    " -> (Tensor, Tensor, Tensor, Tensor)",
+    convolution_forward,
+    _forward_shapes,
+)
+register(
+    "convolution_backward_v1",
+    "(Tensor g, Tensor? w, Tensor[] kept, Tensor? scales, Tensor(a!)? amax,"
+    " Tensor(b!)? stream, str recipe, str backend, int[] options, bool channels_last, SymInt[] x_shape,"
+    " ScalarType x_dtype, ScalarType w_dtype, ScalarType? bias_dtype, bool training)"
+    " -> (Tensor, Tensor, Tensor)",
+    convolution_backward,
+    _backward_shapes,
+)

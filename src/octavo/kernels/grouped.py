@@ -17,21 +17,11 @@ from octavo.core.plan import Plan, Use, plan_for
 from octavo.kernels import grouped_ops, reference
 from octavo.kernels.dispatch import load_backend
 from octavo.kernels.groups import GroupedOperand, Groups, Task, padded_height
+from octavo.kernels.library import register
 from octavo.kernels.operands import ROTATION_SIZE, round_up
 from octavo.kernels.passes import Casts, as_saved, as_source, filled
 
 _TILE_ROWS = 128
-
-_library = torch.library.Library("octavo", "FRAGMENT")
-_library.define(
-    "grouped_forward_v1(Tensor x, Tensor w, Tensor sizes, Tensor? scales, Tensor? amax, Tensor? stream,"
-    " str recipe, str backend, ScalarType dtype, bool keep) -> (Tensor, Tensor, Tensor, Tensor, Tensor)"
-)
-_library.define(
-    "grouped_backward_v1(Tensor g, Tensor? w, Tensor[] kept, Tensor sizes, Tensor? scales, Tensor(a!)? amax,"
-    " Tensor(b!)? stream, str recipe, str backend, SymInt in_features, ScalarType x_dtype,"
-    " ScalarType w_dtype, bool training) -> (Tensor, Tensor)"
-)
 
 
 @dataclass(frozen=True)
@@ -195,6 +185,18 @@ def _backward_shapes(
     return filled((grad_x, grad_w), g)
 
 
-for _function, _shapes in ((grouped_forward, _forward_shapes), (grouped_backward, _backward_shapes)):
-    _library.impl(f"{_function.__name__}_v1", _function, "CompositeExplicitAutograd")
-    torch.library.register_fake(f"octavo::{_function.__name__}_v1", _shapes, lib=_library)
+register(
+    "grouped_forward_v1",
+    "(Tensor x, Tensor w, Tensor sizes, Tensor? scales, Tensor? amax, Tensor? stream,"
+    " str recipe, str backend, ScalarType dtype, bool keep) -> (Tensor, Tensor, Tensor, Tensor, Tensor)",
+    grouped_forward,
+    _forward_shapes,
+)
+register(
+    "grouped_backward_v1",
+    "(Tensor g, Tensor? w, Tensor[] kept, Tensor sizes, Tensor? scales, Tensor(a!)? amax,"
+    " Tensor(b!)? stream, str recipe, str backend, SymInt in_features, ScalarType x_dtype,"
+    " ScalarType w_dtype, bool training) -> (Tensor, Tensor)",
+    grouped_backward,
+    _backward_shapes,
+)

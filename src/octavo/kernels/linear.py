@@ -13,25 +13,9 @@ from torch import Tensor
 from octavo.core.plan import Use, plan_for
 from octavo.kernels import ops
 from octavo.kernels.dispatch import load_backend
+from octavo.kernels.library import register
 from octavo.kernels.operands import Operand
 from octavo.kernels.passes import Casts, as_saved, as_source, filled
-
-_library = torch.library.Library("octavo", "FRAGMENT")
-# Forward maxes into `amax` without declaring it: no result depends on that tensor and repeating the write
-# changes nothing, whereas a declared write makes a compiled checkpoint refuse a second forward pass.
-_library.define(
-    "linear_forward_v1(Tensor x, Tensor w, Tensor? bias, Tensor? scales, Tensor? amax, Tensor? stream,"
-    " str recipe, str backend, ScalarType dtype, bool keep) -> (Tensor, Tensor, Tensor, Tensor)"
-)
-_library.define(
-    "linear_from_codes_v1(Tensor[] x, Tensor w, Tensor? bias, Tensor? scales, Tensor? amax, Tensor? stream,"
-    " Tensor? caster_amax, SymInt tokens, str recipe, str backend, ScalarType dtype) -> Tensor"
-)
-_library.define(
-    "linear_backward_v1(Tensor g, Tensor? w, Tensor[] kept, Tensor? scales, Tensor(a!)? amax,"
-    " Tensor(b!)? stream, str recipe, str backend, SymInt in_features, ScalarType x_dtype,"
-    " ScalarType w_dtype, ScalarType? bias_dtype, bool training) -> (Tensor, Tensor, Tensor)"
-)
 
 
 class _Pass(Casts):
@@ -121,10 +105,27 @@ def _backward_shapes(g: Tensor, w: Tensor | None, kept: list[Tensor], *rest: Any
     return filled((grad_x, grad_w, grad_bias), g)
 
 
-for _function, _shapes in (
-    (linear_forward, _forward_shapes),
-    (linear_from_codes, _from_codes_shapes),
-    (linear_backward, _backward_shapes),
-):
-    _library.impl(f"{_function.__name__}_v1", _function, "CompositeExplicitAutograd")
-    torch.library.register_fake(f"octavo::{_function.__name__}_v1", _shapes, lib=_library)
+# Forward maxes into `amax` without declaring it: no result depends on that tensor and repeating the write
+# changes nothing, whereas a declared write makes a compiled checkpoint refuse a second forward pass.
+register(
+    "linear_forward_v1",
+    "(Tensor x, Tensor w, Tensor? bias, Tensor? scales, Tensor? amax, Tensor? stream,"
+    " str recipe, str backend, ScalarType dtype, bool keep) -> (Tensor, Tensor, Tensor, Tensor)",
+    linear_forward,
+    _forward_shapes,
+)
+register(
+    "linear_from_codes_v1",
+    "(Tensor[] x, Tensor w, Tensor? bias, Tensor? scales, Tensor? amax, Tensor? stream,"
+    " Tensor? caster_amax, SymInt tokens, str recipe, str backend, ScalarType dtype) -> Tensor",
+    linear_from_codes,
+    _from_codes_shapes,
+)
+register(
+    "linear_backward_v1",
+    "(Tensor g, Tensor? w, Tensor[] kept, Tensor? scales, Tensor(a!)? amax,"
+    " Tensor(b!)? stream, str recipe, str backend, SymInt in_features, ScalarType x_dtype,"
+    " ScalarType w_dtype, ScalarType? bias_dtype, bool training) -> (Tensor, Tensor, Tensor)",
+    linear_backward,
+    _backward_shapes,
+)

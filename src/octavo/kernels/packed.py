@@ -14,8 +14,8 @@ from octavo.core.plan import Plan, codes_use, plan_for
 from octavo.core.recipe import Product, Recipe
 from octavo.kernels import ops, probes, reference, selection
 from octavo.kernels.dispatch import backend_name
-from octavo.kernels.fused.feed import register
 from octavo.kernels.fused.route import noise
+from octavo.kernels.library import register
 from octavo.kernels.operands import CastRequest, CastState, Quantized
 from octavo.kernels.reference import packed as definition
 from octavo.kernels.selection import Kernel, Site

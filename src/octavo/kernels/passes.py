@@ -1,4 +1,4 @@
-"""What the ops of convolutions and grouped layers share: one pass's casts, and how they are saved."""
+"""What the ops of all layers share: one pass's casts, and how they are saved."""
 
 from collections.abc import Sequence
 

@@ -9,6 +9,7 @@ import octavo.kernels.linear  # noqa: F401  (registers the ops)
 from octavo.core.errors import OctavoError, TensorError
 from octavo.kernels.dispatch import backend_name
 from octavo.nn.input_codes import is_already_saved, take_codes
+from octavo.nn.operands import require_dense, require_one_device
 from octavo.nn.scaling import Scaling
 from octavo.nn.shards import is_dtensor
 from octavo.nn.tensor_parallel import sharded_linear
@@ -109,10 +110,7 @@ def output_dtype(x: Tensor, weight: Tensor) -> torch.dtype:
 
 
 def _check_shapes(x: Tensor, weight: Tensor, bias: Tensor | None) -> None:
-    if x.is_nested or x.layout != torch.strided:
-        raise TensorError(
-            "A converted layer takes dense tensors, not nested or sparse ones; pad or densify the input."
-        )
+    require_dense(x)
     if x.ndim == 0 or weight.ndim != 2 or x.shape[-1] != weight.shape[1]:
         raise TensorError(
             f"An input of shape {tuple(x.shape)} does not fit a weight of shape {tuple(weight.shape)}; "
@@ -122,7 +120,4 @@ def _check_shapes(x: Tensor, weight: Tensor, bias: Tensor | None) -> None:
         raise TensorError(
             f"The bias has shape {tuple(bias.shape)}, but the weight needs ({weight.shape[0]},)."
         )
-    if x.device != weight.device or (bias is not None and bias.device != x.device):
-        raise TensorError(
-            f"The input is on {x.device} but the layer is on {weight.device}; move one with .to()."
-        )
+    require_one_device(x, weight, bias)

@@ -11,7 +11,7 @@ from octavo.kernels.dispatch import backend_name
 from octavo.kernels.windows import Window
 from octavo.nn.autograd import linear, output_dtype, refuse_second_derivative
 from octavo.nn.layer import RecipeLayer
-from octavo.nn.operands import require_dense_on_one_device
+from octavo.nn.operands import require_dense, require_one_device
 from octavo.nn.scaling import Scaling
 
 
@@ -70,7 +70,8 @@ class ConvolutionForward(RecipeLayer):
     def forward(self: Any, input: Tensor) -> Tensor:
         weight, bias, axes = self.weight, self.bias, len(self.kernel_size)
         dtype = output_dtype(input, weight)
-        require_dense_on_one_device(input, weight, bias)
+        require_dense(input)
+        require_one_device(input, weight, bias)
         _check_shapes(input, weight, bias, self.groups)
         scaling, batched = self._scaling_for(weight), input.ndim == axes + 2
         channels_last = axes == 2 and (_is_channels_last(input) or _is_channels_last(weight))

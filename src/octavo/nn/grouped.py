@@ -15,7 +15,7 @@ from octavo.kernels.grouped import require_sizes
 from octavo.nn.autograd import output_dtype, refuse_second_derivative
 from octavo.nn.layer import RecipeLayer
 from octavo.nn.linear import seed_from_generator
-from octavo.nn.operands import require_dense_on_one_device
+from octavo.nn.operands import require_dense, require_one_device
 from octavo.nn.scaling import Scaling
 
 
@@ -58,7 +58,8 @@ class _GroupedFunction(torch.autograd.Function):
 def grouped_product(x: Tensor, weight: Tensor, sizes: Tensor, scaling: Scaling, training: bool) -> Tensor:
     """`grouped_linear` without a bias, for sizes that are on x's device and known to add up to its rows."""
     dtype = output_dtype(x, weight)
-    require_dense_on_one_device(x, weight)
+    require_dense(x)
+    require_one_device(x, weight)
     if x.ndim != 2 or weight.ndim != 3 or x.shape[1] != weight.shape[2] or weight.shape[0] == 0:
         raise TensorError(
             f"An input of shape {tuple(x.shape)} does not fit a weight of shape {tuple(weight.shape)}; "

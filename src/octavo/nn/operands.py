@@ -1,4 +1,4 @@
-"""What convolutions and grouped layers require of their tensors."""
+"""What converted layers require of their tensors."""
 
 import torch
 from torch import Tensor
@@ -6,11 +6,14 @@ from torch import Tensor
 from octavo.core.errors import TensorError
 
 
-def require_dense_on_one_device(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> None:
+def require_dense(x: Tensor) -> None:
     if x.is_nested or x.layout != torch.strided:
         raise TensorError(
             "A converted layer takes dense tensors, not nested or sparse ones; pad or densify the input."
         )
+
+
+def require_one_device(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> None:
     if x.device != weight.device or (bias is not None and bias.device != x.device):
         raise TensorError(
             f"The input is on {x.device} but the layer is on {weight.device}; move one with .to()."

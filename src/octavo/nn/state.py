@@ -33,6 +33,11 @@ def named_modules(model: nn.Module) -> list[tuple[str, nn.Module]]:
     ]
 
 
+def first_names(model: nn.Module) -> dict[nn.Module, str]:
+    """Each module once, the last first."""
+    return {module: name for name, module in reversed(named_modules(model))}
+
+
 def without_peft_wrapper(name: str) -> str:
     """The name that a layer had before PEFT put it inside one of its own."""
     return re.sub(r"(\.(base_layer|original_module|modules_to_save\.\w+))+$", "", name)

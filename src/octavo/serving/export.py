@@ -18,7 +18,7 @@ from octavo.kernels.operands import Quantized
 from octavo.nn.layer import RecipeLayer
 from octavo.nn.packed import PackedEmbedding, PackedExperts, PackedLayer
 from octavo.nn.packed_weight import PackedWeight
-from octavo.nn.state import named_modules
+from octavo.nn.state import first_names, named_modules
 from octavo.serving import layers, rounding, schemes
 from octavo.serving.folder import as_folder, publish, require_replaceable
 from octavo.serving.hub import find_tokenizer
@@ -123,10 +123,6 @@ def _packed_layers(model: nn.Module) -> dict[nn.Module, tuple[type, nn.Module]]:
     return found | {own.module: (own.mixin, own.packed) for own in plan_packings(model)[0]}
 
 
-def _paths(model: nn.Module) -> dict[nn.Module, str]:
-    return {module: name for name, module in reversed(named_modules(model))}
-
-
 def _key(path: str, name: str) -> str:
     return f"{path}.{name}" if path else name
 
@@ -140,7 +136,7 @@ def _other_tensors(
     tied, seen = {}, set()
     # The configuration then ties nothing, so what else was tied, like BERT's bias, goes under each name.
     untied = any(issubclass(kind, PackedEmbedding) for kind, _ in packed.values())
-    for module, path in reversed(_paths(model).items()):
+    for module, path in reversed(first_names(model).items()):
         if isinstance(module, PackedWeight):
             continue
         kind, weights = packed.get(module, (object, None))
@@ -160,7 +156,7 @@ def _other_tensors(
 def _entries(
     model: nn.Module, packed: dict[nn.Module, tuple[type, Any]], layout: dict[str, list[Piece]]
 ) -> Iterator[_Entry]:
-    for module, path in reversed(_paths(model).items()):
+    for module, path in reversed(first_names(model).items()):
         kind, weights = packed.get(module, (PackedEmbedding, None))
         if issubclass(kind, PackedEmbedding):
             continue
@@ -206,7 +202,7 @@ def _share_tensor_scales(entries: list[_Entry]) -> None:
 def _warn_of_limits(
     model: nn.Module, packed: dict[nn.Module, Any], entries: list[_Entry], tied: bool
 ) -> None:
-    for module, path in _paths(model).items():
+    for module, path in first_names(model).items():
         if isinstance(module, RecipeLayer) and module.recipe.forward.rhs and module not in packed:
             warnings.warn(
                 f"Layers such as {path!r} have no packed form, and are exported in full precision.",

@@ -10,8 +10,7 @@ import torch
 from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 
-from octavo.core.errors import UsageError
-from octavo.training.errors import reason
+from octavo.core.errors import UsageError, reason
 
 VERSION = 1
 # One key, because safetensors writes several in no fixed order, and equal runs should give equal files.

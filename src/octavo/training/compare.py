@@ -9,8 +9,8 @@ from dataclasses import asdict, replace
 from pathlib import Path
 
 from octavo.core import presets
-from octavo.core.errors import UsageError, require_integer
-from octavo.insight.files import first_line, require_folder, write_whole
+from octavo.core.errors import UsageError, reason, require_integer
+from octavo.insight.files import require_folder, write_whole
 from octavo.training.comparison import Comparison, Run, summarise
 from octavo.training.errors import StoppedError
 from octavo.training.folder import RECORD, RESULT
@@ -73,7 +73,7 @@ def _run(job: Options, out: Path, say: Say) -> Run:
         figures = {key: result[key] for key in ("val_loss", "peak_bytes", "emulated")}
     except (OSError, ValueError, LookupError, TypeError) as error:
         raise UsageError(
-            f"Cannot read {folder / RESULT}: {first_line(error)}. Delete it and --resume."
+            f"Cannot read {folder / RESULT}: {reason(error)}. Delete it and --resume."
         ) from error
     return Run(
         job.seed, name, step_seconds=sum(history_of(folder).typical_step().values()) or None, **figures

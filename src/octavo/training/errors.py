@@ -17,9 +17,3 @@ class StoppedError(OctavoError):
     def __init__(self, message: str, signal_number: int) -> None:
         super().__init__(message)
         self.signal_number = signal_number
-
-
-def reason(error: BaseException) -> str:
-    """What another library's error says, as a clause for a one-line message."""
-    text = getattr(error, "strerror", None) or str(error).strip() or type(error).__name__
-    return text.splitlines()[0].rstrip(".: ")

@@ -10,9 +10,8 @@ from typing import Any
 from filelock import FileLock, Timeout
 from safetensors import SafetensorError
 
-from octavo.core.errors import UsageError
+from octavo.core.errors import UsageError, reason
 from octavo.training.checkpoint import Checkpoint, read_checkpoint, write_checkpoint
-from octavo.training.errors import reason
 from octavo.training.learner import Learner
 from octavo.training.metrics import Metrics, MetricsLog
 from octavo.training.record import Record, read_record

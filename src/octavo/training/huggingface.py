@@ -11,9 +11,8 @@ import numpy as np
 import torch
 from torch import nn
 
-from octavo.core.errors import OctavoError, UsageError
+from octavo.core.errors import OctavoError, UsageError, reason
 from octavo.serving.hub import quietly
-from octavo.training.errors import reason
 
 
 class HuggingFace:

@@ -1,9 +1,8 @@
 """A converted model with its optimizer and data: one step, the validation loss and a sample."""
 
 import math
-import warnings
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager, nullcontext
+from collections.abc import Callable, Iterable
+from contextlib import nullcontext
 from functools import partial
 from pathlib import Path
 from typing import Any, cast
@@ -13,6 +12,7 @@ import torch
 import torch.nn.functional as F
 
 from octavo.conversion import convert
+from octavo.conversion.convert import allowing_no_conversion
 from octavo.conversion.fusion.loss import LossForward
 from octavo.core.errors import UsageError
 from octavo.core.recipe import Recipe
@@ -56,7 +56,7 @@ class Learner:
         self.model = source.build()
         if options.parallel != "fsdp":  # FSDP moves one block at a time, and keeps a part of each
             self.model.to(device)
-        with _allowing_no_conversion():
+        with allowing_no_conversion():
             fuse_loss = options.fuse and source.takes_labels
             convert(
                 self.model,
@@ -74,7 +74,7 @@ class Learner:
         return measure(self.model.to(self.device), lambda: self._loss(batch), None)
 
     def follow(self, plan: TuningPlan) -> None:
-        with _allowing_no_conversion():
+        with allowing_no_conversion():
             plan.apply(self.model)
 
     def begin(self) -> None:
@@ -192,14 +192,6 @@ class Learner:
         torch.default_generator.manual_seed(seed)
         if self.device.type == "cuda":
             torch.cuda.default_generators[self.device.index].manual_seed(seed)
-
-
-@contextmanager
-def _allowing_no_conversion() -> Iterator[None]:
-    """The trainer says this itself, in terms of its flags."""
-    with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "Nothing was converted")
-        yield
 
 
 def _require_finite(value: float, what: str) -> None:

@@ -12,11 +12,11 @@ import torch
 from torch import nn
 
 from octavo.core.errors import UsageError
+from octavo.insight.cost.job import MOMENT_BYTES
 from octavo.training.options import Options
 from octavo.training.source import Source
 
 FLOAT_BYTES = 4
-_MOMENT_BYTES = {"fp32": 4, "bf16": 2, "fp8": 33 / 32}
 _ADVICE = (
     "lower --batch-size (--accumulate keeps the step as large) or --seq-len, or choose a smaller --model"
 )
@@ -40,7 +40,7 @@ def require_room(source: Source, options: Options, device: torch.device, ranks: 
     if device.type == "cpu":
         floats_per_token += 3 * source.heads_with_dropout * options.seq_len
     # The weights, their gradients and Adam's two moments, then this rank's part of a batch's activations.
-    kept = (2 + 2 * _MOMENT_BYTES[options.optimizer_state] / FLOAT_BYTES) * weights
+    kept = (2 + 2 * MOMENT_BYTES[options.optimizer_state] / FLOAT_BYTES) * weights
     kept /= ranks if options.parallel == "fsdp" else 1
     needed = kept + FLOAT_BYTES * floats_per_token * math.ceil(options.batch_size / ranks) * options.seq_len
     if device.type == "cuda":

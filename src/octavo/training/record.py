@@ -6,9 +6,8 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
-from octavo.core.errors import UsageError
+from octavo.core.errors import UsageError, reason
 from octavo.core.recipe import Recipe
-from octavo.training.errors import reason
 from octavo.training.options import Options
 from octavo.tuning.plan import TuningPlan, plan_fields, plan_from_fields
 

@@ -9,13 +9,13 @@ import torch
 
 from octavo.conversion import summary
 from octavo.core import presets
-from octavo.core.errors import UsageError
+from octavo.core.errors import UsageError, reason
 from octavo.core.recipe import Recipe
 from octavo.insight.report import page
 from octavo.kernels.dispatch import backend_name, load_backend
 from octavo.training.catalogue import find_model, lasting_name
 from octavo.training.corpus import describe_data, load_corpus
-from octavo.training.errors import DivergedError, reason
+from octavo.training.errors import DivergedError
 from octavo.training.folder import METRICS, RESULT, RunFolder
 from octavo.training.learner import Learner
 from octavo.training.loop import take_steps

@@ -10,10 +10,10 @@ from typing import Any, TypeVar
 import torch
 import torch.distributed as dist
 
-from octavo.core.errors import OctavoError, UsageError
+from octavo.core.errors import OctavoError, UsageError, reason
 from octavo.kernels.dispatch import is_distributed
 from octavo.training.device import find_device
-from octavo.training.errors import LostRankError, reason
+from octavo.training.errors import LostRankError
 from octavo.training.options import Options, launched_ranks
 from octavo.tuning.ranks import require_same
 

@@ -8,8 +8,7 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import TextIO
 
-from octavo.core.errors import UsageError
-from octavo.training.errors import reason
+from octavo.core.errors import UsageError, reason
 
 JSON_LINES_SUFFIXES = (".jsonl", ".ndjson", ".json")
 MAX_JSON_CHARACTERS = 8_000_000

@@ -2,7 +2,6 @@
 
 import itertools
 import json
-import warnings
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -10,6 +9,7 @@ import torch
 from torch import nn
 
 from octavo.conversion import convert
+from octavo.conversion.convert import allowing_no_conversion
 from octavo.core.errors import UsageError
 from octavo.integrations.checkpoint import load_checkpoint
 from octavo.serving import hub
@@ -63,8 +63,7 @@ def _run(folder: Path) -> Opened:
     finished = record.options.model not in SIZES and (folder / MODEL).is_dir()
     source = find_model(str(folder / MODEL) if finished else record.options.model)
     model = source.build()
-    with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "Nothing was converted")
+    with allowing_no_conversion():
         convert(model, record.recipe, overrides=record.plan and record.plan.overrides)  # type: ignore[arg-type]
     if sharded.exists():
         load_checkpoint(sharded, model)

@@ -17,7 +17,7 @@ from octavo.core.recipe import Recipe
 from octavo.kernels.selection import measuring
 from octavo.nn.layer import RecipeLayer
 from octavo.nn.packed import PackedLayer
-from octavo.nn.state import named_modules
+from octavo.nn.state import first_names
 from octavo.tuning.blocks import find_blocks, structure
 from octavo.tuning.calls import Call, Forward, modules_that_run, record_calls
 from octavo.tuning.contest import LEAST_SPEED_UP, Results, contest
@@ -35,7 +35,7 @@ def measure(model: nn.Module, forward: Forward, recipe: Recipe | None) -> tuple[
     already_fused, contests = wishes_of(model).blocks, []
     with _as_in_training(model):
         groups = _distinct_blocks(model, forward, recipes) if recipes else []
-        names = {module: name for name, module in reversed(named_modules(model))}
+        names = first_names(model)
         with measuring() as kernels:
             if any(isinstance(module, PackedLayer) for module in names):  # they have only kernels to choose
                 with torch.no_grad(), random_state_kept(model):

@@ -7,10 +7,9 @@ import re
 from pathlib import Path
 from typing import Any
 
-from octavo.core.errors import UsageError
+from octavo.core.errors import UsageError, reason
 from octavo.insight.cost.cards import Card
 from octavo.insight.cost.job import DTYPE_BYTES
-from octavo.insight.files import first_line
 
 BENCH_VERSION = 1
 _HOW = "Make one with: octavo bench --only casts,products --json."
@@ -25,7 +24,7 @@ def measured_rates(path: str | os.PathLike[str], card: Card) -> dict[str, float]
         device = str(bench["machine"]["device"])
         rates = {name: rate for table in bench["tables"] for name, rate in _rates(table).items()}
     except (OSError, ValueError, TypeError, LookupError, ArithmeticError, RecursionError) as error:
-        raise UsageError(f"Cannot use {path} as a bench result: {first_line(error)}. {_HOW}") from error
+        raise UsageError(f"Cannot use {path} as a bench result: {reason(error)}. {_HOW}") from error
     if not rates or not all(0 < rate < math.inf for rate in rates.values()):
         raise UsageError(f"{path} has no timings of products or casts. {_HOW}")
     if not card.is_named(device):

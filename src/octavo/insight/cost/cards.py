@@ -6,9 +6,8 @@ from dataclasses import dataclass, fields
 from pathlib import Path
 from typing import Any
 
-from octavo.core.errors import UsageError, require_choice, require_integer
+from octavo.core.errors import UsageError, reason, require_choice, require_integer
 from octavo.insight.arguments import require_number
-from octavo.insight.files import first_line
 
 VERSION = 1
 SHIPPED = Path(__file__).with_name("cards.toml")
@@ -82,7 +81,7 @@ def load_cards(own: str | os.PathLike[str] | None = None) -> dict[str, Card]:
         except UsageError:
             raise
         except (OSError, ValueError, TypeError, AttributeError, RecursionError) as error:
-            cause = first_line(error).replace("Card.__init__()", "a card:")
+            cause = reason(error).replace("Card.__init__()", "a card:")
             raise UsageError(f"Cannot use the card file {path}: {cause}. Follow {SHIPPED}.") from error
     return cards
 

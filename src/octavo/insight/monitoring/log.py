@@ -6,8 +6,8 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from octavo.core.errors import UsageError
-from octavo.insight.files import first_line, strict_json
+from octavo.core.errors import UsageError, reason
+from octavo.insight.files import strict_json
 
 VERSION = 1
 
@@ -22,7 +22,7 @@ class JsonLines:
             if path.is_file() and _ends_mid_line(path):
                 self.file.write(b"\n")
         except OSError as error:
-            raise UsageError(f"Cannot write the log {path}: {first_line(error)}; choose another.") from error
+            raise UsageError(f"Cannot write the log {path}: {reason(error)}; choose another.") from error
 
     def __call__(self, record: dict[str, Any]) -> None:
         self.file.write(strict_json(record).encode() + b"\n")
@@ -54,7 +54,7 @@ def read_log(path: str | os.PathLike[str]) -> Iterator[dict[str, Any]]:
                     raise UsageError(f"{path} has format version {record['version']!r}; upgrade Octavo.")
                 yield record
     except OSError as error:
-        raise UsageError(f"Cannot read the log {path}: {first_line(error)}; check the path.") from error
+        raise UsageError(f"Cannot read the log {path}: {reason(error)}; check the path.") from error
 
 
 def require_tensorboard() -> Any:
@@ -70,7 +70,7 @@ class TensorBoard:
         try:
             self.writer = require_tensorboard()(str(folder))
         except OSError as error:
-            raise UsageError(f"Cannot write in {folder}: {first_line(error)}; choose another.") from error
+            raise UsageError(f"Cannot write in {folder}: {reason(error)}; choose another.") from error
 
     def __call__(self, record: dict[str, Any]) -> None:
         step = record["step"]

@@ -13,10 +13,9 @@ from typing import Any, Self
 import torch
 from torch import Tensor, nn
 
-from octavo.core.errors import UsageError, require_choice, require_integer
+from octavo.core.errors import UsageError, reason, require_choice, require_integer
 from octavo.insight.arguments import require_number
 from octavo.insight.cost.cards import peak_flops_of
-from octavo.insight.files import first_line
 from octavo.insight.findings import Finding, worst_first
 from octavo.insight.monitoring import flops, log, peers, stalls
 from octavo.insight.monitoring.machine import Gpu, Host
@@ -155,7 +154,7 @@ class Monitor:
         try:
             function(*arguments)
         except Exception as error:
-            self._complain(f"{type(error).__name__}: {first_line(error)}", type(error).__name__)
+            self._complain(f"{type(error).__name__}: {reason(error)}", type(error).__name__)
 
     def _complain(self, fault: str, kind: str) -> None:
         if kind not in self._faults and len(self._faults) < MOST_FAULTS:

@@ -13,8 +13,7 @@ from safetensors import SafetensorError, safe_open
 from torch import Tensor, nn
 
 from octavo.conversion.survey import _role
-from octavo.core.errors import UsageError
-from octavo.insight.files import first_line
+from octavo.core.errors import UsageError, reason
 from octavo.insight.hub import CONFIG, fetch, loading, require_name
 
 _WHOLE, _INDEX = "model.safetensors", "model.safetensors.index.json"
@@ -126,7 +125,7 @@ def _read_json(path: Path) -> dict[str, Any]:
     try:
         return dict(json.loads(path.read_bytes()))
     except (OSError, ValueError, TypeError, RecursionError) as error:
-        raise UsageError(f"Cannot read {path}: {first_line(error)}. Download or save it again.") from error
+        raise UsageError(f"Cannot read {path}: {reason(error)}. Download or save it again.") from error
 
 
 @contextmanager
@@ -141,7 +140,7 @@ def _opened(path: Path) -> Iterator[Any]:
                 "save it again with safetensors.torch.save_file()."
             ) from error
         raise UsageError(
-            f"{path} is truncated or not a safetensors file ({first_line(error)}); download or save it again."
+            f"{path} is truncated or not a safetensors file ({reason(error)}); download or save it again."
         ) from error
 
 

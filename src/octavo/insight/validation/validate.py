@@ -3,13 +3,13 @@
 import os
 import warnings
 from collections.abc import Iterable, Iterator, Mapping
-from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from octavo.conversion.patterns import matches
 from octavo.core import presets
 from octavo.core.errors import UsageError, require_flag
 from octavo.core.recipe import Recipe
@@ -133,7 +133,7 @@ def _stored_layers(checkpoint: Checkpoint, default: Recipe, overrides: Overrides
         if (matrix := checkpoint.matrix(key, checkpoint.tensor(key))) is None:
             continue
         name = key.removesuffix(".weight")
-        patterns = [each for each in overrides if fnmatchcase(name, each) or fnmatchcase(name, each + ".*")]
+        patterns = [each for each in overrides if matches([name], each)]
         used.update(patterns)
         if (recipe := overrides[patterns[-1]] if patterns else default) is not None:
             yield _layer(name, presets.recipe(recipe), [matrix])

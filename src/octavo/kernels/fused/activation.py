@@ -8,6 +8,7 @@ from torch import Tensor
 from octavo.kernels.fused import feed as feeding
 from octavo.kernels.fused.route import PROBE_ROWS, dense, noise, probe_width, require_alike, run
 from octavo.kernels.fused_options import Activation, empty_gradients, empty_saved, halves
+from octavo.kernels.library import register
 from octavo.kernels.passes import filled
 from octavo.kernels.reference import activation as definition
 from octavo.kernels.selection import Kernel
@@ -72,14 +73,14 @@ def _backward_shapes(g: Tensor, *rest: Any) -> tuple[Tensor, ...]:
     return filled(empty_gradients(g, Activation(*rest[3:6]).gated, rest[7]), g)
 
 
-feeding.register(
+register(
     "activation_forward_v1",
     f"(Tensor x, Tensor? up, Tensor? bias, {_OPTIONS}, {feeding.ARGUMENTS})"
     f" -> (Tensor, Tensor, Tensor, {feeding.PARTS})",
     _forward,
     _forward_shapes,
 )
-feeding.register(
+register(
     "activation_backward_v1",
     f"(Tensor g, Tensor first, Tensor? second, Tensor? bias, {_OPTIONS}, bool packed) -> (Tensor, Tensor)",
     _backward,

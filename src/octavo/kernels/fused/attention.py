@@ -11,9 +11,9 @@ from torch import Tensor
 from octavo.core.cast import Cast
 from octavo.core.plan import codes_use
 from octavo.kernels import ops, reference
-from octavo.kernels.fused.feed import register
 from octavo.kernels.fused.route import noise, run
 from octavo.kernels.fused.softmax import spread_mask
+from octavo.kernels.library import register
 from octavo.kernels.operands import CastRequest, CastState, Quantized
 from octavo.kernels.passes import as_source
 from octavo.kernels.selection import Kernel

@@ -9,9 +9,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from octavo.kernels.fused.feed import register
 from octavo.kernels.fused.route import noise, probe_width, require_alike, run
 from octavo.kernels.fused_options import Targets
+from octavo.kernels.library import register
 from octavo.kernels.passes import filled
 from octavo.kernels.precision import has_bf16_instructions
 from octavo.kernels.selection import Kernel

@@ -16,23 +16,16 @@ from octavo.kernels import ops
 from octavo.kernels.dispatch import load_backend
 from octavo.kernels.fused.route import require_alike
 from octavo.kernels.fused_options import Feed
+from octavo.kernels.library import register
 from octavo.kernels.operands import CastRequest, CastState, Operand
 from octavo.kernels.passes import Casts, as_saved, as_source, filled
 from octavo.kernels.selection import Kernel
-
-library = torch.library.Library("octavo", "FRAGMENT")
 
 # As in a linear layer's forward pass, the write to `amax` is not declared.
 ARGUMENTS = (
     "Tensor? scales, Tensor? amax, Tensor? stream, str? recipe, ScalarType layer_dtype, bool keep, bool real"
 )
 PARTS = ", ".join(["Tensor"] * 6)
-
-
-def register(name: str, schema: str, function: Kernel, shapes: Kernel) -> None:
-    library.define(name + schema)
-    library.impl(name, function, "CompositeExplicitAutograd")
-    torch.library.register_fake(f"octavo::{name}", shapes, lib=library)
 
 
 def feed_from(arguments: Sequence[Any], backend: str, source: torch.dtype) -> Feed | None:

@@ -9,6 +9,7 @@ from torch import Tensor
 from octavo.kernels.fused import feed as feeding
 from octavo.kernels.fused.route import PROBE_ROWS, dense, noise, probe_width, require_alike, run
 from octavo.kernels.fused_options import Norm
+from octavo.kernels.library import register
 from octavo.kernels.passes import filled
 from octavo.kernels.reference import norm as definition
 from octavo.kernels.selection import Kernel
@@ -81,14 +82,14 @@ def _backward_shapes(g: Tensor, *rest: Any) -> tuple[Tensor, Tensor]:
     return g.new_empty(g.shape, dtype=Norm(*rest[4:9]).dtype), rest[2].new_empty((2, g.shape[1]))
 
 
-feeding.register(
+register(
     "norm_forward_v1",
     f"(Tensor x, Tensor? residual, Tensor? weight, Tensor? bias, {_OPTIONS}, {feeding.ARGUMENTS})"
     f" -> (Tensor, Tensor, Tensor, Tensor, {feeding.PARTS})",
     _forward,
     _forward_shapes,
 )
-feeding.register(
+register(
     "norm_backward_v1",
     f"(Tensor g, Tensor? g_total, Tensor kept, Tensor moments, Tensor? weight, {_OPTIONS})"
     " -> (Tensor, Tensor)",

@@ -4,8 +4,8 @@ from typing import Any
 
 from torch import Tensor
 
-from octavo.kernels.fused.feed import register
 from octavo.kernels.fused.route import noise, require_alike, run
+from octavo.kernels.library import register
 from octavo.kernels.selection import Kernel
 
 

@@ -5,8 +5,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from octavo.kernels.fused.feed import register
 from octavo.kernels.fused.route import noise, probe_width, require_alike, run
+from octavo.kernels.library import register
 from octavo.kernels.selection import Kernel
 
 _OPTIONS = "float scale, bool causal, ScalarType dtype, str backend"

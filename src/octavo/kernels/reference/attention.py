@@ -49,12 +49,15 @@ def forward(
     scale: float,
     causal: bool,
     dtype: torch.dtype,
+    *,
+    decode: Callable[[Quantized], Tensor] = dequantize,
+    weigh: Weights = rounded_weights,
 ) -> Tensor:
     """The matrices have a row for each token of each head; `extents` counts samples and both kinds of heads.
 
     Gives [batch, queries, heads, width].
     """
     batch, heads, shared_heads = extents
-    queries = dequantize(q).unflatten(0, (batch, heads, -1))
-    keys, values = (dequantize(part).unflatten(0, (batch, shared_heads, -1)) for part in (k, v))
-    return attend(queries, keys, values, mask, scale, causal, rounded_weights).to(dtype)
+    queries = decode(q).unflatten(0, (batch, heads, -1))
+    keys, values = (decode(part).unflatten(0, (batch, shared_heads, -1)) for part in (k, v))
+    return attend(queries, keys, values, mask, scale, causal, weigh).to(dtype)
