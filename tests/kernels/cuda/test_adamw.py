@@ -25,7 +25,7 @@ def train(device, dtype, state_format):
         values = torch.randn(2, length + offset, generator=generator)
         return (values[0] * (4 * values[1]).exp2()).to(device, dtype)[offset:]
 
-    weights = [random(length, 0).requires_grad_() for length in (2048, 1, 1100)]
+    weights = [random(length, 0).requires_grad_() for length in (4096, 1, 2100, 45)]
     optimizer = AdamW(weights, lr=torch.tensor(0.01, device=device), state_format=state_format)
     for offset in range(2):
         for weight in weights:
@@ -35,9 +35,8 @@ def train(device, dtype, state_format):
 
 
 @on_cards(90)
-@pytest.mark.parametrize(
-    ("state_format", "dtype"), [("fp32", torch.bfloat16), ("bf16", torch.float32), ("fp8", torch.bfloat16)]
-)
+@pytest.mark.parametrize("state_format", ["fp32", "bf16", "fp8"])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 def test_the_kernel_passes_its_check_and_gives_the_references_bits(run_on, target, state_format, dtype):
     device, _ = run_on(target)
     actual = train(device, dtype, state_format)
