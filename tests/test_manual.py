@@ -11,7 +11,7 @@ from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import Shard, parallel
 
 import octavo
-from octavo.kernels import selection
+from octavo.kernels.runtime import registry
 from octavo.training.trained import _byte_tokenizer
 from tests.support.checks import ROOT
 
@@ -50,8 +50,8 @@ def given(page, request):
 @pytest.mark.parametrize("page", [name for name, examples in EXAMPLES.items() if examples])
 def test_examples_run(page, tmp_path, monkeypatch, request):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(selection, "_choices", {})  # a tuning plan chooses kernels for the whole process
-    monkeypatch.setattr(selection, "_resolved", {})
+    monkeypatch.setattr(registry, "_choices", {})  # a tuning plan chooses kernels for the whole process
+    monkeypatch.setattr(registry, "_resolved", {})
     if page not in ("distributed.md", "train.md", "tuning.md"):
         exec("\n".join(EXAMPLES[page]), {})
         return

@@ -10,12 +10,12 @@ from octavo.core.cast import Cast, Delayed, register_amax_algorithm
 from octavo.core.errors import OctavoError
 from octavo.core.presets import RECIPES, recipe
 from octavo.core.recipe import Product, Recipe
-from octavo.kernels.api import quantize
-from octavo.kernels.dispatch import backend
-from octavo.kernels.operands import Quantized
-from octavo.kernels.reuse import reuse_weight_casts
+from octavo.kernels.common.operands import Quantized
+from octavo.kernels.runtime.backends import backend
 from octavo.nn.matmul import matmul
 from octavo.nn.state import load_scaling_state, scaling_state, step
+from octavo.ops.quantize import quantize
+from octavo.ops.weight_cache import reuse_weight_casts
 from octavo.tuning import TuningPlan, tune
 
 if TYPE_CHECKING:

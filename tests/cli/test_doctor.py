@@ -7,13 +7,14 @@ import torch
 from octavo import RECIPES, __version__
 from octavo.bench import doctor
 from octavo.core.presets import PRESETS
-from octavo.kernels import cpu, selection
+from octavo.kernels.cpu import matmul
+from octavo.kernels.runtime import registry
 
 
 @pytest.fixture(autouse=True)
 def new_process(monkeypatch):
-    monkeypatch.setattr(selection, "_verdicts", {})
-    monkeypatch.setattr(selection, "_resolved", {})
+    monkeypatch.setattr(registry, "_verdicts", {})
+    monkeypatch.setattr(registry, "_resolved", {})
 
 
 @pytest.fixture
@@ -34,11 +35,11 @@ def test_it_describes_the_machine_and_checks_every_recipe(octavo):
 
 def test_a_wrong_kernel_fails_even_if_it_is_not_the_one_in_use(octavo, two_recipes, monkeypatch):
     def with_a_wrong_one(*arguments):
-        kernels = product_kernels(*arguments)
+        kernels = gemm_kernels(*arguments)
         return {**kernels, "doubling": lambda *operands: 2 * next(iter(kernels.values()))(*operands)}
 
-    product_kernels = cpu.product_kernels
-    monkeypatch.setattr(cpu, "product_kernels", with_a_wrong_one)
+    gemm_kernels = matmul.kernels
+    monkeypatch.setattr(matmul, "kernels", with_a_wrong_one)
     outcome = octavo("doctor --device cpu --json")
     report = json.loads(outcome.stdout)
     assert (outcome.status, report["ok"]) == (1, False)

@@ -10,10 +10,10 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import octavo
-from octavo.kernels import ops, selection
+from octavo.kernels.runtime import registry
 from octavo.nn import functional
 from tests.support.cases import COMPOSED, QUANTISED, UNUSUAL
-from tests.support.checks import assert_all_same, relative_error
+from tests.support.checks import assert_all_same, cpu_casts, relative_error
 from tests.support.gradients import outputs_and_gradients
 
 RECIPES = {**{name: name for name in ("fp32", *QUANTISED)}, **UNUSUAL}
@@ -62,10 +62,10 @@ def test_the_triton_cast_computes_its_own_tiles(anywhere, name):
 
 @pytest.mark.parametrize("anywhere", ["hopper"], indirect=True)
 def test_the_triton_kernels_pass_their_own_checks(anywhere, monkeypatch):
-    real = selection._problem
+    real = registry._problem
     monkeypatch.setattr(
-        selection,
-        "_is_sound",
+        registry,
+        "_is_verified",
         lambda site, name: " " not in site.op or not problems.append((site.op, real(site, name))),
     )
     problems = []
@@ -80,7 +80,7 @@ def test_the_triton_kernels_pass_their_own_checks(anywhere, monkeypatch):
 
 @pytest.mark.parametrize("op", ["norm", "activation"])
 def test_a_wrong_kernel_is_refused_with_a_warning(monkeypatch, op):
-    from octavo.kernels.fused import route
+    from octavo.ops import fused
 
     def spoiled(backend, name, direction):
         function = real(backend, name, direction)
@@ -88,14 +88,14 @@ def test_a_wrong_kernel_is_refused_with_a_warning(monkeypatch, op):
             return function
         return lambda x, *rest: function(x * 1.01 + 0.1, *rest)
 
-    real, mlp, x = route._function, octavo.nn.NormMLP(8, 8, recipe="fp32", norm="rmsnorm"), torch.randn(3, 8)
-    monkeypatch.setattr(route, "_function", spoiled)
-    selection.reset()
+    real, mlp, x = fused._function, octavo.nn.NormMLP(8, 8, recipe="fp32", norm="rmsnorm"), torch.randn(3, 8)
+    monkeypatch.setattr(fused, "_function", spoiled)
+    registry.reset()
     try:
         with pytest.warns(UserWarning, match=f"refuses the kernel 'numba' for {op} forward"):
             y = mlp(x)
     finally:
-        selection.reset()
+        registry.reset()
     torch.testing.assert_close(y, mlp.fc2(F.gelu(mlp.fc1(F.rms_norm(x, (8,), eps=1e-5)))))
 
 
@@ -167,16 +167,13 @@ def test_transformer_layer_matches_float64(device, recipe, options, allowed):
 
 
 def test_siblings_share_one_cast_and_one_saved_copy(monkeypatch):
-    layer, x, casts, saved = octavo.nn.Attention(32, 2, recipe="mxfp8"), torch.randn(1, 5, 32), [], set()
-    real = ops.cast
-    monkeypatch.setattr(
-        ops, "cast", lambda backend, x, *rest: casts.append(len(x)) or real(backend, x, *rest)
-    )
+    layer, x, saved = octavo.nn.Attention(32, 2, recipe="mxfp8"), torch.randn(1, 5, 32), set()
+    casts = cpu_casts(monkeypatch)
     with torch.autograd.graph.saved_tensors_hooks(
         lambda t: saved.add((t.data_ptr(), t.dtype, t.shape)) or t, lambda t: t
     ):
         layer(x)
-    assert casts.count(5) == 2  # the input, and the output layer's
+    assert casts.count((5, 32)) == 3  # the input in both orientations, and the output layer's
     assert sum(dtype == torch.uint8 and shape == (5, 32) for _, dtype, shape in saved) == 1
     assert not hasattr(x, "_octavo_codes")
 

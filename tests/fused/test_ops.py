@@ -8,11 +8,11 @@ import torch
 import torch.nn.functional as F
 
 import octavo
-from octavo.kernels.fused import cross_entropy
 from octavo.nn import functional
 from octavo.nn.fused.activation import activate
 from octavo.nn.fused.feeding import Feeding
 from octavo.nn.fused.rotary import rotate
+from octavo.ops import cross_entropy
 from tests.support.checks import allocations, assert_all_same, relative_error
 from tests.support.gradients import assert_matches_float64, outputs_and_gradients
 

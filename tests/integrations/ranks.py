@@ -51,7 +51,7 @@ from octavo.integrations import (
     load_checkpoint,
     save_checkpoint,
 )
-from octavo.kernels.dispatch import load_backend
+from octavo.kernels.runtime.backends import load_backend
 from octavo.optim import AdamW, LossScaler
 from octavo.training.builtin import BuiltIn
 from octavo.training.model import ByteLlama, Size

@@ -8,10 +8,13 @@ import torch
 from hypothesis import given, settings, strategies
 
 import octavo
-from octavo.core.plan import Use
-from octavo.kernels import cpu, precision, reference, selection
-from octavo.kernels.cpu.gemm import tiled_matmul
-from octavo.kernels.operands import CastRequest, CastState, Dense
+from octavo.core.plan import OperandSpec
+from octavo.kernels import reference
+from octavo.kernels.common import precision
+from octavo.kernels.common.operands import CastRequest, CastState, Dense
+from octavo.kernels.cpu import dequantize, hadamard, quantize
+from octavo.kernels.cpu.tiled_gemm import tiled_matmul
+from octavo.kernels.runtime import registry
 from tests.support import layers, oracle
 from tests.support.cases import CASTS, COMPOSED, PRESET_CASTS, cast_id
 from tests.support.checks import assert_same_bits, assert_same_quantized, run_python
@@ -23,7 +26,7 @@ def state(known_scale=0.0):
 
 
 def cast_on_cpu(x, use, cast_state, keep=True):
-    return cpu.cast(x, CastRequest((replace(use, keep=keep),), x.dtype, torch.float32), cast_state)[0][0]
+    return quantize.cast(x, CastRequest((replace(use, keep=keep),), x.dtype, torch.float32), cast_state)[0][0]
 
 
 @pytest.mark.parametrize("cast", CASTS, ids=cast_id)
@@ -35,21 +38,21 @@ def cast_on_cpu(x, use, cast_state, keep=True):
 )
 def test_casts_equal_reference_bit_for_bit(cast, x, axis, known_scale):
     use, ours, theirs = (
-        Use(octavo.Product(), cast, axis, salt=2, slot=0),
+        OperandSpec(octavo.Product(), cast, axis, salt=2, slot=0),
         state(known_scale),
         state(known_scale),
     )
     expected = reference.quantize(x, use, theirs)
     assert_same_quantized(cast_on_cpu(x, use, ours), expected)
     assert_same_bits(ours.amax, theirs.amax)
-    assert_same_bits(cpu.dequantize(expected), reference.dequantize(expected))
+    assert_same_bits(dequantize.dequantize(expected), reference.dequantize(expected))
 
 
 @pytest.mark.parametrize("cast", CASTS, ids=cast_id)
 @settings(max_examples=25)
 @given(x=matrices(), axis=strategies.sampled_from((0, 1)))
 def test_values_for_a_product_are_those_of_the_codes(cast, x, axis):
-    use = Use(octavo.Product(), cast, axis, slot=0)
+    use = OperandSpec(octavo.Product(), cast, axis, slot=0)
     dense = cast_on_cpu(x, use, state(), keep=False)
     expected = reference.dequantize(reference.quantize(x, use, state()))
     values = dense.values.double() * (1 if dense.scale is None else dense.scale.double())
@@ -60,23 +63,23 @@ def test_values_for_a_product_are_those_of_the_codes(cast, x, axis):
 
 @given(x=matrices((torch.float32, torch.bfloat16)), axis=strategies.sampled_from((0, 1)))
 def test_rotation_equals_reference_bit_for_bit(x, axis):
-    assert_same_bits(cpu.rotate(x, axis), reference.rotate(x, axis))
+    assert_same_bits(hadamard.hadamard(x, axis), reference.hadamard(x, axis))
 
 
 def test_rotation_is_the_signed_hadamard_matrix():
     x = torch.randn(5, 37)
-    torch.testing.assert_close(reference.rotate(x, 1), oracle.rotated(x).float())
+    torch.testing.assert_close(reference.hadamard(x, 1), oracle.rotated(x).float())
 
 
 @pytest.mark.parametrize("cast", PRESET_CASTS, ids=cast_id)
 @pytest.mark.parametrize("axis", [0, 1])
 def test_thread_count_changes_no_code(cast, axis, threads):
-    x, use = torch.randn(300, 4500), Use(octavo.Product(), cast, axis, slot=0)
+    x, use = torch.randn(300, 4500), OperandSpec(octavo.Product(), cast, axis, slot=0)
     expected = reference.quantize(x, use, state(30.0))
     for count in (1, 3):
         threads(count)
         assert_same_quantized(cast_on_cpu(x, use, state(30.0)), expected)
-        assert_same_bits(cpu.dequantize(expected), reference.dequantize(expected))
+        assert_same_bits(dequantize.dequantize(expected), reference.dequantize(expected))
 
 
 @pytest.mark.parametrize("recipe", [*octavo.RECIPES, *COMPOSED])
@@ -92,9 +95,9 @@ def test_bf16_instructions_get_only_values_that_bf16_holds(recipe, monkeypatch):
     before, results = switch.fp32_precision, []
     for available in (False, True):
         monkeypatch.setattr(precision, "has_bf16_instructions", lambda answer=available: answer)
-        selection.reset()
+        registry.reset()
         results.append(layers.forward_backward(layers.layer(COMPOSED.get(recipe, recipe)), layers.batch(0)))
-    selection.reset()
+    registry.reset()
     for fast, plain in zip(*results, strict=True):
         torch.testing.assert_close(fast, plain, rtol=1e-5, atol=1e-5)
     if recipe in octavo.RECIPES:

@@ -8,9 +8,8 @@ import torch
 from torch.utils.checkpoint import checkpoint
 
 import octavo
-from octavo.kernels import ops
 from tests.support import layers
-from tests.support.checks import assert_all_same
+from tests.support.checks import assert_all_same, cpu_casts
 from tests.support.layers import batch
 
 
@@ -35,10 +34,7 @@ def test_each_weight_is_cast_once_a_step_and_no_bit_changes(recipe, how, monkeyp
         "recomputed": lambda: functools.partial(checkpoint, model, use_reentrant=False),
         "compiled": lambda: torch.compile(model, fullgraph=True, backend="aot_eager"),
     }[how]()
-    cast, shapes = ops.cast, []
-    monkeypatch.setattr(
-        ops, "cast", lambda backend, x, *rest: shapes.append(x.shape) or cast(backend, x, *rest)
-    )
+    shapes = cpu_casts(monkeypatch)
     assert_all_same(accumulate(model, octavo.reuse_weight_casts, call), expected)
     assert shapes.count((64, 48)) == 2 * 2  # two steps, and one cast for each of the weight's two products
 

@@ -222,9 +222,9 @@ def test_bad_input_is_named(x, message):
 
 
 def test_backward_uses_the_back_end_of_its_forward(monkeypatch):
-    from octavo.kernels import cpu
+    from octavo.kernels.cpu import quantize
 
-    monkeypatch.setattr(cpu, "CastLaunch", None)
+    monkeypatch.setattr(quantize, "CastLaunch", None)
     layer = layers.layer("fp8")
     with octavo.backend("reference"):
         y = layer(batch(0))

@@ -243,12 +243,12 @@ def test_callers_on_several_threads_keep_their_own_tokens():
 
 @pytest.mark.parametrize("head", [False, True])
 def test_tune_times_the_packed_products_and_the_plan_is_followed(monkeypatch, capsys, steps, head):
-    from octavo.kernels import selection
+    from octavo.kernels.runtime import registry
 
     def strips_win(site, names, arguments):
-        return selection.Measurement({name: 1.0 if name == "strips" else 2.0 for name in names})
+        return registry.Measurement({name: 1.0 if name == "strips" else 2.0 for name in names})
 
-    monkeypatch.setattr(selection, "_measure", strips_win)
+    monkeypatch.setattr(registry, "_measure", strips_win)
     model = octavo.pack(tiny_model("Llama").eval(), "fp8", head=head)
     decoded(model)
     try:
@@ -261,4 +261,4 @@ def test_tune_times_the_packed_products_and_the_plan_is_followed(monkeypatch, ca
         assert_decodes_as_stock(model)
         assert not steps  # it needs the kernels that read the codes
     finally:
-        selection.reset()
+        registry.reset()

@@ -12,8 +12,8 @@ import torch.nn.functional as F
 from torch import nn
 
 import octavo
-from octavo.kernels import selection
 from octavo.kernels.reference import packed as definition
+from octavo.kernels.runtime import registry
 from octavo.serving.formats import FORMATS
 from tests.support import oracle
 from tests.support.cases import QUANTISED
@@ -72,7 +72,7 @@ def test_every_cpu_kernel_is_sound_for_huge_tiny_and_non_finite_inputs(name):
     expected = x.double() @ decoded(layer).T
     torch.set_flush_denormal(True)
     try:
-        with torch.no_grad(), selection.checking_all():
+        with torch.no_grad(), registry.checking_all():
             y = torch.cat([layer(x[:2]), layer(x[2:])])
     finally:
         torch.set_flush_denormal(False)

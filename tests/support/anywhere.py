@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import octavo
-from octavo.kernels import selection
+from octavo.kernels.runtime import registry
 
 
 @pytest.fixture(params=["reference", "cpu", "hopper", pytest.param("gpu", marks=pytest.mark.gpu)])
@@ -18,7 +18,7 @@ def anywhere(request, monkeypatch):
 
             stack.enter_context(simulated_card(90))
             # The interpreter is slow, and these tests ask more than the self-checks do.
-            monkeypatch.setattr(selection, "_is_sound", lambda site, name: True)
+            monkeypatch.setattr(registry, "_is_verified", lambda site, name: True)
         elif request.param != "gpu":
             stack.enter_context(octavo.backend(request.param))
         yield "cuda" if request.param == "gpu" else "cpu"

@@ -60,3 +60,16 @@ def run_python(code, *arguments, env=None):
     done = subprocess.run(command, capture_output=True, text=True, env=env, cwd=ROOT, timeout=1200)
     assert done.returncode == 0, done.stderr[-4000:]
     return done.stdout
+
+
+def cpu_casts(monkeypatch):
+    """From now on, the list gets the shape of each matrix that the `cpu` back end casts."""
+    from octavo.kernels.cpu import quantize
+
+    real, shapes = quantize.CastLaunch, []
+    monkeypatch.setattr(
+        quantize,
+        "CastLaunch",
+        lambda x, *rest, **outputs: shapes.append(x.shape) or real(x, *rest, **outputs),
+    )
+    return shapes

@@ -6,7 +6,7 @@ import octavo
 import octavo.kernels.cuda.convolution
 import octavo.kernels.cuda.grouped  # a trace sees only the modules that are loaded when it starts
 from octavo.core.plan import plan_for
-from octavo.kernels import convolution, grouped
+from octavo.ops import convolution, grouped
 
 DTYPE = torch.bfloat16
 

@@ -8,9 +8,9 @@ import torch
 
 import octavo
 from octavo.core.plan import plan_for
-from octavo.kernels.fused import activation, attention, cross_entropy, norm, rotary, softmax
-from octavo.kernels.operands import Quantized, empty_codes, empty_scales
-from octavo.kernels.packed import packed_linear
+from octavo.kernels.common.operands import Quantized, empty_codes, empty_scales
+from octavo.ops import activation, attention, cross_entropy, norm, rotary, softmax
+from octavo.ops.packed import packed_linear
 from octavo.serving.formats import FORMATS
 from tests.support.cases import QUANTISED
 

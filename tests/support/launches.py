@@ -13,8 +13,8 @@ from torch.utils._pytree import tree_leaves
 
 import octavo
 from octavo.core.plan import plan_for
-from octavo.kernels import linear
 from octavo.kernels.cuda import launch
+from octavo.ops import linear
 from tests.support.cases import QUANTISED
 from tests.support.simulated_card import pretend
 

@@ -19,11 +19,13 @@ import triton
 from triton.backends.compiler import GPUTarget
 
 import octavo
-from octavo.core.plan import codes_use
+from octavo.core.plan import codes_spec
 from octavo.core.presets import named_cast
-from octavo.kernels import ops, selection, stand_in
-from octavo.kernels.cuda import card, history
-from octavo.kernels.operands import CastRequest, CastState, DelayedScales
+from octavo.kernels.common.operands import CastRequest, CastState, DelayedScales
+from octavo.kernels.cuda import amax_history, gpu
+from octavo.kernels.runtime import registry
+from octavo.ops import fsdp_gather
+from octavo.ops.quantize import cast_matrix, dequantize_matrix
 from tests.support.cases import QUANTISED, UNUSUAL
 from tests.support.launches import adamw_step, linear_step, traced
 
@@ -49,15 +51,15 @@ def run_triton_kernels(turns, key, describe, *arguments):
     if kernels and not os.environ.get("OCTAVO_TEST_EVERY_CONFIGURATION"):
         kernels = [kernels[next(turns[tuple(site.kernels)]) % len(kernels)]]
     results = [kernel(*arguments) for kernel in kernels or site.kernels.values()]
-    return results[0] if results else site.twin(*arguments)
+    return results[0] if results else site.reference(*arguments)
 
 
 def triton_launches(arch, turns, step, *arguments):
     """What `step` launches when every call that has a Triton kernel takes it."""
     with traced(arch) as launches:
-        real, selection.run = selection.run, functools.partial(run_triton_kernels, turns)
+        real, registry.run = registry.run, functools.partial(run_triton_kernels, turns)
         step(*arguments)
-        selection.run = real
+        registry.run = real
     return launches
 
 
@@ -79,21 +81,21 @@ def scenarios():
 
 def quantize_and_back(name):
     x = torch.empty(4096, 4096, device="meta")
-    (matrix,), _ = ops.cast(
-        "cuda", x, CastRequest((codes_use(named_cast(name), 1),), x.dtype, x.dtype), CastState()
+    (matrix,), _ = cast_matrix(
+        "cuda", x, CastRequest((codes_spec(named_cast(name), 1),), x.dtype, x.dtype), CastState()
     )
-    ops.dequantize("cuda", matrix)
+    dequantize_matrix("cuda", matrix)
 
 
 def make_stand_in(cast):
     weight = torch.empty(4096, 4096, dtype=torch.bfloat16, device="meta")
     codes = torch.empty(4096, cast.element.packed_bytes(4096), dtype=torch.uint8, device="meta")
-    stand_in.fill_stand_in(weight, codes, torch.empty(3, 32, 32, device="meta"), cast)
+    fsdp_gather.fill_gathered_weight(weight, codes, torch.empty(3, 32, 32, device="meta"), cast)
 
 
 def advance():
     state = octavo.nn.Linear(4, 4, recipe="fp8-delayed")._scaling.delayed_scales()
-    history.advance([DelayedScales(state.slots, *state.tensors[:3], state.histories)])
+    amax_history.advance([DelayedScales(state.slots, *state.tensors[:3], state.histories)])
 
 
 def token_counts_share_kernels():
@@ -101,7 +103,7 @@ def token_counts_share_kernels():
         keys = []
         for tokens in (4096, 1, 17, 1000):
             with traced(triton.runtime.driver.active.get_current_target().arch) as launches:
-                card.cuda_version = lambda: (12, 8)  # so that Triton does the block-scaled product
+                gpu.cuda_version = lambda: (12, 8)  # so that Triton does the block-scaled product
                 linear_step(recipe, tokens)
             keys.append({specialisation(launch) for launch in launches if launch.kernel})
         assert all(key == keys[0] for key in keys), recipe

@@ -3,7 +3,7 @@ import torch
 import octavo
 from octavo.core.plan import plan_for
 from octavo.kernels import reference
-from octavo.kernels.operands import CastRequest, CastState
+from octavo.kernels.common.operands import CastRequest, CastState
 from tests.support import layers, oracle
 
 
@@ -12,7 +12,7 @@ def operand(matrix, use, recipe, stream):
     if use.cast is not None and use.cast.stochastic:
         # No outside library draws the same random bits; test_formats.py holds them to their law.
         request = CastRequest((use,), matrix.dtype, matrix.dtype)
-        (quantized,), _ = reference.cast_twin(matrix, request, CastState(stream=stream))
+        (quantized,), _ = reference.reference_cast(matrix, request, CastState(rng=stream))
         return reference.values(quantized).double()
     matrix = matrix.movedim(use.axis, 1)
     if use.product.rotate:

@@ -14,7 +14,7 @@ import pytest
 import torch
 
 import octavo
-from octavo.kernels import selection
+from octavo.kernels.runtime import registry
 from tests.support.oracle import LARGEST, ML_DTYPES
 from tests.support.strict_matmul import StrictMatmul
 
@@ -101,16 +101,16 @@ def _mend_interpreter():
 @contextlib.contextmanager
 def pretend(arch):
     """Choose layouts and kernels as for this architecture, with CUDA 13."""
-    from octavo.kernels.cuda import card
+    from octavo.kernels.cuda import gpu
 
     with pytest.MonkeyPatch.context() as patch, octavo.backend("cuda"):
-        patch.setattr(card, "architecture", lambda device: arch)
-        patch.setattr(card, "cuda_version", lambda: (13, 0))
-        selection.reset()
+        patch.setattr(gpu, "architecture", lambda device: arch)
+        patch.setattr(gpu, "cuda_version", lambda: (13, 0))
+        registry.reset()
         try:
             yield patch
         finally:
-            selection.reset()
+            registry.reset()
 
 
 @contextlib.contextmanager

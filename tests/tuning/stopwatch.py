@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 
 import torch
 
-from octavo.kernels.stopwatch import Timing
+from octavo.kernels.runtime.timer import Timing
 from octavo.nn.layer import RecipeLayer
 
 

@@ -8,7 +8,7 @@ import torch
 from torch import nn
 
 import octavo
-from octavo.kernels import selection
+from octavo.kernels.runtime import registry
 from octavo.tuning.plan import plan_fields
 from tests.tuning.models import narrow_and_wide, only_wide_layers_gain, reasons, recipes
 
@@ -49,7 +49,7 @@ def test_a_plan_in_format_1_still_applies():
     model = octavo.TuningPlan.load(SAMPLE).apply(narrow_and_wide())
     assert (recipes(model), model[2].recipe) == (CHOSEN, RECIPE)
     assert "slower" in reasons(model)["0"]
-    assert selection._choices == {"op: variant: small": "quick"}
+    assert registry._choices == {"op: variant: small": "quick"}
 
 
 def test_it_applies_to_a_model_on_the_meta_device(plan):
@@ -71,7 +71,7 @@ def test_another_model_is_refused_untouched(change, message):
     change(model)
     with pytest.raises(octavo.OctavoError, match=f"made for another model.*{message}"):
         octavo.TuningPlan.load(SAMPLE).apply(model)
-    assert (set(recipes(model).values()), selection._choices) == ({None}, {})
+    assert (set(recipes(model).values()), registry._choices) == ({None}, {})
 
 
 def edited(**changes):

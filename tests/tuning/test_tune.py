@@ -6,8 +6,8 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import octavo
-from octavo.kernels import selection
-from octavo.kernels.stopwatch import Timing, race
+from octavo.kernels.runtime import registry
+from octavo.kernels.runtime.timer import Timing, benchmark
 from tests.tuning.models import llama, narrow_and_wide, only_wide_layers_gain, reasons, recipes, tokens
 
 pytestmark = pytest.mark.filterwarnings("ignore:Nothing was converted")
@@ -232,17 +232,15 @@ def test_hugging_face_blocks_are_timed_once_with_a_cache_that_does_not_grow(caps
 def test_the_fastest_kernel_is_used_once_the_plan_is_applied(monkeypatch, capsys):
     ran = []
     kernels = {name: lambda name=name: ran.append(name) for name in ("shipped", "quick")}
-    site = selection.Site(
-        "op", "variant", "small", torch.device("cpu"), kernels, print, lambda _: None, False
-    )
-    monkeypatch.setattr(selection, "_verdicts", {})
+    site = registry.Site("op", "variant", "small", torch.device("cpu"), kernels, print, lambda _: None, False)
+    monkeypatch.setattr(registry, "_verdicts", {})
     monkeypatch.setattr(
-        selection,
-        "race",
+        registry,
+        "benchmark",
         lambda rivals, *_, **__: {name: Timing([1 if name == "quick" else 4]) for name in rivals},
     )
     layer, x = nn.Linear(4, 4), torch.ones(4)
-    layer.register_forward_hook(lambda *_: selection.run("key", lambda: site))
+    layer.register_forward_hook(lambda *_: registry.run("key", lambda: site))
     plan = octavo.tune(layer, x)
     assert "4.00× as fast as shipped" in capsys.readouterr().out
     ran.clear()
@@ -252,8 +250,8 @@ def test_the_fastest_kernel_is_used_once_the_plan_is_applied(monkeypatch, capsys
 
 
 def test_the_real_timer_gives_a_plan_that_trains(monkeypatch, capsys, device):
-    monkeypatch.setattr("octavo.tuning.contest.race", race)
-    monkeypatch.setattr(selection, "race", race)
+    monkeypatch.setattr("octavo.tuning.contest.race", benchmark)
+    monkeypatch.setattr(registry, "benchmark", benchmark)
     monkeypatch.setattr("octavo.kernels.stopwatch._SAMPLE_SECONDS", 0)
     model, batch = llama(2).to(device, torch.bfloat16), tokens().to(device)
     octavo.tune(model, batch, recipe="fp8-delayed").apply(model)(batch).sum().backward()

@@ -12,9 +12,9 @@ from octavo.bench.machine import describe_machine
 from octavo.conversion.summary import execution
 from octavo.core.presets import PRESETS
 from octavo.core.recipe import Recipe
-from octavo.kernels.cache import cache_folder
-from octavo.kernels.dispatch import backend_name
-from octavo.kernels.selection import checking_all, verdicts
+from octavo.kernels.runtime.backends import backend_name
+from octavo.kernels.runtime.cache import cache_folder
+from octavo.kernels.runtime.registry import checking_all, verdicts
 
 REPORT_VERSION = 1
 _TOKENS, _IN_FEATURES, _OUT_FEATURES = 256, 384, 512

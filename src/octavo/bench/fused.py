@@ -12,7 +12,7 @@ from torch import Tensor
 
 from octavo.bench.measure import Row, Setting, ratio_rows
 from octavo.core.formats import E4M3
-from octavo.kernels.stopwatch import Work
+from octavo.kernels.runtime.timer import Work
 from octavo.nn import Linear, functional
 from octavo.nn.fused.activation import activate
 from octavo.nn.fused.feeding import Feeding, feeding_for

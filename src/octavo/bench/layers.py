@@ -11,8 +11,8 @@ from octavo.bench.measure import Row, Setting, narrowest_bits, ratio_rows
 from octavo.bench.peers import Conversion, peer_conversions
 from octavo.conversion import convert
 from octavo.core import presets
-from octavo.kernels.precision import has_bf16_instructions
-from octavo.kernels.stopwatch import Work
+from octavo.kernels.common.precision import has_bf16_instructions
+from octavo.kernels.runtime.timer import Work
 from octavo.nn.state import step
 from octavo.optim import AdamW
 from octavo.training.model import SIZES, VOCABULARY, Block, ByteLlama

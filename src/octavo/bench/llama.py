@@ -13,7 +13,7 @@ from octavo.bench.layers import saved_bytes
 from octavo.bench.measure import Row, Setting, ratio_rows
 from octavo.bench.peers import peer_conversions
 from octavo.conversion import convert
-from octavo.kernels.stopwatch import Work
+from octavo.kernels.runtime.timer import Work
 from octavo.nn.state import step
 from octavo.training.model import Size
 

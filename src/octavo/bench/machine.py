@@ -5,8 +5,8 @@ import platform
 import torch
 
 import octavo
-from octavo.kernels.measurements import installed_version
-from octavo.kernels.precision import has_bf16_instructions
+from octavo.kernels.common.precision import has_bf16_instructions
+from octavo.kernels.runtime.timings import installed_version
 
 _PACKAGES = ("numba", "triton", "torchao", "transformer_engine")
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import torch
 
 from octavo.core.recipe import Recipe
-from octavo.kernels.stopwatch import Work, race
+from octavo.kernels.runtime.timer import Work, benchmark
 from octavo.training.model import SIZES, Size
 
 
@@ -77,7 +77,7 @@ def ratio_rows(
     unit = f"× {baseline[0]}"
     for name, build in rivals.items():
         try:
-            theirs, ours = race(
+            theirs, ours = benchmark(
                 {0: baseline[1], 1: build()}, setting.device, setting.rounds, device_time=device_time
             ).values()
         except Exception as error:  # one rival's failure must not cost the other figures

@@ -9,12 +9,12 @@ from octavo.bench.measure import Row, Setting, narrowest_bits, ratio_rows
 from octavo.bench.peers import peer_casts
 from octavo.core import presets
 from octavo.core.cast import Cast
-from octavo.core.plan import codes_use, plan_for
-from octavo.kernels import ops
-from octavo.kernels.api import quantize
-from octavo.kernels.dispatch import backend_name
-from octavo.kernels.operands import CastRequest, CastState
-from octavo.kernels.stopwatch import Work
+from octavo.core.plan import codes_spec, plan_for
+from octavo.kernels.common.operands import CastRequest, CastState
+from octavo.kernels.runtime.backends import backend_name
+from octavo.kernels.runtime.timer import Work
+from octavo.ops.matmul import matmul
+from octavo.ops.quantize import cast_matrix, quantize
 
 
 def _nearest_casts(recipes: tuple[str, ...]) -> dict[str, Cast]:
@@ -42,7 +42,7 @@ def casts(setting: Setting) -> Iterator[Row]:
     def cast_work(cast: Cast) -> Work:
         if cast.delayed:
             return functools.partial(
-                ops.cast, backend, x, CastRequest((codes_use(cast, 1),), x.dtype, x.dtype), state
+                cast_matrix, backend, x, CastRequest((codes_spec(cast, 1),), x.dtype, x.dtype), state
             )
         return functools.partial(quantize, x, cast)
 
@@ -70,7 +70,7 @@ def gradient_casts(setting: Setting) -> Iterator[Row]:
     def cast_work(name: str) -> Work:
         plan = plan_for(presets.recipe(name).to_json())
         request = CastRequest((plan.g_for_input, plan.g_for_weight), g.dtype, g.dtype)
-        return functools.partial(ops.cast, backend, g, request, state)
+        return functools.partial(cast_matrix, backend, g, request, state)
 
     quantised = [name for name in setting.recipes if narrowest_bits(presets.recipe(name))]
     rivals = {name: functools.partial(cast_work, name) for name in quantised}
@@ -87,10 +87,10 @@ def products(setting: Setting) -> Iterator[Row]:
         plan = plan_for(presets.recipe(name).to_json())
         uses, plain = (plan.x_forward, plan.w_forward), plan.dtype or x.dtype
         lhs, rhs = (
-            ops.cast(backend, matrix, CastRequest((use,), x.dtype, plain), state)[0][0]
+            cast_matrix(backend, matrix, CastRequest((use,), x.dtype, plain), state)[0][0]
             for matrix, use in zip((x, w), uses, strict=True)
         )
-        return functools.partial(ops.matmul, backend, (lhs, rhs), uses, None, plain, x.dtype)
+        return functools.partial(matmul, backend, (lhs, rhs), uses, None, plain, x.dtype)
 
     rivals = {name: functools.partial(product_work, name) for name in setting.recipes}
     return ratio_rows(setting, (setting.dtype_name, lambda: x @ w.T), rivals, {}, device_time=True)

@@ -7,8 +7,8 @@ from importlib.util import find_spec
 import torch
 
 from octavo.bench.measure import Row, Setting, ratio_rows
-from octavo.kernels.adamw_operands import STATE_DTYPES
-from octavo.kernels.stopwatch import Work
+from octavo.kernels.common.adamw import STATE_DTYPES
+from octavo.kernels.runtime.timer import Work
 from octavo.optim import AdamW
 from octavo.training.model import SIZES, ByteLlama
 

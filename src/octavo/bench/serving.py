@@ -13,7 +13,7 @@ from torch import nn
 from octavo.bench.llama import NEEDS_TRANSFORMERS, llama_config
 from octavo.bench.measure import Row, Setting, ratio_rows
 from octavo.bench.peak import SHARED_HEADS, SMOL, VOCABULARY
-from octavo.kernels.stopwatch import Work, race
+from octavo.kernels.runtime.timer import Work, benchmark
 from octavo.serving.formats import FORMATS
 from octavo.serving.pack import pack
 
@@ -74,7 +74,7 @@ def whole_model(setting: Setting) -> Iterator[Row]:
         return torch.inference_mode()(functools.partial(model, ids, logits_to_keep=1))
 
     typed = {"float32": stock, "bfloat16": copy.deepcopy(stock).bfloat16()}
-    timings = race({name: decode(model) for name, model in typed.items()}, setting.device, 2)
+    timings = benchmark({name: decode(model) for name, model in typed.items()}, setting.device, 2)
     faster = min(timings, key=lambda name: timings[name].seconds)
     base, setting = stock.to(setting.dtype), replace(setting, rounds=min(setting.rounds, 5))
     for name in _formats(setting):

@@ -12,12 +12,12 @@ from octavo.conversion.bypass import bypassed_children
 from octavo.conversion.fusion.plan import FusedSummary, describe_fusion, fusion_lines
 from octavo.conversion.survey import Site, role_of, survey
 from octavo.core.recipe import Recipe
-from octavo.kernels.convolution_ops import convolution_backend
-from octavo.kernels.dispatch import backend_name, load_backend
+from octavo.kernels.runtime.backends import backend_name, load_backend
 from octavo.nn.convolution import is_linear_map
 from octavo.nn.layer import RecipeLayer
 from octavo.nn.packed import PackedLayer
 from octavo.nn.state import named_modules
+from octavo.ops.convolution_gemm import convolution_backend
 
 REASON_ATTRIBUTE = "_octavo_reason"
 

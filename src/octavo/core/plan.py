@@ -10,12 +10,12 @@ from octavo.core.recipe import Product, Recipe
 
 
 @dataclass(frozen=True, eq=False)
-class Use:
-    """One matrix as one operand of one product. Uses are made once, so dispatch can hash them by identity."""
+class OperandSpec:
+    """One matrix as one operand of one GEMM. Uses are made once, so dispatch can hash them by identity."""
 
     product: Product
     cast: Cast | None
-    axis: int  # the axis that the product sums over
+    axis: int  # the axis that the GEMM sums over
     salt: int = 0  # gives each operand its own random bits
     slot: int | None = None  # which of the layer's delayed scales applies
     keep: bool = False  # saved for backward, so it must be real codes
@@ -25,15 +25,15 @@ class Use:
             f"{self.cast or 'plain'} along {self.axis}{' rotated' * self.product.rotate}{' kept' * self.keep}"
         )
 
-    def shares_codes_with(self, other: "Use") -> bool:
+    def shares_codes_with(self, other: "OperandSpec") -> bool:
         same_cast = self.cast == other.cast and (self.cast is None or self.cast.transposable)
         return same_cast and not (self.product.rotate or other.product.rotate)
 
 
 @functools.cache
-def codes_use(cast: Cast, axis: int) -> Use:
-    """A cast for no product, whose codes and scales lie in the one layout that all back ends agree on."""
-    return Use(Product(), cast, axis, slot=0 if cast.delayed else None, keep=True)
+def codes_spec(cast: Cast, axis: int) -> OperandSpec:
+    """A cast for no GEMM, whose codes and scales lie in the one layout that all back ends agree on."""
+    return OperandSpec(Product(), cast, axis, slot=0 if cast.delayed else None, keep=True)
 
 
 @dataclass(frozen=True)
@@ -45,15 +45,15 @@ class Slot:
 
 
 @dataclass(frozen=True, eq=False)
-class Plan:
+class OperandPlan:
     """The six operands, for x [tokens, in], w [out, in] and g [tokens, out]. It too is hashed by identity."""
 
-    x_forward: Use
-    w_forward: Use
-    g_for_input: Use
-    w_for_input: Use
-    g_for_weight: Use
-    x_for_weight: Use
+    x_forward: OperandSpec
+    w_forward: OperandSpec
+    g_for_input: OperandSpec
+    w_for_input: OperandSpec
+    g_for_weight: OperandSpec
+    x_for_weight: OperandSpec
     slots: tuple[Slot, ...]
     dtype: torch.dtype | None
 
@@ -66,18 +66,18 @@ class Plan:
         return _any_stochastic(self.g_for_input, self.w_for_input, self.g_for_weight)
 
 
-def _any_stochastic(*uses: Use) -> bool:
-    return any(use.cast is not None and use.cast.stochastic for use in uses)
+def _any_stochastic(*specs: OperandSpec) -> bool:
+    return any(spec.cast is not None and spec.cast.stochastic for spec in specs)
 
 
 @functools.cache
-def plan_for(recipe_json: str) -> Plan:
+def plan_for(recipe_json: str) -> OperandPlan:
     """Keyed by the recipe's text, which is how it passes through a registered op."""
     recipe = Recipe.from_json(recipe_json)
     forward, grad_input, grad_weight = recipe.products
     slots: list[Slot] = []
-    first_uses: dict[str, Use] = {}
-    uses: list[Use] = []
+    first_specs: dict[str, OperandSpec] = {}
+    specs: list[OperandSpec] = []
     for tensor, product, cast, axis, keep in (
         ("input", forward, forward.lhs, 1, False),
         ("weight", forward, forward.rhs, 1, False),
@@ -86,14 +86,14 @@ def plan_for(recipe_json: str) -> Plan:
         ("grad_output", grad_weight, grad_weight.lhs, 0, False),
         ("input", grad_weight, grad_weight.rhs, 0, True),
     ):
-        first = first_uses.get(tensor)
-        if first is not None and first.shares_codes_with(Use(product, cast, axis)):
+        first = first_specs.get(tensor)
+        if first is not None and first.shares_codes_with(OperandSpec(product, cast, axis)):
             salt, slot = first.salt, first.slot
         else:
-            salt, slot = len(uses), None
+            salt, slot = len(specs), None
             if cast is not None and cast.delayed:
                 slot = len(slots)
                 slots.append(Slot(tensor if first is None else f"{tensor}_transposed", cast))
-        uses.append(Use(product, cast, axis, salt, slot, keep))
-        first_uses.setdefault(tensor, uses[-1])
-    return Plan(*uses, slots=tuple(slots), dtype=recipe.dtype)  # type: ignore[misc, arg-type]
+        specs.append(OperandSpec(product, cast, axis, salt, slot, keep))
+        first_specs.setdefault(tensor, specs[-1])
+    return OperandPlan(*specs, slots=tuple(slots), dtype=recipe.dtype)  # type: ignore[misc, arg-type]

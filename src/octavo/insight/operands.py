@@ -10,7 +10,7 @@ from octavo.conversion.survey import Site, survey
 from octavo.core.cast import Cast
 from octavo.core.formats import Format
 from octavo.core.recipe import Recipe
-from octavo.kernels.operands import Quantized
+from octavo.kernels.common.operands import Quantized
 from octavo.kernels.reference.quantize import spread
 from octavo.kernels.reference.scales import scale_values
 from octavo.nn.layer import RecipeLayer

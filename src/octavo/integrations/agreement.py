@@ -5,8 +5,8 @@ from typing import Any
 from torch import nn
 
 from octavo.core.recipe import Recipe
-from octavo.kernels import selection
-from octavo.kernels.dispatch import backend_name
+from octavo.kernels.runtime import registry
+from octavo.kernels.runtime.backends import backend_name
 from octavo.nn.state import recipe_layers
 from octavo.tuning.ranks import require_same
 
@@ -18,7 +18,7 @@ def check_ranks_agree(model: nn.Module, group: Any = None) -> None:
         f"the recipe of {name!r}": _spelled_out(layer.recipe) for layer, name in layers.items()
     }
     facts["the back end"] = sorted({backend_name(layer._scaling.device) for layer in layers})
-    facts |= {f"the kernel for {key}": name for key, name in selection.choices().items()}
+    facts |= {f"the kernel for {key}": name for key, name in registry.choices().items()}
     require_same(facts, group, "convert the model alike on all, and give octavo.tune a group")
 
 

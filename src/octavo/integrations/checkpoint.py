@@ -22,7 +22,7 @@ from torch.optim import Optimizer
 
 from octavo.core.errors import OctavoError, UsageError
 from octavo.integrations.storage import Reader, Writer
-from octavo.kernels.dispatch import is_distributed, process_rank
+from octavo.kernels.runtime.backends import is_distributed, process_rank
 from octavo.nn.state import load_scaling_state, merged_scaling_state, named_modules, scaling_state
 from octavo.optim import AdamW
 from octavo.optim.stored import portable_state

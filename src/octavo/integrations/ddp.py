@@ -11,8 +11,8 @@ from torch.futures import Future
 
 from octavo.core.errors import UsageError
 from octavo.core.presets import named_cast
-from octavo.kernels.api import quantize
-from octavo.kernels.operands import Quantized, round_up
+from octavo.kernels.common.operands import Quantized, round_up
+from octavo.ops.quantize import quantize
 
 _CAST = named_cast("mxfp8")
 _BLOCK = 32

@@ -17,13 +17,13 @@ from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from octavo.core.cast import Cast
 from octavo.core.errors import UsageError
-from octavo.core.plan import Use, plan_for
+from octavo.core.plan import OperandSpec, plan_for
 from octavo.integrations.agreement import check_ranks_agree
-from octavo.kernels import stand_in
 from octavo.nn.linear import LinearForward
 from octavo.nn.linear_maps import SubclassLinearForward, TransposedLinearForward
 from octavo.nn.shards import local_part
 from octavo.nn.state import first_names
+from octavo.ops import fsdp_gather
 
 _CAST_THEIR_WEIGHT_WHOLE = (LinearForward, SubclassLinearForward, TransposedLinearForward)
 
@@ -68,7 +68,7 @@ def _shards_of(module: Any) -> Iterator[Any]:
         yield from (shard for shard in group.fsdp_params if hasattr(shard.mesh_info, "shard_process_group"))
 
 
-def _weight_use(shard: Any) -> Use | None:
+def _weight_use(shard: Any) -> OperandSpec | None:
     """The one cast that serves all readers of this parameter, if there is one and it has a stand-in."""
     owner, layer = shard._module_info, shard._module_info.module
     if not isinstance(layer, _CAST_THEIR_WEIGHT_WHOLE) or owner.param_name != "weight":
@@ -79,7 +79,7 @@ def _weight_use(shard: Any) -> Use | None:
         return None
     plan = plan_for(layer._scaling.recipe_json)
     use = plan.w_forward
-    usable = use.cast and stand_in.has_stand_in(use.cast) and use.shares_codes_with(plan.w_for_input)
+    usable = use.cast and fsdp_gather.can_gather_codes(use.cast) and use.shares_codes_with(plan.w_for_input)
     return use if usable else None
 
 
@@ -134,7 +134,7 @@ class _Sender:
         sent, decoding = self.piece(), None
         if (use := _weight_use(self.shard)) and use.cast:  # the layer may have been reverted since
             factors = self._scales.factors_for(self)
-            sent = stand_in.piece_codes(sent, self.first_row, factors[0], use.cast)
+            sent = fsdp_gather.piece_codes(sent, self.first_row, factors[0], use.cast)
             decoding = factors[1:], use.cast
         if len(sent) < self.size()[0]:
             sent = pad(sent, (0, 0, 0, self.size()[0] - len(sent)))
@@ -154,7 +154,7 @@ class _Sender:
         if decoding is None:
             weight.copy_(received[: len(weight)])
         else:
-            stand_in.fill_stand_in(weight, received, *decoding)
+            fsdp_gather.fill_gathered_weight(weight, received, *decoding)
         return weight, [weight]
 
 
@@ -181,7 +181,7 @@ class _Scales:
         for sender in self.senders:
             if (use := _weight_use(sender.shard)) and (cast := use.cast):
                 rows = sender.shard._orig_size[0]
-                amax = stand_in.piece_amaxes(sender.piece(), sender.first_row, rows, cast).float()
+                amax = fsdp_gather.piece_amaxes(sender.piece(), sender.first_row, rows, cast).float()
                 known = amax[0, :0]
                 if use.slot is not None:
                     scales = sender.shard._module_info.module._scaling.tensors["scales"]
@@ -198,7 +198,7 @@ class _Scales:
         agreed = iter(joined.split([len(part) for part in parts]))
         self._used.clear()
         for (cast, _), entries in alike.items():
-            factors = stand_in.block_factors(next(agreed), next(agreed), cast)
+            factors = fsdp_gather.block_factors(next(agreed), next(agreed), cast)
             shares = factors.split([amax.numel() for _, amax, _ in entries], 1)
             for (sender, amax, _), share in zip(entries, shares, strict=True):
                 self._factors[sender] = _stamp(sender.shard), share.unflatten(1, amax.shape)

@@ -33,7 +33,7 @@ from torch.distributed.checkpoint.storage import WriteResult
 from torch.futures import Future
 
 from octavo.core.errors import UsageError
-from octavo.kernels.dispatch import process_rank
+from octavo.kernels.runtime.backends import process_rank
 
 VERSION = 1
 INDEX = "index.json"

@@ -1,1 +1,1 @@
-"""The ops on plain tensors, with one implementation for each back end."""
+"""Each op has a file of its name in `reference`, `cpu` and `cuda`. `octavo.ops` chooses among them."""

@@ -5,9 +5,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-import octavo.kernels.linear  # noqa: F401  (registers the ops)
+import octavo.ops.linear  # noqa: F401  (registers the ops)
 from octavo.core.errors import OctavoError, TensorError
-from octavo.kernels.dispatch import backend_name
+from octavo.kernels.runtime.backends import backend_name
 from octavo.nn.input_codes import is_already_saved, take_codes
 from octavo.nn.operands import require_dense, require_one_device
 from octavo.nn.scaling import Scaling

@@ -5,10 +5,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-import octavo.kernels.convolution  # noqa: F401  (registers the ops)
+import octavo.ops.convolution  # noqa: F401  (registers the ops)
 from octavo.core.errors import TensorError
-from octavo.kernels.dispatch import backend_name
-from octavo.kernels.windows import Window
+from octavo.kernels.common.convolution import Window
+from octavo.kernels.runtime.backends import backend_name
 from octavo.nn.autograd import linear, output_dtype, refuse_second_derivative
 from octavo.nn.layer import RecipeLayer
 from octavo.nn.operands import require_dense, require_one_device

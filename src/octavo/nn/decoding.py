@@ -14,8 +14,8 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.nn.modules import module as module_globals
 
-from octavo.kernels import selection
-from octavo.kernels.dispatch import backend_name
+from octavo.kernels.runtime import registry
+from octavo.kernels.runtime.backends import backend_name
 from octavo.nn.packed import PackedLinear
 
 STEPS_ATTRIBUTE = "_octavo_steps"
@@ -168,7 +168,7 @@ class _Step:
             [own.variance_epsilon for own in self._norms],
             [own if own is None else own.data_ptr() for table in self._tensors for own in table.values()],
             getattr(getattr(self._attention, "config", None), "_attn_implementation", None),
-            selection.epoch(),
+            registry.epoch(),
             self._worker_count(1 << 20, 1 << 40),
         )
 

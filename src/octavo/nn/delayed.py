@@ -6,11 +6,11 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from octavo.kernels.dispatch import is_distributed
-from octavo.kernels.history import advance_scales
-from octavo.kernels.operands import FLOAT32_MAX, DelayedScales
-from octavo.kernels.reuse import drop_weight_casts
+from octavo.kernels.common.operands import FLOAT32_MAX, DelayedScales
+from octavo.kernels.runtime.backends import is_distributed
 from octavo.nn.scaling import Scaling
+from octavo.ops.amax_history import advance_scales
+from octavo.ops.weight_cache import drop_weight_casts
 
 
 def advance(layers: Sequence[Scaling]) -> None:

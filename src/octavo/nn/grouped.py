@@ -10,13 +10,13 @@ from torch import Tensor, nn
 from octavo.core import presets
 from octavo.core.errors import TensorError, require_integer
 from octavo.core.recipe import Recipe
-from octavo.kernels.dispatch import backend_name
-from octavo.kernels.grouped import require_sizes
+from octavo.kernels.runtime.backends import backend_name
 from octavo.nn.autograd import output_dtype, refuse_second_derivative
 from octavo.nn.layer import RecipeLayer
 from octavo.nn.linear import seed_from_generator
 from octavo.nn.operands import require_dense, require_one_device
 from octavo.nn.scaling import Scaling
+from octavo.ops.grouped import require_sizes
 
 
 class _GroupedFunction(torch.autograd.Function):

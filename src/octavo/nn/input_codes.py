@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from octavo.kernels.dispatch import backend_name
+from octavo.kernels.runtime.backends import backend_name
 from octavo.nn.scaling import Scaling
 
 

@@ -11,10 +11,10 @@ from octavo.core.cast import Cast
 from octavo.core.errors import OctavoError, TensorError
 from octavo.core.plan import plan_for
 from octavo.core.recipe import Product, Recipe
-from octavo.kernels.dispatch import backend_name
-from octavo.kernels.operands import Quantized, scales_dtype
-from octavo.kernels.packed import Repeat, packed_linear, repeat_for
+from octavo.kernels.common.operands import Quantized, scales_dtype
+from octavo.kernels.runtime.backends import backend_name
 from octavo.nn.autograd import LAYER_DTYPES, refuse_second_derivative
+from octavo.ops.packed import Repeat, packed_linear, repeat_for
 
 READ_ONLY = (
     "A packed layer's weight cannot change; octavo.revert(model) gives ordinary layers with its values."

@@ -8,8 +8,8 @@ from torch import Tensor
 
 from octavo.core.plan import plan_for
 from octavo.core.recipe import Recipe
-from octavo.kernels.operands import DelayedScales
-from octavo.kernels.reuse import drop_weight_casts
+from octavo.kernels.common.operands import DelayedScales
+from octavo.ops.weight_cache import drop_weight_casts
 
 PassState = tuple[Tensor | None, Tensor | None, Tensor | None]
 

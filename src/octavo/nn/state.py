@@ -8,9 +8,9 @@ import torch
 from torch import Tensor, nn
 
 from octavo.core.errors import UsageError
-from octavo.kernels.reuse import drop_weight_casts
 from octavo.nn import clock
 from octavo.nn.layer import RecipeLayer
+from octavo.ops.weight_cache import drop_weight_casts
 
 STATE_VERSION = 1
 _VERSION_KEY = "format_version"

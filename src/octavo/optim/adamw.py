@@ -11,9 +11,9 @@ from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
 from octavo.core.errors import TensorError, UsageError, require_choice, require_flag
-from octavo.kernels.adamw import update
-from octavo.kernels.adamw_operands import STATE_DTYPES, Kind, Settings, Trained, moment_shape
+from octavo.kernels.common.adamw import STATE_DTYPES, Kind, Settings, Trained, moment_shape
 from octavo.nn.shards import is_dtensor, local_part
+from octavo.ops.adamw import update
 from octavo.optim.stored import STATE_VERSION, State, initial_state, loaded_state, portable_state
 
 _DTYPES = (torch.float32, torch.bfloat16)

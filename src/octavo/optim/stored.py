@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 
 from octavo.core.errors import UsageError
-from octavo.kernels.adamw_operands import BLOCK, STATE_DTYPES, moment_shape
-from octavo.kernels.operands import ceil_div
+from octavo.kernels.common.adamw import BLOCK, STATE_DTYPES, moment_shape
+from octavo.kernels.common.operands import ceil_div
 from octavo.kernels.reference.adamw import compress, expand
 from octavo.nn.shards import is_dtensor, laid_out_as, local_part
 

@@ -14,7 +14,7 @@ import torch
 from torch import Tensor, nn
 
 from octavo.core.errors import UsageError
-from octavo.kernels.operands import Quantized
+from octavo.kernels.common.operands import Quantized
 from octavo.nn.layer import RecipeLayer
 from octavo.nn.packed import PackedEmbedding, PackedExperts, PackedLayer
 from octavo.nn.packed_weight import PackedWeight

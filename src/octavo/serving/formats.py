@@ -6,7 +6,7 @@ from octavo.core import presets
 from octavo.core.cast import Cast, Delayed
 from octavo.core.errors import UsageError, require_choice
 from octavo.core.recipe import Recipe
-from octavo.kernels.operands import Quantized, with_scales_by_row
+from octavo.kernels.common.operands import Quantized, with_scales_by_row
 
 ROW = (1, -1)
 

@@ -15,7 +15,7 @@ from octavo.conversion.survey import Site, survey
 from octavo.core.cast import Cast
 from octavo.core.errors import UsageError, require_choice, require_flag
 from octavo.core.recipe import Recipe
-from octavo.kernels.operands import Quantized, rows_of
+from octavo.kernels.common.operands import Quantized, rows_of
 from octavo.kernels.reference.scales import guarded_ratio
 from octavo.nn.layer import RecipeLayer
 from octavo.nn.packed_weight import PackedWeight

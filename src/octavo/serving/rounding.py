@@ -10,10 +10,10 @@ from torch import Tensor
 
 from octavo.core.cast import Cast
 from octavo.core.formats import E4M3, Format
-from octavo.kernels.api import quantize
-from octavo.kernels.operands import Quantized
+from octavo.kernels.common.operands import Quantized
 from octavo.kernels.reference.elements import encode, pack
 from octavo.kernels.reference.scales import guarded_ratio, scale_values
+from octavo.ops.quantize import quantize
 from octavo.serving.formats import as_stored
 
 # Steps from the scale code that just holds a block's amax. Coarser ones put that amax on 4 or 3, not on 6.

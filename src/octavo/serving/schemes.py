@@ -9,7 +9,7 @@ from torch import Tensor
 
 from octavo.core.cast import Cast, Delayed
 from octavo.core.errors import UsageError
-from octavo.kernels.operands import Quantized, codes_dtype, scales_shape
+from octavo.kernels.common.operands import Quantized, codes_dtype, scales_shape
 from octavo.nn.packed_weight import PackedWeight
 from octavo.serving.formats import FORMATS, ROW
 

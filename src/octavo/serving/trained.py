@@ -8,18 +8,18 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from octavo.core.plan import Use, plan_for
+from octavo.core.plan import OperandSpec, plan_for
 from octavo.core.recipe import Product
-from octavo.kernels.dispatch import backend_name
-from octavo.kernels.operands import Quantized, round_up, rows_of
-from octavo.kernels.passes import Casts, as_source
+from octavo.kernels.common.operands import Quantized, round_up, rows_of
+from octavo.kernels.runtime.backends import backend_name
 from octavo.nn.scaling import Scaling
+from octavo.ops.casts import Casts, as_source
 from octavo.serving.formats import as_stored
 from octavo.serving.layers import Matrix, Target
 
 
 @functools.cache
-def _as_codes(use: Use) -> Use:
+def _as_codes(use: OperandSpec) -> OperandSpec:
     return replace(use, product=Product(), keep=True)
 
 

@@ -10,7 +10,7 @@ import torch.utils.checkpoint
 from octavo.core import presets
 from octavo.core import recipe as core
 from octavo.core.errors import UsageError
-from octavo.kernels.dispatch import is_distributed
+from octavo.kernels.runtime.backends import is_distributed
 from octavo.te.arguments import refuse_unless_default
 from octavo.te.recipe import DelayedScaling, Recipe
 

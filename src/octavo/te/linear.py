@@ -8,13 +8,13 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from octavo.core.errors import UsageError, require_choice, require_integer
-from octavo.kernels.grouped import require_sizes
 from octavo.nn.fused.activation import GATED, activate
 from octavo.nn.fused.feeding import Feeding, shared
 from octavo.nn.fused.norm import NormKind, normalise
 from octavo.nn.grouped import grouped_linear
 from octavo.nn.input_codes import already_saved
 from octavo.nn.norm import Device
+from octavo.ops.grouped import require_sizes
 from octavo.te.arguments import ordered
 from octavo.te.context import checkpoint as recomputed
 from octavo.te.module import Initialiser, ProductModule, in_activation_dtype

@@ -12,7 +12,7 @@ from octavo.core import presets
 from octavo.core.errors import UsageError, reason
 from octavo.core.recipe import Recipe
 from octavo.insight.report import page
-from octavo.kernels.dispatch import backend_name, load_backend
+from octavo.kernels.runtime.backends import backend_name, load_backend
 from octavo.training.catalogue import find_model, lasting_name
 from octavo.training.corpus import describe_data, load_corpus
 from octavo.training.errors import DivergedError

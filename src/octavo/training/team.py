@@ -11,7 +11,7 @@ import torch
 import torch.distributed as dist
 
 from octavo.core.errors import OctavoError, UsageError, reason
-from octavo.kernels.dispatch import is_distributed
+from octavo.kernels.runtime.backends import is_distributed
 from octavo.training.device import find_device
 from octavo.training.errors import LostRankError
 from octavo.training.options import Options, launched_ranks

@@ -9,7 +9,7 @@ from octavo.conversion.convert import convert, revert
 from octavo.conversion.fusion import plan as fusion
 from octavo.core import presets
 from octavo.core.recipe import Recipe
-from octavo.kernels.stopwatch import Timing, Work, race
+from octavo.kernels.runtime.timer import Timing, Work, benchmark
 from octavo.nn import clock
 from octavo.nn.layer import RecipeLayer
 from octavo.tuning.calls import Call
@@ -67,7 +67,7 @@ def contest(
             convert(layer, _without_collectives(recipe))
         fusion.commit(block, chosen)
         rivals[prefix + "converted"] = _work(block, Snapshot(modules), calls)
-    timings = race(rivals, calls[0].device, ROUNDS)
+    timings = benchmark(rivals, calls[0].device, ROUNDS)
     return Results(
         *(_outcome(timings[prefix + "plain"], timings[prefix + "converted"]) for prefix in verdicts)
     )

@@ -14,7 +14,7 @@ from octavo.conversion.survey import Site, survey
 from octavo.conversion.swap import class_without
 from octavo.core import presets
 from octavo.core.recipe import Recipe
-from octavo.kernels.selection import measuring
+from octavo.kernels.runtime.registry import measuring
 from octavo.nn.layer import RecipeLayer
 from octavo.nn.packed import PackedLayer
 from octavo.nn.state import first_names

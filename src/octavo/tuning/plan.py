@@ -17,7 +17,7 @@ from octavo.conversion.summary import REASON_ATTRIBUTE
 from octavo.conversion.survey import Site, survey
 from octavo.core.errors import OctavoError, UsageError
 from octavo.core.recipe import Recipe
-from octavo.kernels.selection import use_choices
+from octavo.kernels.runtime.registry import use_choices
 from octavo.nn.layer import RecipeLayer
 from octavo.nn.packed import PackedLayer
 from octavo.nn.state import is_ordinary_linear

@@ -7,7 +7,7 @@ from typing import Any
 import torch.distributed as dist
 
 from octavo.core.errors import OctavoError, UsageError
-from octavo.kernels.dispatch import is_distributed
+from octavo.kernels.runtime.backends import is_distributed
 from octavo.tuning.plan import TuningPlan
 
 

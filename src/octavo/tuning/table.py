@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from torch import nn
 
 from octavo.core.recipe import Recipe
-from octavo.kernels.selection import Measurement
+from octavo.kernels.runtime.registry import Measurement
 from octavo.tuning.contest import LEAST_SPEED_UP, Outcome
 from octavo.tuning.plan import Choice
 

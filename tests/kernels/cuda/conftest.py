@@ -5,8 +5,8 @@ import torch
 
 pytest.importorskip("triton")
 
-from octavo.kernels import selection
-from octavo.kernels.cuda import card
+from octavo.kernels.cuda import gpu
+from octavo.kernels.runtime import registry
 from tests.support.simulated_card import simulated_card
 
 
@@ -17,7 +17,7 @@ def run_on():
 
         def enter(target):
             if target == "gpu":
-                return torch.device("cuda", 0), card.architecture(torch.device("cuda", 0))
+                return torch.device("cuda", 0), gpu.architecture(torch.device("cuda", 0))
             if torch.cuda.is_available():
                 pytest.skip("Triton's interpreter is only on where there is no GPU")
             stack.enter_context(simulated_card(target))
@@ -29,4 +29,4 @@ def run_on():
 @pytest.fixture
 def unchecked(monkeypatch):
     """The interpreter is slow, and these tests hold the results to more than the self-checks do."""
-    monkeypatch.setattr(selection, "_is_sound", lambda site, name: True)
+    monkeypatch.setattr(registry, "_is_verified", lambda site, name: True)

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import octavo
-from octavo.kernels import selection
+from octavo.kernels.runtime import registry
 from octavo.optim import AdamW, LossScaler
 from tests.support.checks import assert_all_same
 from tests.support.launches import adamw_step, traced
@@ -40,7 +40,7 @@ def train(device, dtype, state_format):
 def test_the_kernel_passes_its_check_and_gives_the_references_bits(run_on, target, state_format, dtype):
     device, _ = run_on(target)
     actual = train(device, dtype, state_format)
-    assert any(each.op.startswith("adamw: cuda") and each.problem is None for each in selection.verdicts())
+    assert any(each.op.startswith("adamw: cuda") and each.problem is None for each in registry.verdicts())
     with octavo.backend("reference"):
         assert_all_same(actual, train("cpu", dtype, state_format))
 

@@ -7,11 +7,12 @@ from hypothesis import given, settings, strategies
 
 import octavo
 from octavo import Cast
-from octavo.core.plan import codes_use, plan_for
+from octavo.core.plan import codes_spec, plan_for
 from octavo.kernels import cuda, reference
+from octavo.kernels.common.operands import CastRequest, CastState
+from octavo.kernels.cuda import quantize
 from octavo.kernels.cuda.launch import zeroed_counters
-from octavo.kernels.cuda.layout import Staged
-from octavo.kernels.operands import CastRequest, CastState
+from octavo.kernels.cuda.layout import GemmOperand
 from tests.support.cases import CASTS, QUANTISED, RESCALE, UNUSUAL, cast_id
 from tests.support.checks import assert_same_bits, assert_same_quantized
 from tests.support.oracle import LARGEST, ML_DTYPES, unpacked
@@ -53,10 +54,10 @@ def test_codes_and_scales_equal_reference(cast, target, run_on):
     @settings(max_examples=12)
     @given(x=matrices(DTYPES[1:2] if target == "gpu" else DTYPES, SIDES), known_scale=KNOWN_SCALES)
     def check(x, known_scale):
-        request = CastRequest((codes_use(cast, 1),), x.dtype, x.dtype)
+        request = CastRequest((codes_spec(cast, 1),), x.dtype, x.dtype)
         ours, theirs = state(known_scale, device), state(known_scale, "cpu")
-        (expected,), _ = reference.cast_twin(x, request, theirs)
-        (actual,), _ = next(iter(cuda.cast_kernels(request, device).values()))(x.to(device), request, ours)
+        (expected,), _ = reference.reference_cast(x, request, theirs)
+        (actual,), _ = next(iter(quantize.kernels(request, device).values()))(x.to(device), request, ours)
         assert_same_quantized(actual, expected)
         assert_same_bits(ours.amax, theirs.amax)
         assert_same_bits(cuda.dequantize.dequantize(actual), reference.dequantize(expected))
@@ -95,7 +96,7 @@ def requests(recipe, dtype):
 
 
 def assert_same_operand(actual, expected):
-    if not isinstance(expected, Staged):
+    if not isinstance(expected, GemmOperand):
         assert_same_bits(actual.values, expected.values)
         return
     assert (actual.layout, actual.shape) == (expected.layout, expected.shape)
@@ -125,10 +126,10 @@ def test_one_read_gives_both_orientations_as_the_product_wants_them(recipe, targ
     def check(x, known_scale, choice):
         x = x.to(device)
         for request in requests(UNUSUAL.get(recipe, recipe), x.dtype):
-            kernels = list(cuda.cast_kernels(request, device).values())
+            kernels = list(quantize.kernels(request, device).values())
             ours, theirs = state(known_scale, device), state(known_scale, device)
             operands, sums = kernels[0 if target == "gpu" else choice % len(kernels)](x, request, ours)
-            for actual, expected in zip(operands, cuda.cast_twin(x, request, theirs)[0], strict=True):
+            for actual, expected in zip(operands, cuda.reference_cast(x, request, theirs)[0], strict=True):
                 assert_same_operand(actual, expected)
             assert_same_bits(ours.amax, theirs.amax)
             if sums is not None and x.float().abs().sum().isfinite():
@@ -147,9 +148,7 @@ def test_block_scales_lie_where_blackwell_reads_them(target, run_on):
         torch.randn(150, 300) * 2.0 ** torch.randint(-9, 9, (150, 1)),
         requests("mxfp8", torch.float32)[1],
     )
-    (operand,), _ = next(iter(cuda.cast_kernels(request, device).values()))(
-        x.to(device), request, CastState()
-    )
+    (operand,), _ = next(iter(quantize.kernels(request, device).values()))(x.to(device), request, CastState())
     with octavo.backend("reference"):
         plain = octavo.quantize(x, "mxfp8").scales
     r, c = torch.meshgrid(torch.arange(150), torch.arange(10), indexing="ij")

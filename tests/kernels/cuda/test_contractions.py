@@ -9,7 +9,7 @@ import torch
 from torch import nn
 
 import octavo
-from octavo.kernels import selection
+from octavo.kernels.runtime import registry
 from tests.support import layers
 from tests.support.cases import UNUSUAL
 from tests.support.checks import relative_error
@@ -75,15 +75,15 @@ def test_groups_span_several_tiles_and_steps(recipe, target, run_on):
 
 @on_cards(90)
 def test_a_program_finds_its_group_among_more_than_it_reads_at_once(target, run_on, monkeypatch):
-    from octavo.kernels.cuda.grouped import pad_kernels
-    from octavo.kernels.groups import Groups
+    from octavo.kernels.common.grouped import Groups
+    from octavo.kernels.cuda.grouped import kernels
     from octavo.kernels.reference.grouped import pad_groups
 
     device, _ = run_on(target)
     monkeypatch.setattr(Groups, "height", 192)  # the bound for so many groups is slow to interpret
     sizes = torch.tensor([40, *[0] * 126, 3, 0, 33], device=device)
     arguments = (layers.batch(0, 76, 5).to(device), Groups(sizes, 76, 32))
-    assert torch.equal(pad_kernels()["triton"](*arguments), pad_groups(*arguments))
+    assert torch.equal(kernels("pad")["triton"](*arguments), pad_groups(*arguments))
 
 
 @on_cards(90)
@@ -94,8 +94,8 @@ def test_the_kernels_pass_their_self_checks_in_bfloat16(kind, target, run_on):
     with octavo.backend("reference"):
         expected = layers.forward_backward(copy.deepcopy(model), x)
     assert max(map(relative_error, layers.forward_backward(model.to(device), x.to(device)), expected)) < 2**-7
-    assert any(verdict.op.startswith(kind) for verdict in selection.verdicts())
-    assert not [verdict for verdict in selection.verdicts() if verdict.problem]
+    assert any(verdict.op.startswith(kind) for verdict in registry.verdicts())
+    assert not [verdict for verdict in registry.verdicts() if verdict.problem]
 
 
 @pytest.mark.parametrize(
@@ -106,12 +106,12 @@ def test_a_wrong_kernel_is_refused(kind, module, monkeypatch):
     real = getattr(pytest.importorskip(name), function)
     monkeypatch.setattr(f"{name}.{function}", lambda *arguments: real(*arguments) * 1.05)
     model, x = model_of(kind, "fp32"), layers.batch(0, 2, 9, 48)
-    selection.reset()
+    registry.reset()
     try:
         with pytest.warns(UserWarning, match="Octavo refuses the kernel"):
             assert relative_error(model(x), model_of(kind)(x)) < 1e-5
     finally:
-        selection.reset()
+        registry.reset()
 
 
 @pytest.mark.parametrize("arch", [90, 100])

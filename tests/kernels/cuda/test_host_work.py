@@ -4,8 +4,8 @@ import pytest
 import torch
 
 import octavo
-from octavo.kernels.history import advance_scales
-from octavo.kernels.operands import DelayedScales
+from octavo.kernels.common.operands import DelayedScales
+from octavo.ops.amax_history import advance_scales
 from tests.support.cases import UNUSUAL
 from tests.support.checks import ROOT
 from tests.support.fused_launches import activation_step

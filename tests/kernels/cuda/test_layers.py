@@ -6,8 +6,8 @@ import pytest
 import torch
 
 import octavo
-from octavo.kernels import selection
-from octavo.kernels.cuda import matmul
+from octavo.kernels.cuda import triton_gemm
+from octavo.kernels.runtime import registry
 from tests.support import layers
 from tests.support.cases import COMPOSED, QUANTISED
 from tests.support.checks import assert_all_same, relative_error
@@ -42,11 +42,11 @@ def test_every_kernel_passes_its_self_check_in_bfloat16(recipe, target, run_on):
     layer, x = layers.layer(recipe, 48, 32, dtype=torch.bfloat16), layers.batch(0).bfloat16()
     with octavo.backend("reference"):
         expected = layers.forward_backward(copy.deepcopy(layer), x)
-    with selection.checking_all():
+    with registry.checking_all():
         results = layers.forward_backward(layer.to(device), x.to(device))
     assert max(map(relative_error, results, expected)) < 2**-8
-    assert selection.verdicts()
-    assert not [verdict for verdict in selection.verdicts() if verdict.problem]
+    assert registry.verdicts()
+    assert not [verdict for verdict in registry.verdicts() if verdict.problem]
 
 
 @pytest.mark.skipif(torch.cuda.is_available(), reason="needs Triton's interpreter")
@@ -113,8 +113,8 @@ def test_zero_tokens_and_non_finite_values(recipe, target, run_on):
 @pytest.mark.usefixtures("unchecked")
 def test_int8_sums_too_long_for_int32_are_promoted(target, run_on, monkeypatch):
     device, _ = run_on(target)
-    length = matmul.LONGEST_INT32_SUM + 1 if target == "gpu" else 300
-    monkeypatch.setattr(matmul, "LONGEST_INT32_SUM", length - 1)
+    length = triton_gemm.LONGEST_INT32_SUM + 1 if target == "gpu" else 300
+    monkeypatch.setattr(triton_gemm, "LONGEST_INT32_SUM", length - 1)
     layer = layers.layer("int8", length, 1, bias=False).to(device).requires_grad_(False)
     layer.weight.fill_(1)
     assert layer(torch.ones(1, length, device=device)).item() == pytest.approx(length, rel=1e-4)

@@ -61,7 +61,7 @@ def test_kernels_compile_to_wide_accesses_and_tensor_cores_without_spills(arch):
         "expand",
         "advance",
         "adamw",
-        "stand_in",
+        "gathered_weight",
         "adamw_factors",
         "scaled_matmul",
         *["micro_matmul"] * (arch >= 100),

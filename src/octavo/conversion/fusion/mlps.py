@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from octavo.conversion.fusion.module import FusedModule, Fusion, Unfit, stand_in, stock_class
 from octavo.conversion.fusion.probe import agree, spread_input
-from octavo.kernels.fused_options import FUNCTIONS
+from octavo.kernels.common.fused import FUNCTIONS
 from octavo.nn.fused.activation import GATED, activate
 from octavo.nn.fused.feeding import feeding_for, is_plain, quantises
 

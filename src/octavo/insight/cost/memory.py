@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 from octavo.insight.cost.job import MOMENT_BYTES, Job
-from octavo.kernels.fused.cross_entropy import chunk_rows
+from octavo.ops.cross_entropy import chunk_rows
 
 LOSS_BYTES = 12  # a logit: its log-softmax, and the gradients before and after it
 COMPACT_BYTES = 65 / 64  # E4M3 with its scales, as fused ops save it

@@ -25,7 +25,7 @@ from octavo.insight.monitoring.syncs import SyncCounter
 from octavo.insight.monitoring.timeline import PHASES, Mark, Timeline, split
 from octavo.insight.monitoring.trends import Trends
 from octavo.insight.operands import convertible, own_part
-from octavo.kernels.dispatch import is_distributed, process_rank
+from octavo.kernels.runtime.backends import is_distributed, process_rank
 from octavo.nn.state import named_modules
 
 EARLY_SAMPLES = (1, 2, 4, 8)

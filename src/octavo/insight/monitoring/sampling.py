@@ -20,8 +20,8 @@ from octavo.insight.operands import (
     token_matrix,
     weight_matrix,
 )
-from octavo.kernels.api import quantize
 from octavo.nn.layer import RecipeLayer
+from octavo.ops.quantize import quantize
 
 FIELDS = ("amax", "outlier_ratio", "scale", "clipped", "underflow")
 SHARE_SAMPLE = 2**12  # elements that the shares are counted on; amax is over all

@@ -9,7 +9,7 @@ from octavo.core.cast import Cast
 from octavo.core.recipe import DTYPE_NAMES
 from octavo.insight.operands import clipping_point, histogram, outlier_ratios, scaled_magnitudes
 from octavo.insight.validation.result import TensorReport
-from octavo.kernels.api import quantize
+from octavo.ops.quantize import quantize
 
 OUTLIER_CHANNEL = 20.0  # times the median channel
 LISTED_CHANNELS = 8

@@ -8,10 +8,22 @@ import torch
 from torch import Tensor
 
 from octavo.core.formats import E4M3
+from octavo.kernels.common.fused import (
+    GELU_TANH_CUBIC,
+    GELU_TANH_SLOPE,
+    SAVED_BLOCK,
+    SAVED_CAST,
+    Activated,
+    Activation,
+    ConsumerCast,
+    empty_gradients,
+    empty_saved_inputs,
+    halves,
+)
 from octavo.kernels.cpu import e4m3
 from octavo.kernels.cpu.arithmetic import exponential, filled, multiply_add, polynomial
 from octavo.kernels.cpu.elements import Codes, magnitude_bits
-from octavo.kernels.cpu.feed import Outlet, Output, Writer
+from octavo.kernels.cpu.epilogue import Outlet, Output, Writer
 from octavo.kernels.cpu.launch import Kernel, Share, worker_count
 from octavo.kernels.cpu.rows import Rows, Span, as_float32, for_kernel, kernel_dtype, spans
 from octavo.kernels.cpu.scales import block_scales, scale_values
@@ -29,18 +41,6 @@ from octavo.kernels.cpu.simd import (
     maximum,
     minimum,
     where,
-)
-from octavo.kernels.fused_options import (
-    GELU_TANH_CUBIC,
-    GELU_TANH_SLOPE,
-    SAVED_BLOCK,
-    SAVED_CAST,
-    Activated,
-    Activation,
-    Feed,
-    empty_gradients,
-    empty_saved,
-    halves,
 )
 
 _STRIP = LANES * SAVED_BLOCK
@@ -180,11 +180,11 @@ def _given(x: Tensor, up: Tensor | None, bias: Tensor | None, gated: bool) -> tu
 
 
 def forward(
-    x: Tensor, up: Tensor | None, bias: Tensor | None, how: Activation, feed: Feed | None
+    x: Tensor, up: Tensor | None, bias: Tensor | None, how: Activation, consumer: ConsumerCast | None
 ) -> Activated:
     gate, _ = halves(x, up, how.gated)
-    (rows, cols), output = gate.shape, Output(gate, x.dtype, feed)
-    codes, scales = empty_saved(gate, how.gated) if how.compact else (None, None)
+    (rows, cols), output = gate.shape, Output(gate, x.dtype, consumer)
+    codes, scales = empty_saved_inputs(gate, how.gated) if how.compact else (None, None)
     amax = _activate(
         (_Variant(how, kernel_dtype(x.dtype), bias is not None, cols % SAVED_BLOCK != 0), output.outlet),
         rows,

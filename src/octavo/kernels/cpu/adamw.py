@@ -1,12 +1,12 @@
 """AdamW for a list of parameters, in one pass over each."""
 
 from array import array
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import torch
 
-from octavo.kernels.adamw_operands import (
+from octavo.kernels.common.adamw import (
     BF16_MANTISSA_BITS,
     BLOCK,
     FIRST_MANTISSA_BITS,
@@ -20,6 +20,7 @@ from octavo.kernels.adamw_operands import (
     Trained,
     address_table,
 )
+from octavo.kernels.common.random_bits import MIX_MULTIPLIERS
 from octavo.kernels.cpu.arithmetic import square_root
 from octavo.kernels.cpu.elements import Floats, random_bits
 from octavo.kernels.cpu.launch import Kernel, Share, worker_count
@@ -41,7 +42,6 @@ from octavo.kernels.cpu.simd import (
     when,
     where,
 )
-from octavo.kernels.noise import MIX_MULTIPLIERS
 
 _STEP_BITS = 25
 _RUN = 8 * BLOCK
@@ -214,3 +214,7 @@ def update(batch: Sequence[Trained], kind: Kind, settings: Settings) -> None:
     table_at, numbers_at = table.buffer_info()[0], numbers.buffer_info()[0]
     _adamw(kind, blocks, worker_count(blocks, blocks * BLOCK), table_at, len(batch), numbers_at)
     _count_step(None, len(batch), 1, table_at)  # only now, as several workers may read one count
+
+
+def kernels() -> dict[str, Callable[..., object]]:
+    return {"numba": update}

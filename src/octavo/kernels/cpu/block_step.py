@@ -18,7 +18,7 @@ class Norm(NamedTuple):
 
 
 class Linear(NamedTuple):
-    call: Any  # a prepared product from the codes
+    call: Any  # a prepared GEMM from the codes
     bias: Tensor | None
     outputs: int
 
@@ -83,10 +83,7 @@ class BlockStep:
         self._before = Program(
             [
                 self._norm("input_layernorm", self._stream, normed),
-                *(
-                    self._product(name, normed, y)
-                    for name, y in (("q_proj", q), ("k_proj", k), ("v_proj", v))
-                ),
+                *(self._gemm(name, normed, y) for name, y in (("q_proj", q), ("k_proj", k), ("v_proj", v))),
                 *(self._norm(name, x, x) for name, x in (("q_norm", q), ("k_norm", k)) if name in norms),
                 *(self._rotation(x, head_size) for x in (q, k)),
             ]
@@ -94,13 +91,13 @@ class BlockStep:
         residual = _combine.settled(False, 1, 1, self._stream, update, update.numel())
         self._after = Program(
             [
-                self._product("o_proj", attended, update),
+                self._gemm("o_proj", attended, update),
                 residual,
                 self._norm("post_attention_layernorm", self._stream, normed),
-                self._product("gate_proj", normed, gate),
-                self._product("up_proj", normed, up),
+                self._gemm("gate_proj", normed, gate),
+                self._gemm("up_proj", normed, up),
                 _combine.settled(True, 1, 1, gate, up, gate.numel()),
-                self._product("down_proj", gate, update),
+                self._gemm("down_proj", gate, update),
                 residual,
             ]
         )
@@ -122,7 +119,7 @@ class BlockStep:
         self._kept.append(torch.zeros(self._batch, 1, width, dtype=torch.float32, device="cpu"))
         return self._kept[-1]
 
-    def _product(self, name: str, x: Tensor, y: Tensor) -> Launch:
+    def _gemm(self, name: str, x: Tensor, y: Tensor) -> Launch:
         launch, scratch = self._layers[name].call.settled(x, y, self._layers[name].bias)
         self._kept.append(scratch)
         return launch

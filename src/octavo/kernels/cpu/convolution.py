@@ -7,31 +7,40 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from octavo.core.plan import Use
-from octavo.kernels import ops, windows
-from octavo.kernels.cpu.rotate import rotate
+from octavo.core.plan import OperandSpec
+from octavo.kernels.common import convolution as windows
+from octavo.kernels.common.convolution import OPERANDS, Task
+from octavo.kernels.common.operands import (
+    HADAMARD_SIZE,
+    Dense,
+    Operand,
+    Quantized,
+    block_extent,
+    ceil_div,
+    round_up,
+)
+from octavo.kernels.cpu.dequantize import dequantize
+from octavo.kernels.cpu.hadamard import hadamard
 from octavo.kernels.cpu.transpose import TILE, transpose_into
-from octavo.kernels.operands import ROTATION_SIZE, Dense, Operand, Quantized, block_extent, ceil_div, round_up
 from octavo.kernels.reference.convolution import describe, float32_convolution
-from octavo.kernels.selection import Kernel
-from octavo.kernels.windows import OPERANDS, Task
+from octavo.kernels.runtime.registry import Kernel
 
-__all__ = ["adapted", "convolution_kernels", "describe", "pixel_matrix"]
+__all__ = ["adapted", "describe", "kernels", "pixel_matrix"]
 
 _ELEMENTS_PER_THREAD = 1 << 18  # as float32, they stay in the cache between decoding and convolving
 _ELEMENTS_PER_WEIGHT = 4  # every call reorders the weight, which must stay the smaller part
 
 
 @functools.cache
-def _as_codes(use: Use) -> Use:
-    return replace(use, keep=True)
+def _as_codes(spec: OperandSpec) -> OperandSpec:
+    return replace(spec, keep=True)
 
 
-def adapted(use: Use, device: torch.device) -> Use:
-    return _as_codes(use)
+def adapted(spec: OperandSpec, device: torch.device) -> OperandSpec:
+    return _as_codes(spec)
 
 
-def convolution_kernels(task: Task, device: torch.device) -> dict[str, Kernel]:
+def kernels(task: Task, device: torch.device) -> dict[str, Kernel]:
     return {"float32": _convolve}
 
 
@@ -46,7 +55,7 @@ def _convolve(task: Task, lhs: Operand, rhs: Operand, bias: Tensor | None) -> Te
 
     def samples(side: int, first: int, last: int) -> Tensor:
         _, channels, height, width = getattr(geometry, names[side])
-        rows = _rows((lhs, rhs)[side], task.uses[side], first * height * width, last * height * width)
+        rows = _rows((lhs, rhs)[side], task.specs[side], first * height * width, last * height * width)
         return geometry.from_matrix(names[side], rows[:, :channels])
 
     result = task.empty_result(lhs.device)
@@ -77,11 +86,11 @@ def _is_transposable(x: Tensor) -> bool:
     return plain and min(x.shape[1], x.shape[2] * x.shape[3]) >= TILE
 
 
-def _rows(operand: Operand, use: Use, first: int, last: int) -> Tensor:
+def _rows(operand: Operand, spec: OperandSpec, first: int, last: int) -> Tensor:
     """What these rows stand for, in float32. Whole blocks and rotations around them are decoded."""
-    height = block_extent(use.cast, operand.shape, use.axis)[0] if use.cast and use.cast.block else 0
+    height = block_extent(spec.cast, operand.shape, spec.axis)[0] if spec.cast and spec.cast.block else 0
     height = height if height < operand.shape[0] else 0  # 0 where all rows share their scales
-    step = math.lcm(height or 1, ROTATION_SIZE if use.product.rotate and use.axis == 0 else 1)
+    step = math.lcm(height or 1, HADAMARD_SIZE if spec.product.rotate and spec.axis == 0 else 1)
     top, bottom = first // step * step, min(round_up(last, step), operand.shape[0])
     if isinstance(operand, Dense):
         values = operand.values[top:bottom].float()
@@ -91,9 +100,7 @@ def _rows(operand: Operand, use: Use, first: int, last: int) -> Tensor:
         if scales is not None and height:
             scales = scales[top // height : ceil_div(bottom, height)]
         shape = (bottom - top, operand.shape[1])
-        values = ops.dequantize(
-            "cpu", replace(operand, codes=operand.codes[top:bottom], scales=scales, shape=shape)
-        )
-    if use.product.rotate:
-        values = rotate(values.contiguous(), use.axis, inverse=True)
+        values = dequantize(replace(operand, codes=operand.codes[top:bottom], scales=scales, shape=shape))
+    if spec.product.rotate:
+        values = hadamard(values.contiguous(), spec.axis, inverse=True)
     return values[first - top : last - top]

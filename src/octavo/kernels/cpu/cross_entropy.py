@@ -5,6 +5,7 @@ import math
 import torch
 from torch import Tensor
 
+from octavo.kernels.common.fused import Targets
 from octavo.kernels.cpu.arithmetic import exponential, filled, lane_sum, logarithm
 from octavo.kernels.cpu.launch import Kernel, Share, worker_count
 from octavo.kernels.cpu.rows import Rows, Span, as_word, from_word, kernel_dtype, spans
@@ -22,7 +23,6 @@ from octavo.kernels.cpu.simd import (
     maximum,
     where,
 )
-from octavo.kernels.fused_options import Targets
 
 
 @Kernel

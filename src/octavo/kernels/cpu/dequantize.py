@@ -1,26 +1,27 @@
 """Codes back to float32."""
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from octavo.core.cast import Cast
+from octavo.kernels.common.operands import Quantized, block_extent
+from octavo.kernels.common.precision import scale_follows_gemm
 from octavo.kernels.cpu.elements import Codes, decode
 from octavo.kernels.cpu.launch import Kernel, Share, worker_count
 from octavo.kernels.cpu.quantize_kernels import saturate
 from octavo.kernels.cpu.scales import compiled_as, scale_values, stored_type
 from octavo.kernels.cpu.scratch import scratch_matrix
 from octavo.kernels.cpu.simd import F32, LANES, Array, Value, loop, minimum
-from octavo.kernels.operands import Quantized, block_extent
-from octavo.kernels.precision import scale_follows_product
 
 
 class _Variant(NamedTuple):
     cast: Cast
     ragged: bool
     scale_per_column: bool
-    for_product: bool
+    for_gemm: bool
 
 
 @Kernel
@@ -29,8 +30,8 @@ def _decode_rows(variant: _Variant, share: Share, *arguments: Value) -> None:
     cast = variant.cast
     codes, values = Codes(codes_at, cast.element, cols, variant.ragged), Array(values_at, F32)
     scales, per_row = Array(scales_at, stored_type(cast)), (cols + tile_cols - 1) // tile_cols
-    scaled = cast.scale != "none" and not (variant.for_product and scale_follows_product(cast))
-    divisor = Array(tensor_scale_at, F32)[0] if cast.scale == "e4m3" and not variant.for_product else None
+    scaled = cast.scale != "none" and not (variant.for_gemm and scale_follows_gemm(cast))
+    divisor = Array(tensor_scale_at, F32)[0] if cast.scale == "e4m3" and not variant.for_gemm else None
 
     def remaining(col: Value) -> Value | None:
         return cols - col if variant.ragged else None
@@ -57,19 +58,21 @@ def _decode_rows(variant: _Variant, share: Share, *arguments: Value) -> None:
                 write(row, col, scale)
 
 
-def dequantize(matrix: Quantized, *, for_product: bool = False) -> Tensor:
-    """With `for_product`, the scales that can multiply the product afterwards are left out."""
+def dequantize(matrix: Quantized, *, for_gemm: bool = False) -> Tensor:
+    """With `for_gemm`, the scales that can multiply the GEMM afterwards are left out."""
     rows, cols = matrix.shape
     values = (
-        scratch_matrix(rows, cols)
-        if for_product
-        else matrix.codes.new_empty((rows, cols), dtype=torch.float32)
+        scratch_matrix(rows, cols) if for_gemm else matrix.codes.new_empty((rows, cols), dtype=torch.float32)
     )
     tile_rows, tile_cols = block_extent(matrix.cast, matrix.shape, matrix.axis)
     scales, per_column = matrix.scales, tile_cols % LANES != 0 and tile_cols != cols
     if per_column and tile_cols > 1 and scales is not None:
         scales, tile_cols = scales.repeat_interleave(tile_cols, 1)[:, :cols].contiguous(), 1
-    variant = _Variant(compiled_as(matrix.cast), cols % LANES != 0, per_column, for_product)
+    variant = _Variant(compiled_as(matrix.cast), cols % LANES != 0, per_column, for_gemm)
     buffers = (matrix.codes, scales, matrix.tensor_scale, values)
     _decode_rows(variant, rows, worker_count(rows, rows * cols), *buffers, cols, tile_rows, tile_cols)
     return values
+
+
+def kernels() -> dict[str, Callable[..., object]]:
+    return {"numba": dequantize}

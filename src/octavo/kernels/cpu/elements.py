@@ -6,6 +6,7 @@ from typing import Any
 import torch
 
 from octavo.core.formats import Format
+from octavo.kernels.common.random_bits import INDEX_STEP, MASK32, MIX_MULTIPLIERS, RANDOM_BITS
 from octavo.kernels.cpu.simd import (
     F32,
     I8,
@@ -20,7 +21,6 @@ from octavo.kernels.cpu.simd import (
     minimum,
     where,
 )
-from octavo.kernels.noise import INDEX_STEP, MASK32, MIX_MULTIPLIERS, RANDOM_BITS
 
 SIGN, MAGNITUDE, INFINITY, QUIET_NAN = 0x80000000, 0x7FFFFFFF, 0x7F800000, 0x7FC00000
 

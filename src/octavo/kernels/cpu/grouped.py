@@ -1,22 +1,25 @@
-"""Grouped products: the plain product of each group's rows, without their padding."""
+"""Grouped GEMMs: the plain GEMM of each group's rows, without their padding."""
 
 import functools
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from octavo.kernels.cpu import product_kernels
-from octavo.kernels.cpu.matmul import as_dense
-from octavo.kernels.groups import GroupedOperand, Task, Window
-from octavo.kernels.operands import Dense
-from octavo.kernels.reference.grouped import no_kernels
-from octavo.kernels.selection import Kernel
-
-pad_kernels = scale_kernels = no_kernels  # copies and products by a row, which PyTorch does at memory speed
+from octavo.kernels.common.grouped import GroupedOperand, Task, Window
+from octavo.kernels.common.operands import Dense
+from octavo.kernels.cpu import matmul
+from octavo.kernels.cpu.dense import as_dense
+from octavo.kernels.runtime.registry import Kernel
 
 
-def matmul_kernels(task: Task, device: torch.device) -> dict[str, Kernel]:
-    plain = product_kernels(task.uses[0].product, task.plain, task.dtype, device)
+def kernels(step: str, *subject: Any) -> dict[str, Kernel]:
+    """Padding and scaling are copies and products by a row, which PyTorch does at memory speed."""
+    return _matmul_kernels(*subject) if step == "matmul" else {}
+
+
+def _matmul_kernels(task: Task, device: torch.device) -> dict[str, Kernel]:
+    plain = matmul.kernels(task.specs[0].product, task.plain, task.dtype, device)
     return {name: functools.partial(_matmul, kernel) for name, kernel in plain.items()}
 
 
@@ -27,7 +30,7 @@ def _matmul(kernel: Kernel, task: Task, lhs: GroupedOperand, rhs: GroupedOperand
         result.index_fill_(0, (task.groups.sizes == 0).nonzero().view(-1), 0)
     for group, target, left, right in task.pieces():
         parts = _part(a, left, lhs.scales, group), _part(b, right, rhs.scales, group)
-        result[target] = kernel(*parts, task.uses[0].product, None, torch.float32)
+        result[target] = kernel(*parts, task.specs[0].product, None, torch.float32)
     return result
 
 

@@ -12,8 +12,8 @@ import numba
 from numba.core import caching, ccallback, compiler, serialize, types
 from numba.extending import intrinsic
 
-from octavo.kernels.cache import read_entry, source_digest, write_entry
 from octavo.kernels.cpu.simd import BUILDER, Value
+from octavo.kernels.runtime.cache import read_entry, source_digest, write_entry
 
 CACHE_VERSION = 1
 
@@ -30,7 +30,7 @@ class CheckedCache(caching.NullCache):
             numba.__version__,
             llvmlite.__version__,
             codegen.magic_tuple(),
-            source_digest(),
+            source_digest("common", "cpu"),
         )
         return f"numba-v{CACHE_VERSION}/{hashlib.sha256(repr(tools).encode()).hexdigest()[:16]}/{self._name}"
 

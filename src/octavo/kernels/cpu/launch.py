@@ -183,3 +183,8 @@ def _run_on_pool(loop: Callable[..., Any], *arguments: Any) -> int:
             return pool(*arguments)
         finally:
             numba.set_num_threads(before)
+
+
+def readable(x: Tensor) -> Tensor:
+    """The kernels read float32 and bfloat16; not every CPU has an instruction for float16."""
+    return x.float() if x.dtype == torch.float16 else x

@@ -1,65 +1,38 @@
-"""Products of rounded values: in BF16 instructions where the CPU has them, else in float32."""
+"""The GEMMs that suit this CPU."""
+
+import functools
 
 import torch
-from torch import Tensor
 
-from octavo.core.cast import Cast
 from octavo.core.recipe import Product
-from octavo.kernels.cpu.dequantize import dequantize
-from octavo.kernels.cpu.launch import Kernel, Share, worker_count
-from octavo.kernels.cpu.simd import F32, F64, LANES, Array, Value, constant, loop
-from octavo.kernels.operands import Dense, Operand, Quantized
-from octavo.kernels.precision import float32_product, scale_follows_product
+from octavo.kernels.common import precision
+from octavo.kernels.cpu import tiled_gemm
+from octavo.kernels.cpu.dense import matmul
+from octavo.kernels.runtime.registry import Kernel
 
 
-def rounded_operand(
-    values: Tensor, cast: Cast, scales: Tensor | None, tensor_scale: Tensor | None, axis: int
-) -> Dense:
-    """Wrap values that lack the scale that follows the product."""
-    if tensor_scale is not None:
-        return Dense(values, axis, tensor_scale.reciprocal())
-    return Dense(values, axis, scales if scale_follows_product(cast) else None)
+def _in_bf16(product: Product, plain: torch.dtype | None) -> bool:
+    return precision.has_bf16_instructions() and precision.gemm_fits_bf16(product, plain)
 
 
-def as_dense(operand: Operand) -> Dense:
-    if isinstance(operand, Dense):
-        return (
-            operand if operand.values.dtype == torch.float32 else Dense(operand.values.float(), operand.axis)
-        )
-    assert isinstance(operand, Quantized)
-    values = dequantize(operand, for_product=True)
-    return rounded_operand(values, operand.cast, operand.scales, operand.tensor_scale, operand.axis)
-
-
-@Kernel
-def _finish_rows(variant: tuple[int, int, bool, bool], share: Share, *arguments: Value) -> None:
-    """Scale and add the bias in place. Two scales can underflow float32 together, so they meet in float64."""
-    row_scales, col_scales, has_bias, ragged = variant  # a count of scales: none, one, or 2 for many
-    sums, by_row, by_col, bias = (Array(address, F32) for address in arguments[:4])
-    cols = arguments[4]
-    for row in loop(share.first, share.last):
-        scale = by_row[row if row_scales > 1 else 0].to(F64) if row_scales else constant(1.0, F64)
-        if col_scales == 1:
-            scale = scale * by_col[0].to(F64)
-        for col in loop(0, cols, LANES):
-            count = cols - col if ragged else None
-            vector = sums.load(row * cols + col, count)
-            factor = scale * by_col.load(col, count).to(F64) if col_scales > 1 else scale
-            vector = (vector.to(F64) * factor).to(F32)
-            sums.store(row * cols + col, vector + bias.load(col, count) if has_bias else vector, count)
-
-
-def matmul(
-    precision: str, lhs: Operand, rhs: Operand, product: Product, bias: Tensor | None, dtype: torch.dtype
-) -> Tensor:
-    a, b = as_dense(lhs), as_dense(rhs)
-    sums = float32_product(
-        a.values if a.axis == 1 else a.values.T, b.values if b.axis == 0 else b.values.T, precision
+def kernels(
+    product: Product, plain: torch.dtype, dtype: torch.dtype, device: torch.device
+) -> dict[str, Kernel]:
+    in_bf16: dict[str, Kernel] = (
+        {"bf16": functools.partial(matmul, "bf16")} if _in_bf16(product, plain) else {}
     )
-    if a.scale is not None or b.scale is not None or bias is not None:
-        rows, cols = sums.shape
-        row_scales, col_scales = (0 if side.scale is None else min(side.scale.numel(), 2) for side in (a, b))
-        variant = (row_scales, col_scales, bias is not None, cols % LANES != 0)
-        addend = None if bias is None else bias.float().contiguous()
-        _finish_rows(variant, rows, worker_count(rows, rows * cols), sums, a.scale, b.scale, addend, cols)
-    return sums.to(dtype)
+    blas: dict[str, Kernel] = {"float32": functools.partial(matmul, "ieee")}
+    if tiled_gemm.standing() is None or not (
+        product.lhs or product.rhs
+    ):  # a baseline keeps PyTorch's own sums
+        return in_bf16 | blas
+    tiled: dict[str, Kernel] = {"numba": tiled_gemm.tiled_matmul}
+    return in_bf16 | (tiled | blas if tiled_gemm.standing() == "first" else blas | tiled)
+
+
+def describe(product: Product, dtype: torch.dtype | None, device: torch.device) -> tuple[bool, str]:
+    if _in_bf16(product, dtype):
+        return False, "BF16 instructions on the rounded values"
+    if precision.has_bf16_instructions():
+        return False, "float32 products, as the values do not fit BF16"
+    return False, "float32 products, as this CPU has no BF16 instructions"

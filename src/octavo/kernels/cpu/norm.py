@@ -6,10 +6,11 @@ import torch
 from torch import Tensor
 
 from octavo.core.formats import E4M3
+from octavo.kernels.common.fused import ConsumerCast, Norm, Normed, normalised_scale
 from octavo.kernels.cpu import e4m3
 from octavo.kernels.cpu.arithmetic import filled, lane_sum, multiply_add, square_root
 from octavo.kernels.cpu.elements import Codes
-from octavo.kernels.cpu.feed import Outlet, Output, Writer
+from octavo.kernels.cpu.epilogue import Outlet, Output, Writer
 from octavo.kernels.cpu.launch import Kernel, Share, worker_count
 from octavo.kernels.cpu.rows import (
     Rows,
@@ -22,7 +23,6 @@ from octavo.kernels.cpu.rows import (
     spans,
 )
 from octavo.kernels.cpu.simd import F32, LANES, Array, Value, Variable, constant, loop, where
-from octavo.kernels.fused_options import Feed, Norm, Normed, normalised_scale
 
 _BANDS = 16  # of rows, each with its own sums, so that the thread count changes no bit
 
@@ -92,13 +92,13 @@ def forward(
     weight: Tensor | None,
     bias: Tensor | None,
     norm: Norm,
-    feed: Feed | None,
+    consumer: ConsumerCast | None,
 ) -> Normed:
     rows, cols = x.shape
     total = None if residual is None else torch.empty_like(x)
     if x.dtype == torch.float16 and residual is not None:  # the sum is rounded before it is normalised
         x, residual = torch.add(x, residual, out=total), None
-    moments, output = x.new_empty((rows, 3), dtype=torch.float32), Output(x, norm.dtype, feed)
+    moments, output = x.new_empty((rows, 3), dtype=torch.float32), Output(x, norm.dtype, consumer)
     saved = torch.empty_like(x, dtype=torch.uint8) if norm.compact else None
     variant = _Variant(
         kernel_dtype(x.dtype), norm.centred, norm.compact, residual is not None, cols % LANES != 0

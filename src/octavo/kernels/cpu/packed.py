@@ -1,4 +1,4 @@
-"""Products with a packed weight. For a few tokens, codes go from memory to the multiplier and no further."""
+"""GEMMs with a packed weight. For a few tokens, codes go from memory to the multiplier and no further."""
 
 import contextlib
 from array import array
@@ -9,8 +9,9 @@ import torch
 from torch import Tensor
 
 from octavo.core.cast import Cast
-from octavo.core.plan import Plan
-from octavo.kernels import ops
+from octavo.core.plan import OperandPlan
+from octavo.kernels.common.operands import Dense, Quantized, ceil_div, round_up
+from octavo.kernels.cpu import matmul
 from octavo.kernels.cpu.arithmetic import filled, lane_sum, multiply_add
 from octavo.kernels.cpu.code_vectors import CodeVectors, Reading, subnormals_kept
 from octavo.kernels.cpu.elements import INFINITY, magnitude_bits
@@ -32,9 +33,8 @@ from octavo.kernels.cpu.simd import (
     maximum,
     minimum,
 )
-from octavo.kernels.operands import Dense, Quantized, ceil_div, round_up
 from octavo.kernels.reference.packed import by_strips
-from octavo.kernels.selection import Kernel as Function
+from octavo.kernels.runtime.registry import Kernel as Function
 
 FEW_TOKENS = 16  # up to here reading the codes beats decoding them first, unless `tune` finds otherwise
 _MOST_TOKENS = 128
@@ -56,21 +56,21 @@ class _Variant(NamedTuple):
         return 0 if self.cast.block is None else max(self.cast.block[1], 0)
 
 
-class _Product:
+class _Gemm:
     """A worker's scratch holds the tokens, then what undoes their lift, then a row's scales."""
 
     def __init__(self, variant: _Variant, worker: Value, arguments: tuple[Value, ...]) -> None:
         self.variant, self.step = variant, variant.reading.step
         scratch, x, y, bias = arguments[:4]
-        self.tokens, self.rows, self.cols, self.pitch, room, codes, scales, whole = arguments[4:]
+        self.tokens, self.rows, self.cols, self.pitch, buffers, codes, scales, whole = arguments[4:]
         self.x, self.weight = (
             Rows(x, variant.dtype, self.cols),
             CodeVectors(variant.reading, codes, self.cols),
         )
         self.y, self.bias, self.whole = (Array(address, F32) for address in (y, bias, whole))
-        self.scales, self.staged = (
+        self.scales, self.oriented = (
             Array(scales, stored_type(variant.cast)),
-            Array(scratch + worker * room * 4, F32),
+            Array(scratch + worker * buffers * 4, F32),
         )
         self.lifts, self.own_scales = self.tokens * self.pitch, self.tokens * (self.pitch + 1)
 
@@ -85,14 +85,16 @@ class _Product:
                     largest.set(maximum(largest.get(), magnitude_bits(self.x.load(token, span))))
                 binade = minimum(maximum(largest_lane(largest.get()) & INFINITY, 100 << 23), 254 << 23)
                 lift = ((254 << 23) - binade + (99 << 23)).view(F32)
-            self.staged[self.lifts + token] = lift
+            self.oriented[self.lifts + token] = lift
             for col in loop(0, self.pitch, self.step):
                 for offset in range(0, self.step, LANES):
                     left = self.cols - col - offset if self.variant.ragged else None
                     gathered[offset] = self.x.load(token, Span(col + offset, left)) * lift
                 whole = gathered.load(0, lanes=self.step)
                 for vector in range(reading.vectors):
-                    self.staged[token * self.pitch + col + vector * LANES] = whole.pick(reading.order(vector))
+                    self.oriented[token * self.pitch + col + vector * LANES] = whole.pick(
+                        reading.order(vector)
+                    )
 
     def _scale_row(self, row: Value) -> Value:
         block = self.variant.cast.block
@@ -107,19 +109,19 @@ class _Product:
                 # Reading on into the next row is quicker than stopping short.
                 stored = self.scales.load(first + place, stored_count - first - place)
                 own = Span(place, per_row - place).only(scale_values(stored, self.variant.cast), 0.0)
-                self.staged[self.own_scales + place] = own
+                self.oriented[self.own_scales + place] = own
 
     def add(self, span: Span, row: Value, tokens: list[Value], sums: list[Variable]) -> None:
         block, reading = self.variant.block, self.variant.reading
         vectors, scale = self.weight.read(row, span.col, span.left), None
         if block >= self.step:
-            scale = self.staged[self.own_scales + span.col // block]
+            scale = self.oriented[self.own_scales + span.col // block]
         elif block:
-            own = self.staged.load(self.own_scales + span.col // block, lanes=self.step // block)
+            own = self.oriented.load(self.own_scales + span.col // block, lanes=self.step // block)
             scale = own.pick([index // block for index in reading.order(0)])
         for token, total in zip(tokens, sums, strict=True):
             inputs = [
-                self.staged.load(token * self.pitch + span.col + at) for at in range(0, self.step, LANES)
+                self.oriented.load(token * self.pitch + span.col + at) for at in range(0, self.step, LANES)
             ]
             partial = vectors[0] * inputs[0]
             for vector, values in zip(vectors[1:], inputs[1:], strict=True):
@@ -127,7 +129,10 @@ class _Product:
             total.set(total.get() + partial if scale is None else multiply_add(partial, scale, total.get()))
 
     def finish(self, row: Value, token: Value, total: Value) -> None:
-        cast, factor = self.variant.cast, self.variant.reading.gain / self.staged[self.lifts + token].to(F64)
+        cast, factor = (
+            self.variant.cast,
+            self.variant.reading.gain / self.oriented[self.lifts + token].to(F64),
+        )
         if not self.variant.block:
             factor = factor * scale_values(self.scales[self._scale_row(row)], cast).to(F64)
         if cast.scale == "e4m3":
@@ -138,7 +143,7 @@ class _Product:
 
 @Kernel
 def _multiply(variant: _Variant, share: Share, *arguments: Value) -> None:
-    product = _Product(variant, share.worker, arguments)
+    product = _Gemm(variant, share.worker, arguments)
     whole = product.cols & -product.step
     with subnormals_kept() if variant.reading.is_tiny else contextlib.nullcontext():
         product.stage_tokens()
@@ -158,7 +163,7 @@ def _multiply(variant: _Variant, share: Share, *arguments: Value) -> None:
 
 
 class _Call:
-    """A product whose launch is worked out but for its addresses, which takes as long as a small one."""
+    """A GEMM whose launch is worked out but for its addresses, which takes as long as a small one."""
 
     def __init__(self, direct: bool, x: Tensor, weight: Quantized, has_bias: bool) -> None:
         cast, (rows, cols), tokens = weight.cast, weight.shape, x.numel() // weight.shape[1]
@@ -166,8 +171,8 @@ class _Call:
         together = tokens if tokens <= 2 else _TOKENS_AT_ONCE
         variant = _Variant(cast, reading, x.dtype, together, cols % reading.step != 0, has_bias)
         pitch = round_up(cols, reading.step)
-        self._room = round_up(tokens * (pitch + 1) + pitch // LANES + 2 * LANES, LANES)
-        sizes = (tokens, rows, cols, pitch, self._room)
+        self._buffers = round_up(tokens * (pitch + 1) + pitch // LANES + 2 * LANES, LANES)
+        sizes = (tokens, rows, cols, pitch, self._buffers)
         self._variant, self._fixed = variant, (*sizes, *weight.parts)
         self._launch = _multiply.bound(variant, 4, *self._fixed)
         self._tasks, self._work = ceil_div(rows, _TASK_ROWS), tokens * rows * cols // 8
@@ -178,7 +183,7 @@ class _Call:
         workers = worker_count(self._tasks, self._work)
         y, scratch = (
             x.new_empty(self._shape, dtype=torch.float32),
-            array("f", bytes(4 * workers * self._room)),
+            array("f", bytes(4 * workers * self._buffers)),
         )
         addresses = (
             scratch.buffer_info()[0],
@@ -192,7 +197,7 @@ class _Call:
     def settled(self, x: Tensor, y: Tensor, bias: Tensor | None) -> tuple[Launch, Tensor]:
         """The launch and its scratch. Within a program the threads are awake, so less work is worth one."""
         workers = worker_count(self._tasks, self._work * 8)
-        scratch = x.new_zeros(workers * self._room)
+        scratch = x.new_zeros(workers * self._buffers)
         arguments = (scratch, x, y, bias, *self._fixed)
         return _multiply.settled(self._variant, self._tasks, workers, *arguments), scratch
 
@@ -201,7 +206,7 @@ class _Call:
 class FromCodes:
     direct: bool
 
-    def __call__(self, x: Tensor, weight: Quantized, bias: Tensor | None, plan: Plan) -> Tensor:
+    def __call__(self, x: Tensor, weight: Quantized, bias: Tensor | None, plan: OperandPlan) -> Tensor:
         source = x.float() if x.dtype == torch.float16 else x
         addend = None if bias is None else bias.float().contiguous()
         return self.prepared(source, weight, bias is not None)(source, addend).to(x.dtype)
@@ -210,14 +215,10 @@ class FromCodes:
         return _Call(self.direct, x, weight, has_bias)
 
 
-def from_strips(x: Tensor, weight: Quantized, bias: Tensor | None, plan: Plan) -> Tensor:
-    left, uses = Dense(x.float(), 1), (plan.x_forward, plan.w_forward)
-    return by_strips(
-        x,
-        weight,
-        bias,
-        lambda strip, addend: ops.matmul("cpu", (left, strip), uses, addend, x.dtype, x.dtype),
-    )
+def from_strips(x: Tensor, weight: Quantized, bias: Tensor | None, plan: OperandPlan) -> Tensor:
+    left, product = Dense(x.float(), 1), plan.w_forward.product
+    gemm = next(iter(matmul.kernels(product, x.dtype, x.dtype, x.device).values()))
+    return by_strips(x, weight, bias, lambda strip, addend: gemm(left, strip, product, addend, x.dtype))
 
 
 def _fits(reading: Reading, cast: Cast) -> bool:
@@ -229,7 +230,7 @@ def _fits(reading: Reading, cast: Cast) -> bool:
     return block >= LANES and reading.step % block == 0 and all(own == lanes[0] for own in lanes)
 
 
-def linear_kernels(plan: Plan, tokens: int, device: torch.device) -> dict[str, Function]:
+def kernels(plan: OperandPlan, tokens: int, device: torch.device) -> dict[str, Function]:
     cast, features = plan.w_forward.cast, torch.cpu.get_capabilities()
     assert cast is not None
     readings = {"codes": False}

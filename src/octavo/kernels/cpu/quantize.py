@@ -6,48 +6,52 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from octavo.core.plan import Use
-from octavo.kernels.cpu.elements import INFINITY, bits_of, float_of
-from octavo.kernels.cpu.launch import worker_count
-from octavo.kernels.cpu.quantize_kernels import SPAN, Variant, cast_runs, cast_tensor, cast_tiles, find_amax
-from octavo.kernels.cpu.scales import compiled_as
-from octavo.kernels.cpu.scratch import scratch_matrix
-from octavo.kernels.cpu.simd import LANES
-from octavo.kernels.noise import stream_key
-from octavo.kernels.operands import (
+from octavo.core.plan import OperandSpec
+from octavo.kernels import reference
+from octavo.kernels.common.operands import (
+    CastRequest,
+    CastResult,
     CastState,
+    Dense,
+    Operand,
     Quantized,
     block_extent,
     ceil_div,
     empty_codes,
     empty_scales,
     round_up,
+    sharing_groups,
 )
+from octavo.kernels.common.random_bits import rng_key
+from octavo.kernels.cpu.dense import rounded_operand
+from octavo.kernels.cpu.elements import INFINITY, bits_of, float_of
+from octavo.kernels.cpu.hadamard import hadamard
+from octavo.kernels.cpu.launch import readable, worker_count
+from octavo.kernels.cpu.quantize_kernels import SPAN, Variant, cast_runs, cast_tensor, cast_tiles, find_amax
+from octavo.kernels.cpu.scales import compiled_as
+from octavo.kernels.cpu.scratch import scratch_matrix
+from octavo.kernels.cpu.simd import LANES
+from octavo.kernels.runtime.registry import Kernel
 
 _LONGEST_UNROLLED_BLOCK = 128
 _STRIP_ELEMENTS = 1 << 16  # a strip is read twice, so it should stay in the second-level cache
 _NARROWEST_STRIP = 128
 
 
-def readable(x: Tensor) -> Tensor:
-    """The kernels read float32 and bfloat16; not every CPU has an instruction for float16."""
-    return x.float() if x.dtype == torch.float16 else x
-
-
 class CastLaunch:
     """One cast of one matrix, to packed codes, to rounded values or to both."""
 
-    def __init__(self, x: Tensor, use: Use, state: CastState, *, codes: bool, values: bool) -> None:
-        assert use.cast is not None
-        self.x, self.use, self.cast, self.state = readable(x), use, use.cast, state
+    def __init__(self, x: Tensor, spec: OperandSpec, state: CastState, *, codes: bool, values: bool) -> None:
+        assert spec.cast is not None
+        self.x, self.spec, self.cast, self.state = readable(x), spec, spec.cast, state
         self.codes = empty_codes(self.cast, x.shape, x.device) if codes else None
         self.values = scratch_matrix(*x.shape) if values else None
-        self.scales, self.tensor_scale = empty_scales(self.cast, x.shape, use.axis, x.device)
+        self.scales, self.tensor_scale = empty_scales(self.cast, x.shape, spec.axis, x.device)
         self.key = 0
         if self.cast.stochastic:
-            assert state.stream is not None
-            seed, counter = state.stream.tolist()
-            self.key = stream_key(seed, counter, use.salt, state.rank)
+            assert state.rng is not None
+            seed, counter = state.rng.tolist()
+            self.key = rng_key(seed, counter, spec.salt, state.rank)
         if self.cast.block is not None:
             self._cast_blocks()
         elif self.cast.delayed:
@@ -84,7 +88,7 @@ class CastLaunch:
     def _cast_delayed(self) -> None:
         assert self.cast.delayed is not None
         assert self.scales is not None
-        slot, element = self.use.slot, self.cast.element
+        slot, element = self.spec.slot, self.cast.element
         known = 0.0 if self.state.scales is None else self.state.scales.numpy()[slot].item()
         amax = self._cast_tensor(known_scale=known) if known else self._amax(finite_only=True)
         may_redo = self.cast.delayed.overflow == "rescale"
@@ -100,7 +104,7 @@ class CastLaunch:
 
     def _cast_blocks(self) -> None:
         rows, cols = self.x.shape
-        tile_rows, tile_cols = block_extent(self.cast, self.x.shape, self.use.axis)
+        tile_rows, tile_cols = block_extent(self.cast, self.x.shape, self.spec.axis)
         buffers = self._buffers(rows, cols, self._amax() if self.cast.scale == "e4m3" else 0)
         if tile_rows == 1 and (tile_cols % LANES == 0 or tile_cols == cols):
             ragged = cols % tile_cols != 0 or cols % LANES != 0
@@ -117,3 +121,28 @@ class CastLaunch:
         cast_tiles(
             self._variant(cols % LANES != 0), tasks, workers, tile_rows, tile_cols, width, scratch, *buffers
         )
+
+
+def cast(x: Tensor, request: CastRequest, state: CastState) -> CastResult:
+    """Only a saved operand gets codes. The others go straight to the rounded values that the GEMM reads."""
+    operands: list[Operand] = []
+    for group in sharing_groups(request.specs):
+        first = group[0]
+        source = hadamard(x, first.axis) if first.product.rotate else x
+        if first.cast is None:
+            plain = source.to(request.plain_dtype).float()
+            operands += [Dense(plain, spec.axis) for spec in group]
+            continue
+        saved = [spec.keep for spec in group]
+        done = CastLaunch(source, first, state, codes=any(saved), values=not all(saved))
+        operands += [
+            done.quantized(spec.axis)
+            if spec.keep or done.values is None
+            else rounded_operand(done.values, first.cast, done.scales, done.tensor_scale, spec.axis)
+            for spec in group
+        ]
+    return operands, reference.column_sums(x, request.sums_dtype)
+
+
+def kernels(request: CastRequest, device: torch.device) -> dict[str, Kernel]:
+    return {"numba": cast}

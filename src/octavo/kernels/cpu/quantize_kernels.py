@@ -6,6 +6,8 @@ from typing import NamedTuple
 import torch
 
 from octavo.core.cast import Cast
+from octavo.kernels.common.operands import FLOAT32_MAX
+from octavo.kernels.common.precision import scale_follows_gemm
 from octavo.kernels.cpu.elements import INFINITY, Codes, Floats, magnitude_bits, random_bits, round_to
 from octavo.kernels.cpu.launch import Kernel, Share
 from octavo.kernels.cpu.scales import (
@@ -33,8 +35,6 @@ from octavo.kernels.cpu.simd import (
     when,
     where,
 )
-from octavo.kernels.operands import FLOAT32_MAX
-from octavo.kernels.precision import scale_follows_product
 
 SPAN = 4096  # elements in one task of the whole-tensor kernels
 PREFETCH_DISTANCE = 1024
@@ -45,7 +45,7 @@ class Variant(NamedTuple):
     dtype: torch.dtype
     ragged: bool  # some vector is short
     codes: bool  # write packed codes
-    values: bool  # write the rounded values, ready for a product
+    values: bool  # write the rounded values, ready for a GEMM
     block_length: int = 0  # given where a short block is worth unrolling
 
 
@@ -101,7 +101,7 @@ class Caster:
         if self._variant.codes:
             self._codes.store(row, col, codes, count)
         if self._variant.values:
-            if cast.scale != "none" and not scale_follows_product(cast):
+            if cast.scale != "none" and not scale_follows_gemm(cast):
                 values = saturate(values * unscale)
             self._values.store(index, values, count)
 

@@ -6,9 +6,9 @@ from typing import Any, NamedTuple
 
 from octavo.core.cast import Cast, Delayed
 from octavo.core.formats import E4M3
+from octavo.kernels.common.operands import FLOAT32_MAX, FLOAT32_TINY
 from octavo.kernels.cpu.elements import INFINITY, QUIET_NAN, bits_of, decode, round_to
 from octavo.kernels.cpu.simd import F32, I8, I32, Value, maximum, minimum, where
-from octavo.kernels.operands import FLOAT32_MAX, FLOAT32_TINY
 
 NAN = float("nan")
 

@@ -1,4 +1,4 @@
-"""Memory for operands that live only as long as one product.
+"""Memory for operands that live only as long as one GEMM.
 
 The system allocator hands such blocks back to the kernel, and faulting their pages in again takes longer
 than the cast that fills them. So a few are kept: at most 128 MiB.

@@ -7,6 +7,8 @@ import torch
 from torch import Tensor
 
 from octavo.core.formats import E4M3
+from octavo.kernels.common.fused import PROBABILITY_BITS
+from octavo.kernels.common.operands import FLOAT32_MAX, round_up
 from octavo.kernels.cpu.arithmetic import ceiling, exponential, filled, lane_sum, multiply_add
 from octavo.kernels.cpu.elements import round_to
 from octavo.kernels.cpu.launch import Kernel, Share, worker_count
@@ -26,8 +28,6 @@ from octavo.kernels.cpu.simd import (
     minimum,
     where,
 )
-from octavo.kernels.fused_options import PROBABILITY_BITS
-from octavo.kernels.operands import FLOAT32_MAX, round_up
 
 
 class _Variant(NamedTuple):

@@ -2,9 +2,9 @@
 
 from torch import Tensor
 
+from octavo.kernels.common.operands import ceil_div
 from octavo.kernels.cpu.launch import Kernel, Share, worker_count
 from octavo.kernels.cpu.simd import F32, Array, Value, loop, minimum
-from octavo.kernels.operands import ceil_div
 
 TILE = 8
 _SQUARE = 64  # of tiles whose cache lines are used whole before they leave

@@ -4,15 +4,22 @@ import torch
 import triton
 import triton.language as tl
 
+from octavo.kernels.common.fused import (
+    Activated,
+    Activation,
+    ConsumerCast,
+    empty_gradients,
+    empty_saved_inputs,
+    halves,
+)
+from octavo.kernels.common.operands import ceil_div
 from octavo.kernels.cuda.elements import Tensor, decode
 from octavo.kernels.cuda.launch import launch
+from octavo.kernels.cuda.prologues import SAVED_BLOCK, activation_input, source_tile, value_and_slope
 from octavo.kernels.cuda.quantize import fused_cast
-from octavo.kernels.cuda.rows import maker_for
+from octavo.kernels.cuda.rows import prologue_for
 from octavo.kernels.cuda.scales import scale_values
-from octavo.kernels.cuda.sources import SAVED_BLOCK, activation_input, source_tile, value_and_slope
 from octavo.kernels.cuda.tiles import tile_corner
-from octavo.kernels.fused_options import Activated, Activation, Feed, empty_gradients, empty_saved, halves
-from octavo.kernels.operands import ceil_div
 
 _ROWS, _COLS = 4, 512
 _OPTIONS = {"ROWS": _ROWS, "COLS": _COLS, "num_warps": 4, "maxnreg": 128}
@@ -24,26 +31,26 @@ def activation_kernel(
     rows: Tensor,
     cols: Tensor,
     tiles_across: Tensor,
-    MAKER: tl.constexpr,
+    PROLOGUE: tl.constexpr,
     ROWS: tl.constexpr,
     COLS: tl.constexpr,
 ) -> None:
     top, left = tile_corner(tl.program_id(0), tiles_across, ROWS, COLS)
-    source_tile(source, (top, left, rows, cols), ROWS, COLS, MAKER, True)
+    source_tile(source, (top, left, rows, cols), ROWS, COLS, PROLOGUE, True)
 
 
 @triton.jit
 def _kept(
-    kept: tl.tuple, row: Tensor, col: Tensor, size: tl.tuple, PART: tl.constexpr, MAKER: tl.constexpr
+    kept: tl.tuple, row: Tensor, col: Tensor, size: tl.tuple, PART: tl.constexpr, PROLOGUE: tl.constexpr
 ) -> Tensor:
     first, second, bias, pitch = kept
     rows, cols = size
-    E4M3: tl.constexpr = MAKER.e4m3
+    E4M3: tl.constexpr = PROLOGUE.e4m3
     if first.dtype.element_ty == tl.uint8:
         inside, saved_row = (row < rows) & (col < cols), PART * rows + row
         stored = tl.load(second + saved_row * tl.cdiv(cols, SAVED_BLOCK) + col // SAVED_BLOCK, inside, 0)
         values = decode(tl.load(first + saved_row * cols + col, inside, 0), E4M3) * scale_values(
-            stored, MAKER
+            stored, PROLOGUE
         )
     else:
         values = activation_input(second if PART else first, bias, pitch, row, col, size, PART)
@@ -58,7 +65,7 @@ def activation_backward_kernel(
     rows: Tensor,
     cols: Tensor,
     tiles_across: Tensor,
-    MAKER: tl.constexpr,
+    PROLOGUE: tl.constexpr,
     ROWS: tl.constexpr,
     COLS: tl.constexpr,
 ) -> None:
@@ -66,26 +73,30 @@ def activation_backward_kernel(
     row, col = top + tl.arange(0, ROWS)[:, None], left + tl.arange(0, COLS)[None, :]
     inside, place = (row < rows) & (col < cols), row * kept[3] + col
     incoming = tl.load(g + row * cols + col, inside, 0.0).to(tl.float32)
-    value, slope = value_and_slope(_kept(kept, row, col, (rows, cols), 0, MAKER), MAKER)
-    if MAKER.gated:
-        slope *= _kept(kept, row, col, (rows, cols), 1, MAKER)
-        tl.store(grads[1] + place, (incoming * value).to(MAKER.dtype), inside)
-    tl.store(grads[0] + place, (incoming * slope).to(MAKER.dtype), inside)
+    value, slope = value_and_slope(_kept(kept, row, col, (rows, cols), 0, PROLOGUE), PROLOGUE)
+    if PROLOGUE.gated:
+        slope *= _kept(kept, row, col, (rows, cols), 1, PROLOGUE)
+        tl.store(grads[1] + place, (incoming * value).to(PROLOGUE.dtype), inside)
+    tl.store(grads[0] + place, (incoming * slope).to(PROLOGUE.dtype), inside)
 
 
 def forward(
-    x: torch.Tensor, up: torch.Tensor | None, bias: torch.Tensor | None, how: Activation, feed: Feed | None
+    x: torch.Tensor,
+    up: torch.Tensor | None,
+    bias: torch.Tensor | None,
+    how: Activation,
+    consumer: ConsumerCast | None,
 ) -> Activated:
     gate, up = halves(x, up, how.gated)
-    (rows, cols), maker = gate.shape, maker_for(how.function, x.dtype, x.device, gated=how.gated)
-    cast = None if feed is None else fused_cast(feed, x.device)
-    y = None if feed and cast and not feed.real else x.new_empty((rows, cols))
-    codes, scales = empty_saved(gate, how.gated) if how.compact else (None, None)
+    (rows, cols), prologue = gate.shape, prologue_for(how.function, x.dtype, x.device, gated=how.gated)
+    cast = None if consumer is None else fused_cast(consumer, x.device)
+    y = None if consumer and cast and not consumer.real else x.new_empty((rows, cols))
+    codes, scales = empty_saved_inputs(gate, how.gated) if how.compact else (None, None)
     source, across = (y, gate, up, bias, x.shape[1], codes, scales), ceil_div(cols, _COLS)
     if cast:
-        return Activated(y, codes, scales, cast(gate, source, maker))
+        return Activated(y, codes, scales, cast(gate, source, prologue))
     programs = ceil_div(rows, _ROWS) * across
-    launch(activation_kernel, programs, x.device, source, rows, cols, across, maker, **_OPTIONS)
+    launch(activation_kernel, programs, x.device, source, rows, cols, across, prologue, **_OPTIONS)
     return Activated(y, codes, scales)
 
 
@@ -99,7 +110,7 @@ def backward(
 ) -> tuple[torch.Tensor, torch.Tensor | None]:
     (rows, cols), grads = g.shape, empty_gradients(g, how.gated, packed)
     kept = (first, second, None) if how.compact else (*halves(first, second, how.gated), bias)
-    maker, across = maker_for(how.function, g.dtype, g.device, gated=how.gated), ceil_div(cols, _COLS)
-    arguments = (g, (*kept, grads[0].shape[1]), halves(*grads, how.gated), rows, cols, across, maker)
+    prologue, across = prologue_for(how.function, g.dtype, g.device, gated=how.gated), ceil_div(cols, _COLS)
+    arguments = (g, (*kept, grads[0].shape[1]), halves(*grads, how.gated), rows, cols, across, prologue)
     launch(activation_backward_kernel, ceil_div(rows, _ROWS) * across, g.device, *arguments, **_OPTIONS)
     return grads

@@ -7,12 +7,13 @@ import triton
 import triton.language as tl
 
 from octavo.core.errors import OctavoError
-from octavo.kernels import adamw_operands as layout
-from octavo.kernels import noise
-from octavo.kernels.adamw_operands import STATE_DTYPES, Kind, Settings, Trained, address_table
+from octavo.kernels.common import adamw as layout
+from octavo.kernels.common import random_bits as noise
+from octavo.kernels.common.adamw import STATE_DTYPES, Kind, Settings, Trained, address_table
 from octavo.kernels.cuda.elements import Tensor, bits_of, float_of, magnitude_bits, mix
 from octavo.kernels.cuda.launch import launch
-from octavo.kernels.dispatch import is_capturing
+from octavo.kernels.runtime.backends import is_capturing
+from octavo.kernels.runtime.registry import Kernel
 
 _CHUNK = tl.constexpr(1024)
 _FACTORS = tl.constexpr(4)
@@ -231,3 +232,7 @@ def update(batch: Sequence[Trained], kind: Kind, settings: Settings) -> None:
         (adamw_kernel, chunks, 4, (len(batch), numbers, *[_STORED_AS[dtype] for dtype in dtypes])),
     ):
         launch(kernel, programs, device, table, factors, *arguments, num_warps=warps, enable_fp_fusion=False)
+
+
+def kernels() -> dict[str, Kernel]:
+    return {"triton": update}

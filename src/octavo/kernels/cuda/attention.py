@@ -5,15 +5,15 @@ import triton
 import triton.language as tl
 
 from octavo.core.formats import E4M3
-from octavo.kernels import fused_options
-from octavo.kernels.cuda import card
+from octavo.kernels.common import fused
+from octavo.kernels.common.operands import Quantized, ceil_div
+from octavo.kernels.cuda import gpu
 from octavo.kernels.cuda.elements import Tensor, round_to
 from octavo.kernels.cuda.launch import launch
 from octavo.kernels.cuda.softmax import mask_arguments, under_mask
-from octavo.kernels.operands import Quantized, ceil_div
 from octavo.kernels.reference import attention as definition
 
-_PROBABILITY_BITS = tl.constexpr(fused_options.PROBABILITY_BITS)
+_PROBABILITY_BITS = tl.constexpr(fused.PROBABILITY_BITS)
 _BELOW_ANY_SCORE = tl.constexpr(-1e38)
 WIDEST = 256
 
@@ -69,7 +69,7 @@ def attention_kernel(
         codes, rounded = round_to(weights, None, ELEMENT, ARCH)
         values = _codes(v[0], first_key + key, key < keys, VALUE_WIDTH, PADDED)
         shrink = tl.exp2(top - higher)
-        # As an fma, the block's product is not folded into the tensor cores' own, coarser sum.
+        # As an fma, the block's GEMM is not folded into the tensor cores' own, coarser sum.
         sums = tl.fma(sums, shrink[:, None], tl.dot(codes.to(tl.float8e4nv, bitcast=True), values))
         total, top = total * shrink + tl.sum(rounded, 1), higher
     result = sums * (tl.where(total == 0, 0.0, 1 / total) * tl.load(v[1]))[:, None]
@@ -88,9 +88,9 @@ def forward(
     causal: bool,
     dtype: torch.dtype,
 ) -> torch.Tensor:
-    (batch, heads, shared_heads), arch = extents, card.architecture(q.device)
+    (batch, heads, shared_heads), arch = extents, gpu.architecture(q.device)
     padded = max(32, triton.next_power_of_2(max(q.shape[1], v.shape[1])))
-    if arch < card.ADA or padded > WIDEST:  # no FP8 instructions, or no room in registers
+    if arch < gpu.ADA or padded > WIDEST:  # no FP8 instructions, or no room in registers
         return definition.forward(q, k, v, mask, extents, scale, causal, dtype)
     queries, keys = q.shape[0] // (batch * heads), k.shape[0] // (batch * shared_heads)
     out = q.codes.new_empty((batch, queries, heads, v.shape[1]), dtype=dtype)

@@ -1,4 +1,4 @@
-"""Launches the implicit products.
+"""Launches the implicit GEMMs.
 
 Codes go to the tensor cores where their scales span a tensor or a row. A window shifts blocks against each
 other, so smaller ones are folded into the values first, and those are multiplied in a wider type.
@@ -14,20 +14,19 @@ from torch.nn.functional import pad
 
 from octavo.core.cast import Cast
 from octavo.core.errors import TensorError
-from octavo.core.plan import Use
+from octavo.core.plan import OperandSpec
 from octavo.core.recipe import Product
-from octavo.kernels import cuda
-from octavo.kernels.cuda import card
+from octavo.kernels.common.convolution import OPERANDS, RESULTS, Task, Window
+from octavo.kernels.common.operands import HADAMARD_SIZE, Dense, Operand, ceil_div, round_up
+from octavo.kernels.cuda import gpu, matmul
 from octavo.kernels.cuda.convolution_kernels import Matrix, convolution_kernel, weight_gradient_kernel
 from octavo.kernels.cuda.dequantize import readable
 from octavo.kernels.cuda.launch import launch
-from octavo.kernels.cuda.layout import WHOLE, Route, Staged, emulation_dtype, route_for
-from octavo.kernels.operands import ROTATION_SIZE, Dense, Operand, ceil_div, round_up
-from octavo.kernels.reference.convolution import unrotated
-from octavo.kernels.selection import Kernel
-from octavo.kernels.windows import OPERANDS, RESULTS, Task, Window
+from octavo.kernels.cuda.layout import WHOLE, GemmOperand, Route, emulation_dtype, route_for
+from octavo.kernels.reference.convolution import inverse_hadamard
+from octavo.kernels.runtime.registry import Kernel
 
-# No card multiplies these codes and BF16 holds them, so beside them a cast gives its values.
+# No GPU multiplies these codes and BF16 holds them, so beside them a cast gives its values.
 _WIDENING_PARTNER = Cast("e2m1", scale="none")
 _ENOUGH_PROGRAMS = 1024
 _LEAST_STEPS = 16  # for a share of the weight gradient, so that its partial sum is the smaller part
@@ -62,17 +61,17 @@ def _multiplies_codes(product: Product, arch: int) -> bool:
 
 
 @functools.cache
-def _adapted(use: Use, arch: int) -> Use:
-    product = use.product
-    if use.keep and use.cast and use.cast.transposable and not product.rotate:
-        use = replace(use, axis=1)  # the same codes, and a gather wants each pixel's together
+def _adapted(spec: OperandSpec, arch: int) -> OperandSpec:
+    product = spec.product
+    if spec.keep and spec.cast and spec.cast.transposable and not product.rotate:
+        spec = replace(spec, axis=1)  # the same codes, and a gather wants each pixel's together
     if route_for(product, arch) in (Route.SCALED, Route.MICRO) and not _multiplies_codes(product, arch):
-        use = replace(use, product=replace(product, lhs=use.cast, rhs=_WIDENING_PARTNER))
-    return use
+        spec = replace(spec, product=replace(product, lhs=spec.cast, rhs=_WIDENING_PARTNER))
+    return spec
 
 
-def adapted(use: Use, device: torch.device) -> Use:
-    return _adapted(use, card.architecture(device))
+def adapted(spec: OperandSpec, device: torch.device) -> OperandSpec:
+    return _adapted(spec, gpu.architecture(device))
 
 
 def _wide_dtype(product: Product, plain: torch.dtype | None, arch: int) -> torch.dtype | None:
@@ -83,16 +82,16 @@ def _wide_dtype(product: Product, plain: torch.dtype | None, arch: int) -> torch
 
 
 def describe(product: Product, dtype: torch.dtype | None, device: torch.device) -> tuple[bool, str]:
-    arch = card.architecture(device)
+    arch = gpu.architecture(device)
     if route_for(product, arch) is Route.PLAIN:
         return True, "Triton, unquantised"
     if _multiplies_codes(product, arch):
-        return cuda.describe(product, dtype, device)
+        return matmul.describe(product, dtype, device)
     wider = "BF16" if _wide_dtype(product, dtype, arch) == torch.bfloat16 else "float32"
     return False, f"{wider} products, as no instruction convolves these casts"
 
 
-def convolution_kernels(task: Task, device: torch.device) -> dict[str, Kernel]:
+def kernels(task: Task, device: torch.device) -> dict[str, Kernel]:
     if task.product == "grad_weight":
         return {str(config): functools.partial(_weight_gradient, config) for config in (_Config(64, 4),)}
     return {str(config): functools.partial(_convolve, config) for config in (_Config(128, 8), _Config(64, 4))}
@@ -100,22 +99,22 @@ def convolution_kernels(task: Task, device: torch.device) -> dict[str, Kernel]:
 
 def _matrix(task: Task, side: int, operand: Operand, axis: int) -> Matrix:
     """An operand as the kernels read it, with `axis` last and zero-padded to a multiple of 16."""
-    use, arch = task.uses[side], card.architecture(operand.device)
+    spec, arch = task.specs[side], gpu.architecture(operand.device)
     shape = task.geometry.matrix_shape(OPERANDS[task.product][side])
     scale, by_row = None, False
     if isinstance(operand, Dense):
-        data = operand.values if use.axis == 1 else operand.values.T
+        data = operand.values if spec.axis == 1 else operand.values.T
     else:
-        assert isinstance(operand, Staged)
-        operand = readable(operand, use.product, task.plain)
+        assert isinstance(operand, GemmOperand)
+        operand = readable(operand, spec.product, task.plain)
         data, scale = operand.data, operand.outer_scale
         by_row = operand.layout.outer_scaled and operand.layout.cast.block is not None
-    if use.product.rotate:
-        summed = shape[use.axis]
-        data = unrotated(data[:, : round_up(summed, ROTATION_SIZE)].float(), 1)[:, :summed]
-    data = data if use.axis == axis else data.T
+    if spec.product.rotate:
+        summed = shape[spec.axis]
+        data = inverse_hadamard(data[:, : round_up(summed, HADAMARD_SIZE)].float(), 1)[:, :summed]
+    data = data if spec.axis == axis else data.T
     data = (pad(data, (0, -data.shape[1] % 16)) if data.shape[1] % 16 else data).contiguous()
-    if isinstance(operand, Staged) and _multiplies_codes(use.product, arch):
+    if isinstance(operand, GemmOperand) and _multiplies_codes(spec.product, arch):
         data = data.view(operand.typed.dtype)
     else:
         data = data.to(functools.reduce(torch.promote_types, _wide_dtypes(task, arch)))
@@ -123,13 +122,13 @@ def _matrix(task: Task, side: int, operand: Operand, axis: int) -> Matrix:
 
 
 def _wide_dtypes(task: Task, arch: int) -> list[torch.dtype]:
-    return [_wide_dtype(use.product, task.plain, arch) or task.plain for use in task.uses]
+    return [_wide_dtype(spec.product, task.plain, arch) or task.plain for spec in task.specs]
 
 
 def _how(task: Task, a: Matrix, rows: int, cols: int, step: int, promote: bool) -> _How:
     precision = None
-    if a.data.dtype == torch.float32:  # three TF32 products carry all the bits of a rounded value
-        precision = "tf32x3" if task.uses[0].cast and task.uses[1].cast else "ieee"
+    if a.data.dtype == torch.float32:  # three TF32 GEMMs carry all the bits of a rounded value
+        precision = "tf32x3" if task.specs[0].cast and task.specs[1].cast else "ieee"
         step, cols = min(step, 32), min(cols, 32)
     window = task.geometry.window
     return _How(task.product, window, rows, cols, step, promote, precision, task.channels_last)
@@ -149,7 +148,7 @@ def _convolve(config: _Config, task: Task, lhs: Operand, rhs: Operand, bias: Ten
     a, w = _matrix(task, 0, lhs, 1), _matrix(task, 1, rhs, 1 if task.product == "forward" else 0)
     source, result = getattr(geometry, OPERANDS[task.product][0]), getattr(geometry, RESULTS[task.product])
     summed, produced, pixels = source[1] // groups, result[1] // groups, _pixels(result)
-    fast = task.uses[0].product.fast_accumulate and a.data.dtype != torch.int8
+    fast = task.specs[0].product.fast_accumulate and a.data.dtype != torch.int8
     promote = a.scales is not None or w.scales is not None or (a.data.element_size() == 1 and not fast)
     how = _how(task, a, config.rows, 16 if produced <= 16 else 64, 32 if summed <= 32 else 64, promote)
     out = task.empty_result(lhs.device)

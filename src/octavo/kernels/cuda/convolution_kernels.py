@@ -1,4 +1,4 @@
-"""Triton: convolutions as implicit products. A tile gathers its pixels for each tap; nothing is unfolded."""
+"""Triton: convolutions as implicit GEMMs. A tile gathers its pixels for each tap; nothing is unfolded."""
 
 from typing import Any, NamedTuple
 

@@ -4,11 +4,11 @@ import torch
 import triton
 import triton.language as tl
 
+from octavo.kernels.common.fused import Targets
 from octavo.kernels.cuda.elements import Tensor, nan
 from octavo.kernels.cuda.launch import launch
 from octavo.kernels.cuda.rows import row_options
 from octavo.kernels.cuda.softmax import HIDDEN, LOWEST
-from octavo.kernels.fused_options import Targets
 
 
 @triton.jit(do_not_specialize=["ignored"])

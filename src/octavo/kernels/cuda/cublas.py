@@ -1,4 +1,4 @@
-"""The products that PyTorch reaches in cuBLAS and cuBLASLt."""
+"""The GEMMs that PyTorch reaches in cuBLAS and cuBLASLt."""
 
 import functools
 from collections.abc import Callable
@@ -8,30 +8,30 @@ from torch import Tensor
 from torch.nn import functional
 
 from octavo.core.recipe import Product
-from octavo.kernels.cuda import card
+from octavo.kernels.common.operands import Dense
+from octavo.kernels.common.precision import float32_matmul, float32_partial_sums
+from octavo.kernels.cuda import gpu
 from octavo.kernels.cuda.dequantize import readable
-from octavo.kernels.cuda.layout import Route, Staged, emulation_dtype, route_for
-from octavo.kernels.operands import Dense
-from octavo.kernels.precision import float32_partial_sums, float32_product
-from octavo.kernels.selection import Kernel
+from octavo.kernels.cuda.layout import GemmOperand, Route, emulation_dtype, route_for
+from octavo.kernels.runtime.registry import Kernel
 
-Scheme = Callable[[Staged, Staged, Tensor | None, torch.dtype, bool], Tensor]
+Scheme = Callable[[GemmOperand, GemmOperand, Tensor | None, torch.dtype, bool], Tensor]
 _HALVES = (torch.bfloat16, torch.float16)
 
 
-def _by_tensor(a: Staged, b: Staged, bias: Tensor | None, dtype: torch.dtype, fast: bool) -> Tensor:
+def _by_tensor(a: GemmOperand, b: GemmOperand, bias: Tensor | None, dtype: torch.dtype, fast: bool) -> Tensor:
     assert a.scales is not None
     assert b.scales is not None
     return torch._scaled_mm(a.typed, b.typed.T, a.scales, b.scales, bias, None, dtype, fast)
 
 
-def _by_row(a: Staged, b: Staged, bias: Tensor | None, dtype: torch.dtype, fast: bool) -> Tensor:
+def _by_row(a: GemmOperand, b: GemmOperand, bias: Tensor | None, dtype: torch.dtype, fast: bool) -> Tensor:
     assert a.scales is not None
     assert b.scales is not None
     return torch._scaled_mm(a.typed, b.typed.T, a.scales, b.scales.view(1, -1), bias, None, dtype, fast)
 
 
-def _by_128(a: Staged, b: Staged, bias: Tensor | None, dtype: torch.dtype, fast: bool) -> Tensor:
+def _by_128(a: GemmOperand, b: GemmOperand, bias: Tensor | None, dtype: torch.dtype, fast: bool) -> Tensor:
     assert a.scales is not None
     assert b.scales is not None
     kinds = functional.ScalingType
@@ -43,14 +43,14 @@ def _by_128(a: Staged, b: Staged, bias: Tensor | None, dtype: torch.dtype, fast:
     )
 
 
-def _mxfp8(a: Staged, b: Staged, bias: Tensor | None, dtype: torch.dtype, fast: bool) -> Tensor:
+def _mxfp8(a: GemmOperand, b: GemmOperand, bias: Tensor | None, dtype: torch.dtype, fast: bool) -> Tensor:
     a_scales, b_scales = (
         side.scales.view(torch.float8_e8m0fnu) for side in (a, b) if side.scales is not None
     )
     return torch._scaled_mm(a.typed, b.typed.T, a_scales, b_scales, bias, None, dtype, False)
 
 
-def _nvfp4(a: Staged, b: Staged, bias: Tensor | None, dtype: torch.dtype, fast: bool) -> Tensor:
+def _nvfp4(a: GemmOperand, b: GemmOperand, bias: Tensor | None, dtype: torch.dtype, fast: bool) -> Tensor:
     kinds = [functional.ScalingType.BlockWise1x16, functional.ScalingType.TensorWise]
     swizzles = [functional.SwizzleType.SWIZZLE_32_4_4, functional.SwizzleType.NO_SWIZZLE]
     a_codes, b_codes = (side.data.view(torch.float4_e2m1fn_x2) for side in (a, b))
@@ -73,7 +73,7 @@ def _scheme(product: Product, dtype: torch.dtype, arch: int) -> Scheme | None:
         return _by_tensor
     if blocks == ((1, -1), (1, -1)):
         return _by_row if dtype == torch.bfloat16 and rhs.format == "e4m3" else None
-    has_blocks = formats == ("e4m3", "e4m3") and arch == card.HOPPER and card.cuda_version() >= (12, 9)
+    has_blocks = formats == ("e4m3", "e4m3") and arch == gpu.HOPPER and gpu.cuda_version() >= (12, 9)
     return _by_128 if has_blocks and (1, 128) in blocks and set(blocks) <= {(1, 128), (128, 128)} else None
 
 
@@ -83,7 +83,12 @@ def scaled_kernels(product: Product, dtype: torch.dtype, arch: int) -> dict[str,
 
 
 def _scaled(
-    scheme: Scheme, lhs: Staged, rhs: Staged, product: Product, bias: Tensor | None, dtype: torch.dtype
+    scheme: Scheme,
+    lhs: GemmOperand,
+    rhs: GemmOperand,
+    product: Product,
+    bias: Tensor | None,
+    dtype: torch.dtype,
 ) -> Tensor:
     a, b = readable(lhs, product, None), readable(rhs, product, None)
     m, n = a.shape[0], b.shape[0]
@@ -107,26 +112,24 @@ def _trimmed(result: Tensor, m: int, n: int) -> Tensor:
     return result if len(result) == m else result.resize_(m, n)
 
 
-def dense_product(
+def dense_gemm(
     plain: torch.dtype,
-    lhs: Staged | Dense,
-    rhs: Staged | Dense,
+    lhs: GemmOperand | Dense,
+    rhs: GemmOperand | Dense,
     product: Product,
     bias: Tensor | None,
     dtype: torch.dtype,
 ) -> Tensor:
     """Unquantised operands and emulated ones, with float32 sums."""
-    sides = [readable(side, product, plain) if isinstance(side, Staged) else side for side in (lhs, rhs)]
+    sides = [readable(side, product, plain) if isinstance(side, GemmOperand) else side for side in (lhs, rhs)]
     common = (
-        emulation_dtype(product, plain, card.architecture(lhs.device))
-        if product.lhs or product.rhs
-        else plain
+        emulation_dtype(product, plain, gpu.architecture(lhs.device)) if product.lhs or product.rhs else plain
     )
     a, b = (_summed_axis_last(side).to(common) for side in sides)
-    a_scale, b_scale = (side.outer_scale if isinstance(side, Staged) else None for side in sides)
+    a_scale, b_scale = (side.outer_scale if isinstance(side, GemmOperand) else None for side in sides)
     unscaled = a_scale is None and b_scale is None
     if common == torch.float32:
-        result = float32_product(a, b.T)
+        result = float32_matmul(a, b.T)
     elif common == dtype and unscaled:
         out = a.new_empty((len(a), len(b)))  # autocast leaves `out=` calls alone
         with float32_partial_sums(dtype):
@@ -141,7 +144,7 @@ def dense_product(
     return (result if bias is None else result.add_(bias)).to(dtype)
 
 
-def _summed_axis_last(side: Staged | Dense) -> Tensor:
-    if isinstance(side, Staged):
+def _summed_axis_last(side: GemmOperand | Dense) -> Tensor:
+    if isinstance(side, GemmOperand):
         return side.data[: side.shape[0], : side.shape[1]]
     return side.values if side.axis == 1 else side.values.T

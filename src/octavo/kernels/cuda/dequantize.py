@@ -1,4 +1,4 @@
-"""Codes back to values, or to the wider form that a product reads."""
+"""Codes back to values, or to the wider form that a GEMM reads."""
 
 import functools
 from dataclasses import replace
@@ -7,17 +7,18 @@ import torch
 import triton
 import triton.language as tl
 
-from octavo.core.plan import codes_use
+from octavo.core.plan import codes_spec
 from octavo.core.recipe import Product
-from octavo.kernels.cuda import card
+from octavo.kernels.common.operands import Parts, Quantized, ceil_div
+from octavo.kernels.cuda import gpu
 from octavo.kernels.cuda.elements import Tensor, decode, load_codes, round_to, round_up, saturate, store_rows
 from octavo.kernels.cuda.launch import launch
-from octavo.kernels.cuda.layout import Layout, Staged, content_for
+from octavo.kernels.cuda.layout import GemmOperand, Layout, content_for
+from octavo.kernels.cuda.output_spec import output_spec
 from octavo.kernels.cuda.quantize import as_bytes
 from octavo.kernels.cuda.scales import scale_places, scale_values
-from octavo.kernels.cuda.sides import side_for
 from octavo.kernels.cuda.tiles import tile_corner
-from octavo.kernels.operands import Parts, Quantized, ceil_div
+from octavo.kernels.runtime.registry import Kernel
 
 _ROWS, _COLS = 64, 128
 
@@ -30,36 +31,36 @@ def expand_kernel(
     rows: Tensor,
     cols: Tensor,
     tiles_across: Tensor,
-    SIDE: tl.constexpr,
+    SPEC: tl.constexpr,
     ROWS: tl.constexpr,
     COLS: tl.constexpr,
 ) -> None:
     """Applies the scales that it is given. An output of bytes gets E4M3 codes."""
-    E4M3: tl.constexpr = SIDE.e4m3
-    ELEMENT: tl.constexpr = SIDE.element
+    E4M3: tl.constexpr = SPEC.e4m3
+    ELEMENT: tl.constexpr = SPEC.element
     codes, scales, tensor_scale, pitch = parts
-    LAYOUT: tl.constexpr = SIDE.layout
+    LAYOUT: tl.constexpr = SPEC.layout
     top, left = tile_corner(tl.program_id(0), tiles_across, ROWS, COLS)
     row, col = top + tl.arange(0, ROWS)[:, None], left + tl.arange(0, COLS)[None, :]
     height = round_up(rows, LAYOUT.row_multiple)
     values = decode(load_codes(codes, row, left, height, pitch, COLS, ELEMENT.bits), ELEMENT)
     if scales is not None:
         if LAYOUT.cast.block is None:
-            values *= scale_values(tl.load(scales), SIDE)
+            values *= scale_values(tl.load(scales), SPEC)
         else:
             index, inside = scale_places(row, col, rows, cols, LAYOUT)
-            values *= scale_values(tl.load(scales + index, inside, 0), SIDE)
+            values *= scale_values(tl.load(scales + index, inside, 0), SPEC)
         if tensor_scale is not None:
             values = tl.div_rn(values, tl.load(tensor_scale))
         values = saturate(values)
     if out.dtype.element_ty == tl.uint8:
-        store_rows(out, round_to(values, None, E4M3, SIDE.arch)[0], row, left, height, width)
+        store_rows(out, round_to(values, None, E4M3, SPEC.arch)[0], row, left, height, width)
     else:
         store_rows(out, values.to(out.dtype.element_ty), row, left, height, width)
 
 
 def expand(parts: Parts, out: torch.Tensor, shape: tuple[int, ...], layout: Layout) -> None:
-    side = side_for(codes_use(layout.cast, 1), layout, card.architecture(out.device))
+    side = output_spec(codes_spec(layout.cast, 1), layout, gpu.architecture(out.device))
     down, across = ceil_div(out.shape[0], _ROWS), ceil_div(out.shape[1], _COLS)
     arguments = (
         (*map(as_bytes, parts), parts[0].shape[1]),
@@ -86,16 +87,20 @@ def _readable_layout(layout: Layout, product: Product, plain: torch.dtype | None
     return replace(layout, **content_for(layout.cast, product, plain, arch))
 
 
-def readable(operand: Staged, product: Product, plain: torch.dtype | None) -> Staged:
-    """The operand as the product reads it. Only codes that were kept packed for backward need a launch."""
+def readable(operand: GemmOperand, product: Product, plain: torch.dtype | None) -> GemmOperand:
+    """The operand as the GEMM reads it. Only codes that were kept packed for backward need a launch."""
     if operand.layout.content != "codes":
         return operand
-    layout = _readable_layout(operand.layout, product, plain, card.architecture(operand.device))
+    layout = _readable_layout(operand.layout, product, plain, gpu.architecture(operand.device))
     if layout.content == "codes":
         return operand
     data = operand.data.new_empty(layout.padded(*operand.shape), dtype=layout.values_dtype or torch.uint8)
     fold = layout.content == "values" and not layout.outer_scaled
     expand((operand.data, operand.scales if fold else None, None), data, operand.shape, operand.layout)
-    return Staged(
+    return GemmOperand(
         data, operand.scales if layout.has_scales else None, operand.tensor_scale, layout, operand.shape
     )
+
+
+def kernels() -> dict[str, Kernel]:
+    return {"triton": dequantize}

@@ -5,8 +5,8 @@ from typing import TypeAlias
 import triton
 import triton.language as tl
 
-from octavo.kernels import noise
-from octavo.kernels.operands import FLOAT32_MAX
+from octavo.kernels.common import random_bits as noise
+from octavo.kernels.common.operands import FLOAT32_MAX
 
 Tensor: TypeAlias = tl.tensor
 
@@ -74,10 +74,10 @@ def mix(bits: Tensor) -> Tensor:
 
 
 @triton.jit
-def random_bits(index: Tensor, stream: Tensor, rank: Tensor, SALT: tl.constexpr) -> Tensor:
+def random_bits(index: Tensor, rng: Tensor, rank: Tensor, SALT: tl.constexpr) -> Tensor:
     """`index` is uint32."""
     operand = mix(tl.cast(rank * 8 + SALT + 1, tl.uint32))
-    key = mix(tl.load(stream).to(tl.uint32) + mix(tl.load(stream + 1).to(tl.uint32) + operand))
+    key = mix(tl.load(rng).to(tl.uint32) + mix(tl.load(rng + 1).to(tl.uint32) + operand))
     return (mix(index * _INDEX_STEP + key) >> (32 - _RANDOM_BITS)).to(tl.int32)
 
 

@@ -2,13 +2,16 @@
 
 import functools
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from octavo.core.cast import Cast
-from octavo.core.plan import Use, codes_use
-from octavo.kernels.cuda import card
+from octavo.core.plan import OperandSpec, codes_spec
+from octavo.kernels.common.grouped import GroupedOperand, Groups, Task
+from octavo.kernels.common.operands import Dense, ceil_div, round_up
+from octavo.kernels.cuda import gpu
 from octavo.kernels.cuda.dequantize import readable
 from octavo.kernels.cuda.grouped_kernels import (
     GroupedFactor,
@@ -17,18 +20,21 @@ from octavo.kernels.cuda.grouped_kernels import (
     scale_groups_kernel,
 )
 from octavo.kernels.cuda.launch import launch
-from octavo.kernels.cuda.layout import PROMOTED_BLOCK, Layout, Route, Staged, emulation_dtype, route_for
-from octavo.kernels.cuda.matmul import LONGEST_INT32_SUM, Config, configs, micro_configs, promotes
-from octavo.kernels.cuda.sides import side_for
-from octavo.kernels.groups import GroupedOperand, Groups, Task
-from octavo.kernels.operands import Dense, ceil_div, round_up
-from octavo.kernels.selection import Kernel
+from octavo.kernels.cuda.layout import PROMOTED_BLOCK, GemmOperand, Layout, Route, emulation_dtype, route_for
+from octavo.kernels.cuda.output_spec import output_spec
+from octavo.kernels.cuda.triton_gemm import LONGEST_INT32_SUM, Config, configs, micro_configs, promotes
+from octavo.kernels.runtime.registry import Kernel
 
 _ROWS, _COLS = 32, 128  # of the kernels that only copy or scale
 
 
-def pad_kernels() -> dict[str, Kernel]:
-    return {"triton": _pad}
+def kernels(step: str, *subject: Any) -> dict[str, Kernel]:
+    if step == "matmul":
+        return _matmul_kernels(*subject)
+    if step == "pad":
+        return {"triton": _pad}
+    # NVFP4's rule needs the whole tensor's amax first, which is left to plain PyTorch.
+    return {} if subject[0].scale == "e4m3" else {"triton": _scale}
 
 
 def _pad(x: Tensor, groups: Groups) -> Tensor:
@@ -39,15 +45,10 @@ def _pad(x: Tensor, groups: Groups) -> Tensor:
     return out
 
 
-def scale_kernels(cast: Cast) -> dict[str, Kernel]:
-    """NVFP4's rule needs the whole tensor's amax first, which is left to plain PyTorch."""
-    return {} if cast.scale == "e4m3" else {"triton": _scale}
-
-
 def _scale(x: Tensor, groups: Groups, cast: Cast) -> tuple[Tensor, Tensor]:
     count, (height, cols) = len(groups.sizes), x.shape
     out, scales = (x.new_empty((rows, cols), dtype=torch.float32) for rows in (height, count))
-    side = side_for(codes_use(cast, 1), Layout(cast), card.architecture(x.device))
+    side = output_spec(codes_spec(cast, 1), Layout(cast), gpu.architecture(x.device))
     arguments = (x, out, scales, groups.sizes, count, height, cols, side, groups.multiple, _ROWS, _COLS)
     programs = count * ceil_div(cols, _COLS)
     launch(scale_groups_kernel, programs, x.device, *arguments, num_warps=8, enable_fp_fusion=False)
@@ -56,7 +57,7 @@ def _scale(x: Tensor, groups: Groups, cast: Cast) -> tuple[Tensor, Tensor]:
 
 @dataclass(frozen=True)
 class _How:
-    """What the product is compiled for."""
+    """What the GEMM is compiled for."""
 
     product: str
     multiple: int
@@ -71,7 +72,7 @@ class _How:
 
 
 def _promotes(task: Task, arch: int) -> bool:
-    product = task.uses[0].product
+    product = task.specs[0].product
     if route_for(product, arch) is not Route.SCALED:
         return False
     # A group's number of rows is not known here, and could overflow an int32 sum.
@@ -80,13 +81,13 @@ def _promotes(task: Task, arch: int) -> bool:
 
 
 def _wide_dtype(task: Task, arch: int) -> torch.dtype:
-    product = task.uses[0].product
+    product = task.specs[0].product
     return emulation_dtype(product, task.plain, arch) if product.lhs or product.rhs else task.plain
 
 
-def matmul_kernels(task: Task, device: torch.device) -> dict[str, Kernel]:
-    arch = card.architecture(device)
-    route = route_for(task.uses[0].product, arch)
+def _matmul_kernels(task: Task, device: torch.device) -> dict[str, Kernel]:
+    arch = gpu.architecture(device)
+    route = route_for(task.specs[0].product, arch)
     if route is Route.MICRO:
         offered = micro_configs(arch)
     elif route is not Route.SCALED and _wide_dtype(task, arch) == torch.float32:
@@ -96,14 +97,16 @@ def matmul_kernels(task: Task, device: torch.device) -> dict[str, Kernel]:
     return {str(config): functools.partial(_matmul, config) for config in offered}
 
 
-def _factor(operand: GroupedOperand, use: Use, task: Task, arch: int) -> tuple[GroupedFactor, Layout | None]:
+def _factor(
+    operand: GroupedOperand, spec: OperandSpec, task: Task, arch: int
+) -> tuple[GroupedFactor, Layout | None]:
     matrix = operand.matrix
     if isinstance(matrix, Dense):
         values = matrix.values.to(_wide_dtype(task, arch))
         values = values if matrix.axis == 1 else values.T
         return GroupedFactor(values, None, None, None, None, *values.shape, *values.stride()), None
-    assert isinstance(matrix, Staged)
-    matrix = readable(matrix, use.product, task.plain)
+    assert isinstance(matrix, GemmOperand)
+    matrix = readable(matrix, spec.product, task.plain)
     layout, outer = matrix.layout, matrix.outer_scale
     by_row = layout.outer_scaled and layout.cast.block is not None
     blocks = None if layout.outer_scaled else matrix.scales
@@ -112,11 +115,11 @@ def _factor(operand: GroupedOperand, use: Use, task: Task, arch: int) -> tuple[G
 
 
 def _matmul(config: Config, task: Task, lhs: GroupedOperand, rhs: GroupedOperand) -> Tensor:
-    device, product = lhs.matrix.device, task.uses[0].product
-    arch = card.architecture(device)
+    device, product = lhs.matrix.device, task.specs[0].product
+    arch = gpu.architecture(device)
     (a, a_layout), (b, b_layout) = (
-        _factor(lhs, task.uses[0], task, arch),
-        _factor(rhs, task.uses[1], task, arch),
+        _factor(lhs, task.specs[0], task, arch),
+        _factor(rhs, task.specs[1], task, arch),
     )
     # Cast operands are padded with zeros, and a depth that is a multiple of 16 keeps the loads wide.
     depth = round_up(a.summed, 16) if a_layout and b_layout else a.summed

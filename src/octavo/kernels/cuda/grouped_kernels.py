@@ -78,7 +78,7 @@ def scale_groups_kernel(
     count: Tensor,
     height: Tensor,
     cols: Tensor,
-    SIDE: tl.constexpr,
+    SPEC: tl.constexpr,
     MULTIPLE: tl.constexpr,
     ROWS: tl.constexpr,
     COLS: tl.constexpr,
@@ -90,9 +90,9 @@ def scale_groups_kernel(
     largest = tl.zeros((ROWS, COLS), tl.int32)
     for start in range(top, end, ROWS):
         largest = tl.maximum(largest, magnitude_bits(load_tile(x, start, left, end, cols, ROWS, COLS)))
-    multiplier, stored = block_scales(tl.max(largest, 0), 1.0, SIDE)
+    multiplier, stored = block_scales(tl.max(largest, 0), 1.0, SPEC)
     col = left + tl.arange(0, COLS)
-    tl.store(scales + group * cols + col, scale_values(stored, SIDE), col < cols)
+    tl.store(scales + group * cols + col, scale_values(stored, SPEC), col < cols)
     # The last group also clears the rows that no group needed.
     for start in range(top, tl.where(group == count - 1, height, end), ROWS):
         tile = load_tile(x, start, left, end, cols, ROWS, COLS)
@@ -201,7 +201,7 @@ def grouped_matmul_kernel(
     pitch: Tensor,
     HOW: tl.constexpr,
 ) -> None:
-    """All groups' products. `out` has `n` columns and no padding."""
+    """All groups' GEMMs. `out` has `n` columns and no padding."""
     ROWS: tl.constexpr = HOW.rows
     COLS: tl.constexpr = HOW.cols
     MULTIPLE: tl.constexpr = HOW.multiple

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from octavo.kernels.dispatch import is_capturing
+from octavo.kernels.runtime.backends import is_capturing
 
 _STREAMS, _COUNTERS = 32, 4096
 _tables: dict[torch.device, Tensor] = {}
@@ -33,10 +33,10 @@ def zeroed_counters(count: int, device: torch.device) -> Tensor:
 
     Kernels on one stream take turns, so each stream has its own. A captured graph may be replayed on any.
     """
-    on_card = device.type == "cuda"
+    on_gpu = device.type == "cuda"
     if count > _COUNTERS or is_capturing(device):
         return torch.zeros(count, dtype=torch.int32, device=device)
-    stream = (device, torch._C._cuda_getCurrentRawStream(device.index) if on_card else 0)
+    stream = (device, torch._C._cuda_getCurrentRawStream(device.index) if on_gpu else 0)
     if stream not in _rows:
         taken = sum(owner == device for owner, _ in _rows)
         if taken == _STREAMS:

@@ -1,4 +1,4 @@
-"""Which kind of tensor-core product serves a `Product`, and how it wants its operands to lie."""
+"""Which kind of tensor-core GEMM serves a `Product`, and how it wants its operands to lie."""
 
 import enum
 import functools
@@ -9,11 +9,11 @@ import torch
 from torch import Tensor
 
 from octavo.core.cast import Cast
-from octavo.core.plan import Use
+from octavo.core.plan import OperandSpec
 from octavo.core.recipe import Product
-from octavo.kernels.cuda import card
-from octavo.kernels.operands import Parts, ceil_div, codes_dtype, round_up, scales_dtype
-from octavo.kernels.precision import product_fits_bf16
+from octavo.kernels.common.operands import Parts, ceil_div, codes_dtype, round_up, scales_dtype
+from octavo.kernels.common.precision import gemm_fits_bf16
+from octavo.kernels.cuda import gpu
 
 FP8_DTYPES = {"e4m3": torch.float8_e4m3fn, "e5m2": torch.float8_e5m2}
 WHOLE = (None, (1, -1))  # blocks that span the summed axis
@@ -35,7 +35,7 @@ def route_for(product: Product, arch: int) -> Route:
     formats, blocks = {cast.format for cast in casts}, {cast.block for cast in casts}
     scales = {cast.scale.removesuffix("-floor") for cast in casts}
     has_instructions = (
-        arch >= card.AMPERE if formats == {"int8"} else arch >= card.ADA and formats <= {*FP8_DTYPES}
+        arch >= gpu.AMPERE if formats == {"int8"} else arch >= gpu.ADA and formats <= {*FP8_DTYPES}
     )
     if (
         has_instructions
@@ -45,11 +45,11 @@ def route_for(product: Product, arch: int) -> Route:
         return Route.SCALED
     is_mx = scales == {"e8m0"} and blocks <= {(1, 32), (32, 32)} and "int8" not in formats
     is_nvfp4 = scales == {"e4m3"} and blocks <= {(1, 16), (16, 16)} and formats == {"e2m1"}
-    return Route.MICRO if arch >= card.BLACKWELL and (is_mx or is_nvfp4) else Route.EMULATED
+    return Route.MICRO if arch >= gpu.BLACKWELL and (is_mx or is_nvfp4) else Route.EMULATED
 
 
 def emulation_dtype(product: Product, plain: torch.dtype | None, arch: int) -> torch.dtype:
-    return torch.bfloat16 if arch >= card.AMPERE and product_fits_bf16(product, plain) else torch.float32
+    return torch.bfloat16 if arch >= gpu.AMPERE and gemm_fits_bf16(product, plain) else torch.float32
 
 
 @dataclass(frozen=True)
@@ -64,18 +64,18 @@ class Layout:
     scale_row_multiple: int = 1
     scale_col_multiple: int = 1
     scale_order: str = "rows"  # or "columns", or Blackwell's "swizzled"
-    for_product: bool = False  # the tensor scale multiplies, and `scale="none"` has a scale of one
+    for_gemm: bool = False  # the tensor scale multiplies, and `scale="none"` has a scale of one
 
     @functools.cached_property
     def outer_scaled(self) -> bool:
-        """Whether `scales` is constant along the sum, and so multiplies the finished product."""
+        """Whether `scales` is constant along the sum, and so multiplies the finished GEMM."""
         return self.cast.block in WHOLE and scales_dtype(self.cast) == torch.float32
 
     @property
     def has_scales(self) -> bool:
         if self.content == "values":
             return self.outer_scaled and self.cast.scale != "none"
-        return self.for_product or self.cast.scale != "none"
+        return self.for_gemm or self.cast.scale != "none"
 
     @property
     def rows_per_scale(self) -> int:
@@ -102,13 +102,13 @@ class Layout:
             width, (blocks - 1) * self.cols_per_scale + 1
         )
 
-    def room(self, rows: int, cols: int) -> "Room":
+    def buffers(self, rows: int, cols: int) -> "BufferSpec":
         height, width = self.padded(rows, cols)
         if self.content == "codes":
             width = self.cast.element.packed_bytes(width)
         grid = () if self.cast.block is None else self.scale_grid(rows, cols)
         scales = (grid[::-1] if self.scale_order == "columns" else grid, scales_dtype(self.cast))
-        return Room(
+        return BufferSpec(
             ((height, width), self.values_dtype or codes_dtype(self.cast)),
             scales if self.has_scales else None,
             ((), torch.float32) if self.cast.scale == "e4m3" else None,
@@ -123,7 +123,7 @@ class Layout:
         return self._hash
 
 
-class Room(NamedTuple):
+class BufferSpec(NamedTuple):
     """The shape and dtype of each part of a cast matrix."""
 
     data: tuple[tuple[int, ...], torch.dtype]
@@ -137,14 +137,14 @@ class Room(NamedTuple):
 
 
 @functools.cache
-def layout_for(use: Use, plain: torch.dtype | None, arch: int) -> Layout:
-    """The layout of a kept use does not depend on `plain`."""
-    cast, product = use.cast, use.product
+def layout_for(spec: OperandSpec, plain: torch.dtype | None, arch: int) -> Layout:
+    """The layout of a saved operand does not depend on `plain`."""
+    cast, product = spec.cast, spec.product
     assert cast is not None
     route = route_for(product, arch)
     if route is Route.PLAIN:
         return Layout(cast)
-    options: dict[str, Any] = {"row_multiple": 16, "col_multiple": 16, "for_product": True}
+    options: dict[str, Any] = {"row_multiple": 16, "col_multiple": 16, "for_gemm": True}
     if route is Route.EMULATED:
         options["col_multiple"] = 64  # so that rows of packed 6-bit codes are 16-byte aligned too
     if route is Route.MICRO:
@@ -160,13 +160,13 @@ def layout_for(use: Use, plain: torch.dtype | None, arch: int) -> Layout:
         options |= {"scale_row_multiple": 16, "scale_order": "columns"}
     elif route is Route.SCALED and cast.block is not None:
         options |= {"scale_col_multiple": 4}
-    if not use.keep:
+    if not spec.keep:
         options |= content_for(cast, product, plain, arch)
     return Layout(cast, **options)
 
 
 def content_for(cast: Cast, product: Product, plain: torch.dtype | None, arch: int) -> dict[str, Any]:
-    """What the product reads in place of packed codes, if it cannot read those."""
+    """What the GEMM reads in place of packed codes, if it cannot read those."""
     route = route_for(product, arch)
     if route is Route.EMULATED:
         return {"content": "values", "values_dtype": emulation_dtype(product, plain, arch)}
@@ -176,7 +176,7 @@ def content_for(cast: Cast, product: Product, plain: torch.dtype | None, arch: i
 
 
 @dataclass(frozen=True, eq=False)
-class Staged:
+class GemmOperand:
     """A cast matrix in a `Layout`. `shape` is without the padding."""
 
     data: Tensor
@@ -196,12 +196,12 @@ class Staged:
 
     @property
     def outer_scale(self) -> Tensor | None:
-        """What multiplies the finished product: one number, or one for each row."""
+        """What multiplies the finished GEMM: one number, or one for each row."""
         return self.scales if self.layout.outer_scaled else self.tensor_scale
 
     @property
     def typed(self) -> Tensor:
-        """The data, in the dtype that a product reads it as."""
+        """The data, in the dtype that a GEMM reads it as."""
         name = "e4m3" if self.layout.content == "e4m3" else self.layout.cast.format
         return (
             self.data.view(FP8_DTYPES[name])
@@ -210,6 +210,6 @@ class Staged:
         )
 
 
-def staged_shape(shape: tuple[int, ...], use: Use) -> tuple[int, int]:
-    rows, cols = shape if use.axis == 1 else shape[::-1]
-    return rows, round_up(cols, 16) if use.product.rotate else cols
+def gemm_shape(shape: tuple[int, ...], spec: OperandSpec) -> tuple[int, int]:
+    rows, cols = shape if spec.axis == 1 else shape[::-1]
+    return rows, round_up(cols, 16) if spec.product.rotate else cols

@@ -1,127 +1,48 @@
-"""Launches the Triton products."""
+"""The GEMMs that suit a GPU: cuBLASLt's where it has one, and Triton's."""
 
 import functools
-from typing import NamedTuple
 
 import torch
-from torch import Tensor
 
 from octavo.core.recipe import Product
-from octavo.kernels.cuda import card
-from octavo.kernels.cuda.dequantize import readable
-from octavo.kernels.cuda.launch import launch
-from octavo.kernels.cuda.layout import PROMOTED_BLOCK, WHOLE, Staged
-from octavo.kernels.cuda.matmul_kernels import Factor, micro_matmul_kernel, scaled_matmul_kernel
-from octavo.kernels.operands import ceil_div
-from octavo.kernels.selection import Kernel
-
-LONGEST_INT32_SUM = 2**31 // 127**2
+from octavo.kernels.cuda import cublas, gpu, triton_gemm
+from octavo.kernels.cuda.layout import WHOLE, Route, emulation_dtype, route_for
+from octavo.kernels.runtime.registry import Kernel
 
 
-class Config(NamedTuple):
-    rows: int
-    cols: int
-    warps: int
-    stages: int
-
-    def __str__(self) -> str:
-        return f"triton {self.rows}x{self.cols}, {self.warps} warps, {self.stages} stages"
-
-
-def promotes(product: Product, arch: int) -> bool:
-    """Block scales need it, and so do FP8 sums before Blackwell, which tensor cores keep in fewer bits."""
-    casts = [cast for cast in (product.lhs, product.rhs) if cast]
-    if any(cast.block not in WHOLE for cast in casts):
-        return True
-    return casts[0].format != "int8" and arch < card.BLACKWELL and not product.fast_accumulate
-
-
-def configs(promote: bool, arch: int) -> list[Config]:
-    """Promotion keeps two sums in registers. Ada and sm_120 have 99 KiB of shared memory, the others 227."""
-    if arch not in (card.HOPPER, card.BLACKWELL) or (promote and arch == card.BLACKWELL):
-        return (
-            [Config(64, 128, 8, 3), Config(64, 64, 4, 4)]
-            if promote
-            else [Config(128, 128, 8, 3), Config(64, 128, 4, 3)]
-        )
-    if promote:
-        return [Config(128, 128, 8, 4), Config(64, 128, 4, 4)]
-    return [Config(128, 256, 8, 3), Config(128, 128, 8, 4), Config(64, 128, 4, 4)]
-
-
-def scaled_kernels(product: Product, arch: int) -> dict[str, Kernel]:
-    promote = promotes(product, arch)
-    return {
-        str(config): functools.partial(_scaled, config, promote, None) for config in configs(promote, arch)
-    }
-
-
-def bf16_kernels(plain: torch.dtype, arch: int) -> dict[str, Kernel]:
-    return {str(config): functools.partial(_scaled, config, False, plain) for config in configs(False, arch)}
-
-
-def micro_configs(arch: int) -> list[Config]:
-    if arch == card.BLACKWELL:
-        return [Config(128, 128, 4, 4), Config(128, 128, 8, 3)]
-    return [Config(128, 128, 8, 2)]
-
-
-def micro_kernels(arch: int) -> dict[str, Kernel]:
-    return {str(config): functools.partial(_micro, config) for config in micro_configs(arch)}
-
-
-def _factor(operand: Staged) -> Factor:
-    return Factor(operand.typed, None if operand.layout.outer_scaled else operand.scales, operand.outer_scale)
-
-
-def _launch(
-    kernel: object,
-    config: Config,
-    a: Staged,
-    b: Staged,
-    bias: Tensor | None,
-    dtype: torch.dtype,
-    *constants: object,
-) -> Tensor:
-    (m, k), n = a.shape, b.shape[0]
-    out = a.data.new_empty((m, n), dtype=dtype)
-    arguments = (
-        _factor(a),
-        _factor(b),
-        out,
-        None if bias is None else bias.contiguous(),
-        m,
-        n,
-        k,
-        a.layout,
-        b.layout,
-        *constants,
+def kernels(
+    product: Product, plain: torch.dtype, dtype: torch.dtype, device: torch.device
+) -> dict[str, Kernel]:
+    arch = gpu.architecture(device)
+    route = route_for(product, arch)
+    if route is Route.SCALED:
+        return cublas.scaled_kernels(product, dtype, arch) | triton_gemm.scaled_kernels(product, arch)
+    if route is Route.MICRO:
+        return cublas.scaled_kernels(product, dtype, arch) | triton_gemm.micro_kernels(arch)
+    dense: dict[str, Kernel] = {"cuBLAS": functools.partial(cublas.dense_gemm, plain)}
+    if not (product.lhs and product.rhs and emulation_dtype(product, plain, arch) == torch.bfloat16):
+        return dense
+    # Scales that follow the GEMM cost cuBLAS further passes over the result, and Triton nothing.
+    scaled_after = any(
+        cast.scale == "e4m3" or (cast.block in WHOLE and cast.scale in ("float32", "pow2"))
+        for cast in (product.lhs, product.rhs)
     )
-    tiles = ceil_div(m, config.rows) * ceil_div(n, config.cols)
-    launch(kernel, tiles, out.device, *arguments, num_warps=config.warps, num_stages=config.stages)
-    return out
+    return triton_gemm.bf16_kernels(plain, arch) | dense if scaled_after else dense
 
 
-def _scaled(
-    config: Config,
-    promote: bool,
-    plain: torch.dtype | None,
-    lhs: Staged,
-    rhs: Staged,
-    product: Product,
-    bias: Tensor | None,
-    dtype: torch.dtype,
-) -> Tensor:
-    a, b = readable(lhs, product, plain), readable(rhs, product, plain)
-    if a.data.dtype == torch.int8 and a.shape[1] > LONGEST_INT32_SUM and not promote:
-        promote, config = True, configs(True, card.architecture(a.device))[0]
-    step = PROMOTED_BLOCK // a.data.element_size()
-    return _launch(scaled_matmul_kernel, config, a, b, bias, dtype, promote, config.rows, config.cols, step)
-
-
-def _micro(
-    config: Config, lhs: Staged, rhs: Staged, product: Product, bias: Tensor | None, dtype: torch.dtype
-) -> Tensor:
-    a, b = readable(lhs, product, None), readable(rhs, product, None)
-    formats = ("e4m3" if side.layout.content == "e4m3" else side.layout.cast.format for side in (a, b))
-    return _launch(micro_matmul_kernel, config, a, b, bias, dtype, *formats)
+def describe(product: Product, dtype: torch.dtype | None, device: torch.device) -> tuple[bool, str]:
+    arch = gpu.architecture(device)
+    route = route_for(product, arch)
+    if route is Route.PLAIN:
+        return True, "cuBLAS, unquantised"
+    if route is Route.MICRO:
+        return True, "block-scaled tensor cores"
+    if route is Route.SCALED:
+        return (
+            True,
+            "INT8 tensor cores" if product.lhs and product.lhs.format == "int8" else "FP8 tensor cores",
+        )
+    wider = "BF16" if emulation_dtype(product, dtype, arch) == torch.bfloat16 else "float32"
+    if not (product.lhs and product.rhs):
+        return False, "unquantised products, as only one operand is cast"
+    return False, f"{wider} products, as this GPU has no instruction for these casts"

@@ -1,4 +1,4 @@
-"""Triton: the products that cuBLASLt does not have. Both operands lie with the summed axis last."""
+"""Triton: the GEMMs that cuBLASLt does not have. Both operands lie with the summed axis last."""
 
 from typing import Any, NamedTuple
 

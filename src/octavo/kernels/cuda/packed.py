@@ -1,36 +1,36 @@
-"""Products with a packed weight: a Triton kernel that reads the codes for a few tokens, else tensor cores."""
+"""GEMMs with a packed weight: a Triton kernel that reads the codes for a few tokens, else tensor cores."""
 
 import torch
 import torch.nn.functional as F
 import triton
 import triton.language as tl
 
-from octavo.core.plan import Plan, codes_use
-from octavo.kernels.cuda import card, twin
+from octavo.core.plan import OperandPlan, codes_spec
+from octavo.kernels.common.operands import Quantized, block_extent, ceil_div
+from octavo.kernels.cuda import gpu, layout_reference
 from octavo.kernels.cuda.dequantize import expand
 from octavo.kernels.cuda.elements import Tensor, decode, load_codes
 from octavo.kernels.cuda.launch import launch
-from octavo.kernels.cuda.layout import Layout, Route, Staged, layout_for, route_for
+from octavo.kernels.cuda.layout import GemmOperand, Layout, Route, layout_for, route_for
+from octavo.kernels.cuda.output_spec import output_spec
 from octavo.kernels.cuda.quantize import as_bytes
 from octavo.kernels.cuda.scales import scale_values
-from octavo.kernels.cuda.sides import side_for
-from octavo.kernels.operands import Quantized, block_extent, ceil_div
 from octavo.kernels.reference.packed import by_strips
-from octavo.kernels.selection import Kernel
+from octavo.kernels.runtime.registry import Kernel
 
 FEW_TOKENS, _MOST_TOKENS = 16, 128
 _BLOCKS = (-1, 16, 32, 64, 128)
 
 
 @triton.jit
-def _weights(weight: tl.tuple, place: tl.tuple, COLS: tl.constexpr, SIDE: tl.constexpr) -> Tensor:
+def _weights(weight: tl.tuple, place: tl.tuple, COLS: tl.constexpr, SPEC: tl.constexpr) -> Tensor:
     """[rows, COLS], with the scales that change along a row."""
     codes, scales, _, pitch, tile_rows = weight
     row, left, rows, cols = place
-    ELEMENT: tl.constexpr = SIDE.element
-    BLOCK: tl.constexpr = SIDE.layout.cols_per_scale
+    ELEMENT: tl.constexpr = SPEC.element
+    BLOCK: tl.constexpr = SPEC.layout.cols_per_scale
     raw = load_codes(codes, row, left, rows, pitch, COLS, ELEMENT.bits)
-    if ELEMENT.name == "e4m3" and SIDE.arch >= 89:
+    if ELEMENT.name == "e4m3" and SPEC.arch >= 89:
         values = raw.to(tl.float8e4nv, bitcast=True).to(tl.float32)
     else:
         values = decode(raw, ELEMENT)
@@ -38,7 +38,7 @@ def _weights(weight: tl.tuple, place: tl.tuple, COLS: tl.constexpr, SIDE: tl.con
         block, blocks = left // BLOCK + tl.arange(0, COLS // BLOCK)[None, :], tl.cdiv(cols, BLOCK)
         stored = tl.load(scales + row // tile_rows * blocks + block, (row < rows) & (block < blocks), 0)
         values = (
-            values.reshape(values.shape[0], COLS // BLOCK, BLOCK) * scale_values(stored, SIDE)[:, :, None]
+            values.reshape(values.shape[0], COLS // BLOCK, BLOCK) * scale_values(stored, SPEC)[:, :, None]
         )
         values = values.reshape(raw.shape)
     return values
@@ -53,7 +53,7 @@ def packed_kernel(
     tokens: Tensor,
     rows: Tensor,
     cols: Tensor,
-    SIDE: tl.constexpr,
+    SPEC: tl.constexpr,
     TOKENS: tl.constexpr,
     ROWS: tl.constexpr,
     COLS: tl.constexpr,
@@ -65,7 +65,7 @@ def packed_kernel(
     running = tl.zeros((ROWS, COLS if TOKENS == 1 else TOKENS), tl.float32)
     for left in range(0, cols, COLS):
         values, col = (
-            _weights(weight, (row, left, rows, cols), COLS, SIDE),
+            _weights(weight, (row, left, rows, cols), COLS, SPEC),
             left + tl.arange(0, COLS)[None, :],
         )
         inputs = tl.load(x + token[:, None] * cols + col, (token[:, None] < tokens) & (col < cols), 0.0)
@@ -74,8 +74,8 @@ def packed_kernel(
         else:
             running = tl.dot(values.to(inputs.dtype), tl.trans(inputs), running, input_precision="ieee")
     sums = tl.sum(running, 1, keep_dims=True) if TOKENS == 1 else running
-    if SIDE.layout.cols_per_scale == 0:
-        sums *= scale_values(tl.load(weight[1] + row // weight[4], row < rows, 0), SIDE)
+    if SPEC.layout.cols_per_scale == 0:
+        sums *= scale_values(tl.load(weight[1] + row // weight[4], row < rows, 0), SPEC)
     if weight[2] is not None:
         sums = sums / tl.load(weight[2])
     if bias is not None:
@@ -85,9 +85,11 @@ def packed_kernel(
     )
 
 
-def from_codes(x: torch.Tensor, weight: Quantized, bias: torch.Tensor | None, plan: Plan) -> torch.Tensor:
+def from_codes(
+    x: torch.Tensor, weight: Quantized, bias: torch.Tensor | None, plan: OperandPlan
+) -> torch.Tensor:
     (rows, cols), cast, tokens = weight.shape, weight.cast, len(x)
-    side = side_for(codes_use(cast, 1), Layout(cast), card.architecture(x.device))
+    side = output_spec(codes_spec(cast, 1), Layout(cast), gpu.architecture(x.device))
     together, height, width = (1, 8, 512) if tokens == 1 else (16, 32, 128)
     y, parts = x.new_empty((tokens, rows)), (*map(as_bytes, weight.parts), weight.codes.shape[1])
     arguments = (x, (*parts, block_extent(cast, weight.shape, 1)[0]), bias, y, tokens, rows, cols, side)
@@ -96,7 +98,9 @@ def from_codes(x: torch.Tensor, weight: Quantized, bias: torch.Tensor | None, pl
     return y
 
 
-def from_strips(x: torch.Tensor, weight: Quantized, bias: torch.Tensor | None, plan: Plan) -> torch.Tensor:
+def from_strips(
+    x: torch.Tensor, weight: Quantized, bias: torch.Tensor | None, plan: OperandPlan
+) -> torch.Tensor:
     def product(strip: Quantized, addend: torch.Tensor | None) -> torch.Tensor:
         values = x.new_empty(strip.shape)
         expand(strip.parts, values, strip.shape, Layout(strip.cast))
@@ -106,7 +110,7 @@ def from_strips(x: torch.Tensor, weight: Quantized, bias: torch.Tensor | None, p
         return by_strips(x, weight, bias, product)
 
 
-def linear_kernels(plan: Plan, tokens: int, device: torch.device) -> dict[str, Kernel]:
+def kernels(plan: OperandPlan, tokens: int, device: torch.device) -> dict[str, Kernel]:
     cast = plan.w_forward.cast
     assert cast is not None
     if tokens > _MOST_TOKENS or (cast.block is not None and cast.block[1] not in _BLOCKS):
@@ -115,12 +119,12 @@ def linear_kernels(plan: Plan, tokens: int, device: torch.device) -> dict[str, K
     return kernels if tokens <= FEW_TOKENS else dict(reversed(kernels.items()))
 
 
-def for_tensor_cores(weight: Quantized, plan: Plan, dtype: torch.dtype) -> Staged | None:
-    """The weight as the low-precision product reads it, if the card has one for the codes as they lie."""
-    arch = card.architecture(weight.device)
+def for_tensor_cores(weight: Quantized, plan: OperandPlan, dtype: torch.dtype) -> GemmOperand | None:
+    """The weight as the low-precision GEMM reads it, if the GPU has one for the codes as they lie."""
+    arch = gpu.architecture(weight.device)
     if route_for(plan.w_forward.product, arch) not in (Route.SCALED, Route.MICRO):
         return None
     layout = layout_for(plan.w_forward, dtype, arch)
     if layout.content != "codes" or layout.padded(*weight.shape) != tuple(weight.shape):
         return None
-    return twin.with_arranged_scales(weight, weight.codes, layout, weight.shape)
+    return layout_reference.with_arranged_scales(weight, weight.codes, layout, weight.shape)

@@ -7,17 +7,10 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from octavo.core.plan import Use
+from octavo.core.plan import OperandSpec
 from octavo.kernels import reference
-from octavo.kernels.cuda import card
-from octavo.kernels.cuda.amax import FIRST_BLOCK, amax_kernel
-from octavo.kernels.cuda.launch import launch, zeroed_counters
-from octavo.kernels.cuda.layout import Room, Staged, layout_for, staged_shape
-from octavo.kernels.cuda.quantize_kernels import FIRST_TICKET, cast_kernel, recast_kernel
-from octavo.kernels.cuda.sides import Outputs, Side, Tile, side_for
-from octavo.kernels.cuda.sources import Maker
-from octavo.kernels.fused_options import Feed
-from octavo.kernels.operands import (
+from octavo.kernels.common.fused import ConsumerCast
+from octavo.kernels.common.operands import (
     CastRequest,
     CastResult,
     CastState,
@@ -27,7 +20,14 @@ from octavo.kernels.operands import (
     ceil_div,
     round_up,
 )
-from octavo.kernels.selection import Kernel
+from octavo.kernels.cuda import gpu
+from octavo.kernels.cuda.amax import FIRST_BLOCK, amax_kernel
+from octavo.kernels.cuda.launch import launch, zeroed_counters
+from octavo.kernels.cuda.layout import BufferSpec, GemmOperand, gemm_shape, layout_for
+from octavo.kernels.cuda.output_spec import Outputs, OutputSpec, Tile, output_spec
+from octavo.kernels.cuda.prologues import Prologue
+from octavo.kernels.cuda.quantize_kernels import FIRST_TICKET, cast_kernel, recast_kernel
+from octavo.kernels.runtime.registry import Kernel
 
 # 32 elements a thread leave room for both orientations in registers.
 _TILES = (Tile(64, 128, 8), Tile(64, 64, 4), Tile(128, 64, 8), Tile(128, 128, 16), Tile(128, 128, 8))
@@ -37,57 +37,61 @@ _FUSED_TILES = (Tile(64, 64, 8), Tile(128, 128, 16))
 _FUSED_FP4_TILE = Tile(64, 64, 4)  # 32 codes a thread fill one 128-bit store
 _FUSED_AMAX_TILE = Tile(32, 128, 8)
 
-FusedCast = Callable[[Tensor, tuple[Any, ...], Maker], list[Operand]]
+FusedCast = Callable[[Tensor, tuple[Any, ...], Prologue], list[Operand]]
 
 
-def cast_kernels(request: CastRequest, device: torch.device) -> dict[str, Kernel]:
-    arch = card.architecture(device)
-    uses = tuple(use for use in request.uses if use.cast)
-    sides = tuple(side_for(use, layout_for(use, request.plain_dtype, arch), arch) for use in uses)
+def kernels(request: CastRequest, device: torch.device) -> dict[str, Kernel]:
+    arch = gpu.architecture(device)
+    specs = tuple(spec for spec in request.specs if spec.cast)
+    sides = tuple(output_spec(spec, layout_for(spec, request.plain_dtype, arch), arch) for spec in specs)
     if not sides:
         return {}
     fitting = [tile for tile in _TILES if all(_holds_blocks(tile, side) for side in sides)]
     offered = fitting[: 2 if any(side.rotate for side in sides) else 3]  # a taller rotation can spill
-    return {str(tile): functools.partial(_cast, uses, sides, tile) for tile in offered}
+    return {str(tile): functools.partial(_cast, specs, sides, tile) for tile in offered}
 
 
-def fused_cast(feed: Feed, device: torch.device) -> FusedCast | None:
-    """Casts what a maker computes from a source, given a tensor of that shape; None if no kernel can."""
-    chosen = _fused_choice(feed.request, card.architecture(device))
+def fused_cast(consumer: ConsumerCast, device: torch.device) -> FusedCast | None:
+    """Casts what a prologue computes from a source, given a tensor of that shape; None if no kernel can."""
+    chosen = _fused_choice(consumer.request, gpu.architecture(device))
     if chosen is None:
         return None
-    return lambda like, *made: _cast(feed.request.uses, *chosen, like, feed.request, feed.state, *made)[0]
+    return lambda like, *made: _cast(
+        consumer.request.specs, *chosen, like, consumer.request, consumer.state, *made
+    )[0]
 
 
 @functools.cache
-def _fused_choice(request: CastRequest, arch: int) -> tuple[tuple[Side, ...], Tile] | None:
-    if not all(use.cast for use in request.uses):
+def _fused_choice(request: CastRequest, arch: int) -> tuple[tuple[OutputSpec, ...], Tile] | None:
+    if not all(spec.cast for spec in request.specs):
         return None
-    sides = tuple(side_for(use, layout_for(use, request.plain_dtype, arch), arch) for use in request.uses)
+    sides = tuple(
+        output_spec(spec, layout_for(spec, request.plain_dtype, arch), arch) for spec in request.specs
+    )
     nibbles = any(
-        side.element.bits == 4 and side.layout.content == "codes" and arch >= card.BLACKWELL for side in sides
+        side.element.bits == 4 and side.layout.content == "codes" and arch >= gpu.BLACKWELL for side in sides
     )
     tiles = (_FUSED_FP4_TILE,) * nibbles + _FUSED_TILES
     return sides, next(tile for tile in tiles if all(_holds_blocks(tile, side) for side in sides))
 
 
-def _holds_blocks(tile: Tile, side: Side) -> bool:
+def _holds_blocks(tile: Tile, side: OutputSpec) -> bool:
     rows, cols = (tile.cols, tile.rows) if side.transposed else (tile.rows, tile.cols)
     return side.amax_from != "tile" or (side.block_rows <= rows and side.block_cols <= cols)
 
 
-def _found_length(side: Side, rows: int, cols: int) -> int:
+def _found_length(side: OutputSpec, rows: int, cols: int) -> int:
     if not (side.needs_first_pass or side.needs_second_look):
         return 0
     blocks = {"row": rows, "grid": ceil_div(rows, side.block_rows) * ceil_div(cols, side.block_cols)}
     return round_up(FIRST_BLOCK.value + blocks.get(side.amax_from, 0), 4)
 
 
-def _share_amax(sides: Sequence[Side]) -> bool:
+def _share_amax(sides: Sequence[OutputSpec]) -> bool:
     return len(sides) == 2 and sides[0].salt == sides[1].salt and sides[0].amax_from != "grid"
 
 
-def _register_limit(sides: Sequence[Side], tile: Tile) -> int:
+def _register_limit(sides: Sequence[OutputSpec], tile: Tile) -> int:
     """128 keeps 512 threads on a multiprocessor. Given no limit, ptxas spills a little to fit more."""
     threads = 32 * tile.warps
     demanding = any(side.stochastic or side.rotate or side.needs_second_look for side in sides)
@@ -98,7 +102,7 @@ class _Geometry(NamedTuple):
     """All that a launch derives from the source's shape; working it out costs as much as the launch."""
 
     shapes: list[tuple[int, int]]
-    rooms: list[Room]
+    buffer_specs: list[BufferSpec]
     found_lengths: list[int]  # of the buffers for amaxes that cross tiles; sides with one amax have one
     first_pass: list[int]  # the sides that need it
     down: int
@@ -109,16 +113,16 @@ class _Geometry(NamedTuple):
 
 @functools.lru_cache(maxsize=4096)
 def _geometry(
-    uses: tuple[Use, ...], sides: tuple[Side, ...], tile: Tile, shape: tuple[int, ...]
+    specs: tuple[OperandSpec, ...], sides: tuple[OutputSpec, ...], tile: Tile, shape: tuple[int, ...]
 ) -> _Geometry:
-    shapes = [staged_shape(shape, use) for use in uses]
+    shapes = [gemm_shape(shape, spec) for spec in specs]
     pairs = list(zip(sides, shapes, strict=True))
     distinct = pairs[:1] if _share_amax(sides) else pairs
     extents = [side.layout.extent(*size)[:: -1 if side.transposed else 1] for side, size in pairs]
     down, across = (ceil_div(max(extent[axis] for extent in extents), tile[axis]) for axis in (0, 1))
     return _Geometry(
         shapes,
-        [side.layout.room(*size) for side, size in pairs],
+        [side.layout.buffers(*size) for side, size in pairs],
         [_found_length(side, *size) for side, size in distinct],
         [index for index, (side, _) in enumerate(distinct) if side.needs_first_pass],
         down,
@@ -143,31 +147,31 @@ def _found_buffers(lengths: list[int], device: torch.device) -> Sequence[Tensor 
 
 
 def _cast(
-    uses: tuple[Use, ...],
-    sides: tuple[Side, ...],
+    specs: tuple[OperandSpec, ...],
+    sides: tuple[OutputSpec, ...],
     tile: Tile,
     x: Tensor,
     request: CastRequest,
     state: CastState,
     made: tuple[Any, ...] | None = None,
-    maker: Maker | None = None,
+    prologue: Prologue | None = None,
 ) -> CastResult:
-    """With a maker, `x` gives only the shape, and the kernels compute their tiles from `made`."""
+    """With a prologue, `x` gives only the shape, and the kernels compute their tiles from `made`."""
     device, (rows, cols) = x.device, x.shape
-    shapes, rooms, found_lengths, first_pass, down, across, delayed, options = _geometry(
-        uses, sides, tile, (rows, cols)
+    shapes, buffer_specs, found_lengths, first_pass, down, across, delayed, options = _geometry(
+        specs, sides, tile, (rows, cols)
     )
-    if maker is not None:
-        options = options | {"MAKER": maker}
+    if prologue is not None:
+        options = options | {"PROLOGUE": prologue}
     origin = x if made is None else made
     found, outputs, operands = _found_buffers(found_lengths, device), [], []
     for index, side in enumerate(sides):
-        data, scales, tensor_scale = parts = rooms[index].empty(device)
+        data, scales, tensor_scale = parts = buffer_specs[index].empty(device)
         outputs.append(Outputs(as_bytes(data), data.shape[1], as_bytes(scales), tensor_scale, found[index]))
         operands.append(_operand(side, parts, shapes[index]))
     if first_pass:
         chosen = [sides[index] for index in first_pass], [found[index] for index in first_pass]
-        _find_amaxes(x, *chosen, origin, maker)
+        _find_amaxes(x, *chosen, origin, prologue)
 
     sums = total = None
     if request.sums_dtype is not None:
@@ -176,7 +180,7 @@ def _cast(
     counters = zeroed_counters(FIRST_TICKET.value + across, device) if sums or delayed else None
     source, shared = (
         (origin, rows, cols, across),
-        ((state.scales, state.amax, state.stream, counters), state.rank),
+        ((state.scales, state.amax, state.rng, counters), state.rank),
     )
     launch(
         cast_kernel, down * across, device, *source, *_two(outputs), *shared, sums, *_two(sides), **options
@@ -185,22 +189,23 @@ def _cast(
         if side.needs_second_look:
             launch(recast_kernel, down * across, device, *source, out, *shared, side, **options)
 
-    for index, use in enumerate(request.uses):
-        if use.cast is None:
+    for index, spec in enumerate(request.specs):
+        if spec.cast is None:
             operands.insert(
-                index, reference.cast_twin(x, request._replace(uses=(use,), sums_dtype=None), state)[0][0]
+                index,
+                reference.reference_cast(x, request._replace(specs=(spec,), sums_dtype=None), state)[0][0],
             )
     return operands, total
 
 
 def _find_amaxes(
-    x: Tensor, sides: list[Side], found: list[Tensor | None], origin: object, maker: Maker | None
+    x: Tensor, sides: list[OutputSpec], found: list[Tensor | None], origin: object, prologue: Prologue | None
 ) -> None:
-    height, width, warps = _AMAX_TILE if maker is None else _FUSED_AMAX_TILE
+    height, width, warps = _AMAX_TILE if prologue is None else _FUSED_AMAX_TILE
     down, across = ceil_div(x.shape[0], height), ceil_div(x.shape[1], width)
-    arguments = (origin, *x.shape, across, *_two(found), *_two(sides), height, width, maker)
+    arguments = (origin, *x.shape, across, *_two(found), *_two(sides), height, width, prologue)
     # The cast computes the same values again, and must round them alike.
-    options = {} if maker is None else {"enable_fp_fusion": False, "maxnreg": 128}
+    options = {} if prologue is None else {"enable_fp_fusion": False, "maxnreg": 128}
     launch(amax_kernel, down * across, x.device, *arguments, num_warps=warps, **options)
 
 
@@ -216,8 +221,10 @@ def as_bytes(part: Tensor | None) -> Tensor | None:
     )
 
 
-def _operand(side: Side, parts: Parts, shape: tuple[int, int]) -> Operand:
+def _operand(side: OutputSpec, parts: Parts, shape: tuple[int, int]) -> Operand:
     layout = side.layout
     return (
-        Staged(*parts, layout, shape) if layout.for_product else Quantized(*parts, layout.cast, shape, axis=1)
+        GemmOperand(*parts, layout, shape)
+        if layout.for_gemm
+        else Quantized(*parts, layout.cast, shape, axis=1)
     )

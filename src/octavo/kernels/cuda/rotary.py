@@ -4,9 +4,9 @@ import torch
 import triton
 import triton.language as tl
 
+from octavo.kernels.common.operands import ceil_div
 from octavo.kernels.cuda.elements import Tensor
 from octavo.kernels.cuda.launch import launch
-from octavo.kernels.operands import ceil_div
 
 
 @triton.jit(do_not_specialize=["table_rows"])

@@ -7,15 +7,15 @@ import torch
 import triton
 import triton.language as tl
 
-from octavo.kernels.cuda import card
-from octavo.kernels.cuda.sources import Maker
+from octavo.kernels.cuda import gpu
+from octavo.kernels.cuda.prologues import Prologue
 
 _DTYPES = {torch.float32: tl.float32, torch.bfloat16: tl.bfloat16, torch.float16: tl.float16}
-_maker = functools.cache(Maker)
+_maker = functools.cache(Prologue)
 
 
-def maker_for(function: str, dtype: torch.dtype, device: torch.device, **options: bool) -> Maker:
-    return _maker(function, _DTYPES[dtype], card.architecture(device), **options)
+def prologue_for(function: str, dtype: torch.dtype, device: torch.device, **options: bool) -> Prologue:
+    return _maker(function, _DTYPES[dtype], gpu.architecture(device), **options)
 
 
 @functools.lru_cache(maxsize=1024)

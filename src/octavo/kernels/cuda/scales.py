@@ -35,50 +35,50 @@ def guarded_ratio(target: Tensor, amax: Tensor) -> Tensor:
 
 
 @triton.jit
-def float_scale(amax: Tensor, SIDE: tl.constexpr) -> Tensor:
+def float_scale(amax: Tensor, SPEC: tl.constexpr) -> Tensor:
     """The `float32` and `pow2` rules, for a finite amax."""
-    scale = guarded_ratio(SIDE.target, amax)
-    if SIDE.rule == "pow2":
+    scale = guarded_ratio(SPEC.target, amax)
+    if SPEC.rule == "pow2":
         scale = float_of(bits_of(scale) & INFINITY)
     return scale
 
 
 @triton.jit
-def block_scales(amax: Tensor, tensor_scale: Tensor, SIDE: tl.constexpr) -> tuple[Tensor, Tensor]:
+def block_scales(amax: Tensor, tensor_scale: Tensor, SPEC: tl.constexpr) -> tuple[Tensor, Tensor]:
     """What multiplies each block, 0 for a void one, and what is stored."""
-    E4M3: tl.constexpr = SIDE.e4m3
+    E4M3: tl.constexpr = SPEC.e4m3
     finite = amax < INFINITY
-    if SIDE.rule == "pow2":
+    if SPEC.rule == "pow2":
         # Subtracting the bits borrows from the exponent exactly when the quotient's mantissa is below one.
-        exponent = tl.minimum(bits_of(tl.full((), SIDE.target, tl.float32)) - amax, 127 << 23) >> 23
+        exponent = tl.minimum(bits_of(tl.full((), SPEC.target, tl.float32)) - amax, 127 << 23) >> 23
         exponent = tl.where(amax == 0, 0, exponent)
         multiplier = float_of((127 + exponent) << 23)
         stored = tl.where(finite, float_of(tl.maximum((127 - exponent) << 23, _SMALLEST_E8M0_BITS)), nan())
-    elif SIDE.rule == "float32":
-        multiplier = guarded_ratio(SIDE.target, amax)
+    elif SPEC.rule == "float32":
+        multiplier = guarded_ratio(SPEC.target, amax)
         stored = tl.where(finite, divide(1.0, multiplier), nan())
-    elif SIDE.rule == "e4m3":
-        wanted = float_of(amax) * (tensor_scale * (1 / SIDE.element.largest))
+    elif SPEC.rule == "e4m3":
+        wanted = float_of(amax) * (tensor_scale * (1 / SPEC.element.largest))
         stored, block = round_to(wanted, None, E4M3, 0, MAY_BE_NAN=True)
         multiplier = tl.minimum(divide(1.0, block * divide(1.0, tensor_scale)), float_of(LARGEST_BITS))
         finite = block > 0
     else:
-        if SIDE.rule == "e8m0-floor":
-            byte = tl.maximum((amax >> 23) - SIDE.element.max_exponent, 0)
+        if SPEC.rule == "e8m0-floor":
+            byte = tl.maximum((amax >> 23) - SPEC.element.max_exponent, 0)
         else:
-            needed = bits_of(float_of(amax) * (1 / SIDE.element.largest))
+            needed = bits_of(float_of(amax) * (1 / SPEC.element.largest))
             byte = tl.where(needed > _SMALLEST_E8M0_BITS, (needed + 0x7FFFFF) >> 23, 0)
         multiplier, stored = float_of((254 - byte) << 23), tl.where(finite, byte, 255).to(tl.uint8)
     return tl.where(finite, multiplier, 0.0), stored
 
 
 @triton.jit
-def scale_values(stored: Tensor, SIDE: tl.constexpr) -> Tensor:
+def scale_values(stored: Tensor, SPEC: tl.constexpr) -> Tensor:
     """Stored scales as the float32 numbers that multiply the codes."""
-    E4M3: tl.constexpr = SIDE.e4m3
-    if SIDE.rule == "e4m3":
+    E4M3: tl.constexpr = SPEC.e4m3
+    if SPEC.rule == "e4m3":
         values = decode(stored, E4M3)
-    elif SIDE.rule == "e8m0" or SIDE.rule == "e8m0-floor":
+    elif SPEC.rule == "e8m0" or SPEC.rule == "e8m0-floor":
         values = tl.where(
             stored == 255, nan(), float_of(tl.maximum(stored.to(tl.int32) << 23, _SMALLEST_E8M0_BITS))
         )

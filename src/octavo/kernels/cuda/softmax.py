@@ -4,10 +4,10 @@ import torch
 import triton
 import triton.language as tl
 
+from octavo.kernels.common.operands import FLOAT32_MAX
 from octavo.kernels.cuda.elements import Tensor
 from octavo.kernels.cuda.launch import launch
 from octavo.kernels.cuda.rows import row_options
-from octavo.kernels.operands import FLOAT32_MAX
 
 LOWEST = tl.constexpr(-FLOAT32_MAX)
 HIDDEN = tl.constexpr(float("-inf"))

@@ -3,8 +3,8 @@
 import triton
 import triton.language as tl
 
+from octavo.kernels.common.operands import NEGATIVE_SIGN_BITS
 from octavo.kernels.cuda.elements import Tensor, saturate
-from octavo.kernels.operands import NEGATIVE_SIGN_BITS
 
 _NEGATIVE_SIGNS = tl.constexpr(NEGATIVE_SIGN_BITS)
 
@@ -26,7 +26,7 @@ def load_tile(
 
 
 @triton.jit
-def _rotated(tile: Tensor) -> Tensor:
+def _hadamard(tile: Tensor) -> Tensor:
     """The butterflies of `reference`, in its order, so the bits are the same."""
     RUNS: tl.constexpr = tile.numel // 16
     sixteenth = tl.where((_NEGATIVE_SIGNS >> tl.arange(0, 16)) & 1 == 1, -0.0625, 0.0625)
@@ -39,21 +39,21 @@ def _rotated(tile: Tensor) -> Tensor:
 
 
 @triton.jit
-def oriented(tile: Tensor, SIDE: tl.constexpr) -> Tensor:
-    if SIDE.transposed:
+def oriented(tile: Tensor, SPEC: tl.constexpr) -> Tensor:
+    if SPEC.transposed:
         tile = tl.trans(tile)
-    if SIDE.rotate:
-        tile = _rotated(tile)
+    if SPEC.rotate:
+        tile = _hadamard(tile)
     return tile
 
 
 @triton.jit
 def oriented_place(
-    top: Tensor, left: Tensor, rows: Tensor, cols: Tensor, SIDE: tl.constexpr
+    top: Tensor, left: Tensor, rows: Tensor, cols: Tensor, SPEC: tl.constexpr
 ) -> tuple[Tensor, ...]:
     """The tile's corner and the matrix's size, as `oriented` leaves them."""
-    if SIDE.transposed:
+    if SPEC.transposed:
         top, left, rows, cols = left, top, cols, rows
-    if SIDE.rotate:
+    if SPEC.rotate:
         cols = tl.cdiv(cols, 16) * 16
     return top, left, rows, cols

@@ -5,18 +5,18 @@ import math
 import torch
 from torch import Tensor
 
-from octavo.core.plan import codes_use
-from octavo.kernels.fused_options import (
+from octavo.core.plan import codes_spec
+from octavo.kernels.common.fused import (
     GELU_TANH_CUBIC,
     GELU_TANH_SLOPE,
     SAVED_CAST,
     Activated,
     Activation,
-    Feed,
+    ConsumerCast,
     halves,
     wide,
 )
-from octavo.kernels.operands import CastState, Quantized
+from octavo.kernels.common.operands import CastState, Quantized
 from octavo.kernels.reference.dequantize import dequantize
 from octavo.kernels.reference.quantize import quantize
 
@@ -44,13 +44,15 @@ def _inputs(x: Tensor, up: Tensor | None, bias: Tensor | None, gated: bool) -> l
     return [part + own for part, own in zip(parts, bias.view(len(parts), parts[0].shape[1]), strict=True)]
 
 
-def forward(x: Tensor, up: Tensor | None, bias: Tensor | None, how: Activation, _: Feed | None) -> Activated:
+def forward(
+    x: Tensor, up: Tensor | None, bias: Tensor | None, how: Activation, _: ConsumerCast | None
+) -> Activated:
     parts = _inputs(x, up, bias, how.gated)
     y, _slope = value_and_slope(parts[0], how.function)
     y = (y * parts[1] if how.gated else y).to(x.dtype)
     if not how.compact:
         return Activated(y, None, None)
-    saved = quantize(torch.cat(parts).float(), codes_use(SAVED_CAST, 1), CastState())
+    saved = quantize(torch.cat(parts).float(), codes_spec(SAVED_CAST, 1), CastState())
     assert saved.scales is not None
     codes, scales = (part.unflatten(0, (len(parts), len(x))) for part in (saved.codes, saved.scales))
     return Activated(y, codes, scales)

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from octavo.kernels.adamw_operands import (
+from octavo.kernels.common.adamw import (
     BF16_MANTISSA_BITS,
     BLOCK,
     FIRST_MANTISSA_BITS,
@@ -19,7 +19,7 @@ from octavo.kernels.adamw_operands import (
     Settings,
     Trained,
 )
-from octavo.kernels.noise import RANDOM_BITS, mix, random_bits
+from octavo.kernels.common.random_bits import RANDOM_BITS, mix, random_bits
 from octavo.kernels.reference.scales import divide
 
 _STEP_BITS = 25  # float32 counts no further

@@ -1,4 +1,4 @@
-"""Attention whose two products take E4M3 operands, on [batch, heads, tokens, width].
+"""Attention whose two GEMMs take E4M3 operands, on [batch, heads, tokens, width].
 
 Queries and keys have a scale for each token of each head, and values one for all. The sum that normalises
 the probabilities is taken after they are rounded, so a row's weights add up to one.
@@ -10,8 +10,8 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from octavo.kernels.fused_options import PROBABILITY_BITS
-from octavo.kernels.operands import FLOAT32_TINY, Quantized
+from octavo.kernels.common.fused import PROBABILITY_BITS
+from octavo.kernels.common.operands import FLOAT32_TINY, Quantized
 from octavo.kernels.reference.dequantize import dequantize
 from octavo.kernels.reference.softmax import masked_scores
 

@@ -1,28 +1,27 @@
-"""The definition of a convolution's three products."""
+"""The definition of a convolution's three GEMMs."""
 
 from collections.abc import Callable
 
 import torch
 from torch import Tensor
 
-from octavo.core.plan import Use
+from octavo.core.plan import OperandSpec
 from octavo.core.recipe import Product
-from octavo.kernels.operands import NEGATIVE_SIGN_BITS, ROTATION_SIZE, Operand, round_up
-from octavo.kernels.precision import float32_convolutions
-from octavo.kernels.reference.rotate import rotate
-from octavo.kernels.selection import Kernel
-from octavo.kernels.windows import OPERANDS, Task
+from octavo.kernels.common.convolution import OPERANDS, Task
+from octavo.kernels.common.operands import HADAMARD_SIZE, NEGATIVE_SIGN_BITS, Operand, round_up
+from octavo.kernels.common.precision import float32_convolutions
+from octavo.kernels.reference.hadamard import hadamard
 
 
-def unrotated(rotated: Tensor, axis: int) -> Tensor:
-    """The rotation's inverse. A window shifts one operand against the other, so two would not cancel."""
-    negative = (NEGATIVE_SIGN_BITS >> torch.arange(ROTATION_SIZE, device=rotated.device)) & 1
-    signs = (1 - 2 * negative).float().repeat(rotated.shape[axis] // ROTATION_SIZE).unsqueeze(1 - axis)
-    return rotate(rotated * signs, axis).mul_(signs)
+def inverse_hadamard(rotated: Tensor, axis: int) -> Tensor:
+    """A window shifts one operand against the other, so their two transforms would not cancel."""
+    negative = (NEGATIVE_SIGN_BITS >> torch.arange(HADAMARD_SIZE, device=rotated.device)) & 1
+    signs = (1 - 2 * negative).float().repeat(rotated.shape[axis] // HADAMARD_SIZE).unsqueeze(1 - axis)
+    return hadamard(rotated * signs, axis).mul_(signs)
 
 
 def float32_convolution(task: Task, a: Tensor, b: Tensor, bias: Tensor | None = None) -> Tensor:
-    """The product of two 4-D tensors, for as many samples as they hold."""
+    """The GEMM of two 4-D tensors, for as many samples as they hold."""
     geometry = task.geometry
     options = (*geometry.window[1:], False, (0, 0), geometry.groups)
     with float32_convolutions(a.device):
@@ -39,13 +38,13 @@ def float32_convolution(task: Task, a: Tensor, b: Tensor, bias: Tensor | None = 
 def rounded_tensors(values: Callable[[Operand], Tensor], task: Task, *operands: Operand) -> list[Tensor]:
     """What the operands stand for. `values` reads those of the back end that cast them."""
     tensors = []
-    for name, use, operand in zip(OPERANDS[task.product], task.uses, operands, strict=True):
+    for name, spec, operand in zip(OPERANDS[task.product], task.specs, operands, strict=True):
         shape = task.geometry.matrix_shape(name)
-        matrix, summed = values(operand)[: shape[1 - use.axis]], shape[use.axis]
-        if use.product.rotate:
-            matrix = unrotated(matrix[:, : round_up(summed, ROTATION_SIZE)], 1)
+        matrix, summed = values(operand)[: shape[1 - spec.axis]], shape[spec.axis]
+        if spec.product.rotate:
+            matrix = inverse_hadamard(matrix[:, : round_up(summed, HADAMARD_SIZE)], 1)
         matrix = matrix[:, :summed]
-        tensors.append(task.geometry.from_matrix(name, matrix if use.axis == 1 else matrix.T))
+        tensors.append(task.geometry.from_matrix(name, matrix if spec.axis == 1 else matrix.T))
     return tensors
 
 
@@ -56,13 +55,9 @@ def convolve(
     return task.empty_result(a.device).copy_(float32_convolution(task, a, b, bias))
 
 
-def adapted(use: Use, device: torch.device) -> Use:
-    """A use with the same rounding, whose result lies as the back end's convolution reads it."""
-    return use
-
-
-def convolution_kernels(task: Task, device: torch.device) -> dict[str, Kernel]:
-    return {}
+def adapted(spec: OperandSpec, device: torch.device) -> OperandSpec:
+    """A spec with the same rounding, whose result lies as the back end's convolution reads it."""
+    return spec
 
 
 def describe(product: Product, dtype: torch.dtype | None, device: torch.device) -> tuple[bool, str]:

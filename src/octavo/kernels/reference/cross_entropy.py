@@ -5,7 +5,7 @@ import math
 import torch
 from torch import Tensor
 
-from octavo.kernels.fused_options import Targets, wide
+from octavo.kernels.common.fused import Targets, wide
 
 
 def forward(logits: Tensor, target: Tensor, how: Targets) -> Tensor:

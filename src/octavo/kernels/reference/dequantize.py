@@ -2,7 +2,7 @@
 
 from torch import Tensor
 
-from octavo.kernels.operands import FLOAT32_MAX, Quantized
+from octavo.kernels.common.operands import FLOAT32_MAX, Quantized
 from octavo.kernels.reference.elements import decode, unpack
 from octavo.kernels.reference.quantize import spread
 from octavo.kernels.reference.scales import scale_values

@@ -7,7 +7,7 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from octavo.core.formats import Format
-from octavo.kernels.noise import RANDOM_BITS
+from octavo.kernels.common.random_bits import RANDOM_BITS
 
 
 def power_of_two(exponent: Tensor) -> Tensor:

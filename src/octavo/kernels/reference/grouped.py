@@ -6,11 +6,10 @@ import torch
 from torch import Tensor
 
 from octavo.core.cast import Cast
-from octavo.kernels.groups import GroupedOperand, Groups, Task
-from octavo.kernels.operands import Operand
-from octavo.kernels.precision import float32_product
+from octavo.kernels.common.grouped import GroupedOperand, Groups, Task
+from octavo.kernels.common.operands import Operand
+from octavo.kernels.common.precision import float32_matmul
 from octavo.kernels.reference.scales import block_scales, scale_values
-from octavo.kernels.selection import Kernel
 
 
 def pad_groups(x: Tensor, groups: Groups) -> Tensor:
@@ -43,12 +42,5 @@ def matmul(
             matrix[window] if side.scales is None else matrix[window] * side.scales[group, :, None]
             for matrix, side, window in zip((a, b), (lhs, rhs), windows, strict=True)
         )
-        result[target] = float32_product(left, right.T)
+        result[target] = float32_matmul(left, right.T)
     return result.to(task.dtype)
-
-
-def no_kernels(*_: object) -> dict[str, Kernel]:
-    return {}
-
-
-pad_kernels = scale_kernels = matmul_kernels = no_kernels

@@ -1,11 +1,11 @@
-"""The definition of a product."""
+"""The definition of a GEMM."""
 
 import torch
 from torch import Tensor
 
 from octavo.core.recipe import Product
-from octavo.kernels.operands import Dense, Operand, Quantized
-from octavo.kernels.precision import float32_product
+from octavo.kernels.common.operands import Dense, Operand, Quantized
+from octavo.kernels.common.precision import float32_matmul
 from octavo.kernels.reference.dequantize import dequantize
 
 
@@ -20,7 +20,7 @@ def values(operand: Operand) -> Tensor:
 
 
 def matmul(lhs: Operand, rhs: Operand, product: Product, bias: Tensor | None, dtype: torch.dtype) -> Tensor:
-    result = float32_product(values(lhs), values(rhs).T)
+    result = float32_matmul(values(lhs), values(rhs).T)
     if bias is not None:
         result += bias
     return result.to(dtype)

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from octavo.core.formats import E4M3
-from octavo.kernels.fused_options import Feed, Norm, Normed, normalised_scale, wide
+from octavo.kernels.common.fused import ConsumerCast, Norm, Normed, normalised_scale, wide
 
 
 def _gain(weight: Tensor | None, norm: Norm) -> Tensor | float:
@@ -20,7 +20,12 @@ def _normalised(x: Tensor, moments: Tensor) -> Tensor:
 
 
 def forward(
-    x: Tensor, residual: Tensor | None, weight: Tensor | None, bias: Tensor | None, norm: Norm, _: Feed | None
+    x: Tensor,
+    residual: Tensor | None,
+    weight: Tensor | None,
+    bias: Tensor | None,
+    norm: Norm,
+    _: ConsumerCast | None,
 ) -> Normed:
     total = None if residual is None else x + residual
     values = wide(x if total is None else total)

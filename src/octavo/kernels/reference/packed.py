@@ -1,15 +1,13 @@
-"""Products with a packed weight, [out, in], which is decoded a strip of rows at a time."""
+"""GEMMs with a packed weight, [out, in], which is decoded a strip of rows at a time."""
 
 from collections.abc import Callable, Iterator
 
-import torch
 from torch import Tensor
 
-from octavo.core.plan import Plan
-from octavo.kernels.operands import Quantized, round_up, rows_of
-from octavo.kernels.precision import float32_product
+from octavo.core.plan import OperandPlan
+from octavo.kernels.common.operands import Quantized, round_up, rows_of
+from octavo.kernels.common.precision import float32_matmul
 from octavo.kernels.reference.dequantize import dequantize
-from octavo.kernels.selection import Kernel
 
 _STRIP_ELEMENTS = {"cpu": 1 << 20, "cuda": 1 << 25}  # a CPU's strip stays in cache
 
@@ -35,14 +33,10 @@ def by_strips(
     return x.new_empty((len(x), 0)) if y is None else y
 
 
-def linear(x: Tensor, weight: Quantized, bias: Tensor | None, plan: Plan) -> Tensor:
+def linear(x: Tensor, weight: Quantized, bias: Tensor | None, plan: OperandPlan) -> Tensor:
     def product(strip: Quantized, addend: Tensor | None) -> Tensor:
-        sums = float32_product(wide, dequantize(strip).T)
+        sums = float32_matmul(wide, dequantize(strip).T)
         return sums if addend is None else sums + addend
 
     wide = x.float()
     return by_strips(x, weight, bias, product)
-
-
-def linear_kernels(plan: Plan, tokens: int, device: torch.device) -> dict[str, Kernel]:
-    return {}

@@ -7,35 +7,35 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from octavo.core.cast import Cast
-from octavo.core.plan import Use
-from octavo.kernels.noise import random_bits, stream_key
-from octavo.kernels.operands import CastState, Quantized, block_extent, codes_dtype, scales_shape
+from octavo.core.plan import OperandSpec
+from octavo.kernels.common.operands import CastState, Quantized, block_extent, codes_dtype, scales_shape
+from octavo.kernels.common.random_bits import random_bits, rng_key
 from octavo.kernels.reference.elements import encode, pack
 from octavo.kernels.reference.scales import block_scales, divide, float_scale
 
 
-def quantize(x: Tensor, use: Use, state: CastState) -> Quantized:
+def quantize(x: Tensor, spec: OperandSpec, state: CastState) -> Quantized:
     """Cast the matrix `x`, with blocks along `use.axis`."""
-    cast = use.cast
+    cast = spec.cast
     assert cast is not None
     x = x.float()
-    random = _random_bits(x, use, state) if cast.stochastic else None
+    random = _random_bits(x, spec, state) if cast.stochastic else None
     scales: Tensor | None = None
     tensor_scale = None
     if cast.scale == "none":
         codes = encode(_infinity_as_nan(x), cast.element, random)
     elif cast.delayed:
-        scale = _delayed_scale(x, cast, use.slot, state)
+        scale = _delayed_scale(x, cast, spec.slot, state)
         codes = encode(_infinity_as_nan(x) * scale, cast.element, random)
         scales = divide(1.0, scale)
         if cast.element.nan_code is None:
             scales = torch.where(x.isfinite().all(), scales, math.nan)
     else:
-        multiplier, scales, tensor_scale = block_scales(_block_amax(x, cast, use.axis), cast)
-        multiplier = spread(multiplier, cast, x.shape, use.axis)
+        multiplier, scales, tensor_scale = block_scales(_block_amax(x, cast, spec.axis), cast)
+        multiplier = spread(multiplier, cast, x.shape, spec.axis)
         codes = encode(torch.where(multiplier.isnan(), 0.0, x * multiplier), cast.element, random)
     packed = pack(codes, cast.element.bits).view(codes_dtype(cast)).contiguous()
-    return Quantized(packed, scales, tensor_scale, cast, tuple(x.shape), use.axis)
+    return Quantized(packed, scales, tensor_scale, cast, tuple(x.shape), spec.axis)
 
 
 def spread(per_block: Tensor, cast: Cast, shape: tuple[int, ...], axis: int) -> Tensor:
@@ -77,7 +77,7 @@ def _delayed_scale(x: Tensor, cast: Cast, slot: int | None, state: CastState) ->
     return torch.where(unusable, current, known)
 
 
-def _random_bits(x: Tensor, use: Use, state: CastState) -> Tensor:
-    assert state.stream is not None
-    key = stream_key(state.stream[0], state.stream[1], use.salt, state.rank)
+def _random_bits(x: Tensor, spec: OperandSpec, state: CastState) -> Tensor:
+    assert state.rng is not None
+    key = rng_key(state.rng[0], state.rng[1], spec.salt, state.rank)
     return random_bits(torch.arange(x.numel(), device=x.device).view(x.shape), key)

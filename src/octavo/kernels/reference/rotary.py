@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from octavo.kernels.fused_options import wide
+from octavo.kernels.common.fused import wide
 
 
 def forward(x: Tensor, cos: Tensor, sin: Tensor, transposed: bool) -> Tensor:

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from octavo.core.cast import Cast
 from octavo.core.formats import E4M3
-from octavo.kernels.operands import FLOAT32_MAX, FLOAT32_TINY
+from octavo.kernels.common.operands import FLOAT32_MAX, FLOAT32_TINY
 from octavo.kernels.reference.elements import decode, encode, exponent_of, power_of_two
 
 E8M0_NAN = 255

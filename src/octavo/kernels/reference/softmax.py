@@ -8,7 +8,7 @@ import math
 import torch
 from torch import Tensor
 
-from octavo.kernels.fused_options import wide
+from octavo.kernels.common.fused import wide
 
 
 def masked_scores(x: Tensor, mask: Tensor | None, scale: float, causal: bool) -> Tensor:

@@ -5,9 +5,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-import octavo.kernels.fused.activation  # noqa: F401  (registers the ops)
+import octavo.ops.activation  # noqa: F401  (registers the ops)
 from octavo.core.errors import TensorError, require_choice
-from octavo.kernels.fused_options import FUNCTIONS
+from octavo.kernels.common.fused import FUNCTIONS
 from octavo.nn.autograd import refuse_second_derivative
 from octavo.nn.fused.feeding import (
     Feeding,

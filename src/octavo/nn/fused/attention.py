@@ -7,10 +7,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-import octavo.kernels.fused.attention  # noqa: F401  (registers the ops)
+import octavo.ops.attention  # noqa: F401  (registers the ops)
 from octavo.core.errors import TensorError, UsageError
-from octavo.kernels.dispatch import backend_name
-from octavo.kernels.stock_attention import stock_attention
+from octavo.kernels.common.sdpa import stock_attention
+from octavo.kernels.runtime.backends import backend_name
 from octavo.nn.autograd import refuse_second_derivative
 from octavo.nn.fused.feeding import require_floats
 from octavo.nn.fused.softmax import check_mask, softmax

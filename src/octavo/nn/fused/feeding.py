@@ -7,9 +7,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-import octavo.kernels.fused.feed  # noqa: F401  (registers the op)
+import octavo.ops.prequantize  # noqa: F401  (registers the op)
 from octavo.core.errors import TensorError
-from octavo.kernels.dispatch import backend_name
+from octavo.kernels.runtime.backends import backend_name
 from octavo.nn.autograd import LAYER_DTYPES
 from octavo.nn.input_codes import InputCodes, attach_codes, has_codes
 from octavo.nn.layer import RecipeLayer

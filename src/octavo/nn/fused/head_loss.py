@@ -9,9 +9,9 @@ from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
 from octavo.core.errors import TensorError, UsageError, require_choice
-from octavo.kernels.fused.cross_entropy import chunk_rows
 from octavo.nn.autograd import output_dtype, refuse_second_derivative
 from octavo.nn.fused.feeding import backend_for, require_floats
+from octavo.ops.cross_entropy import chunk_rows
 
 
 class Loss(NamedTuple):

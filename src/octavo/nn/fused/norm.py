@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-import octavo.kernels.fused.norm  # noqa: F401  (registers the ops)
+import octavo.ops.norm  # noqa: F401  (registers the ops)
 from octavo.core.errors import TensorError
 from octavo.nn.autograd import refuse_second_derivative
 from octavo.nn.fused.feeding import (

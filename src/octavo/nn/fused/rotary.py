@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-import octavo.kernels.fused.rotary  # noqa: F401  (registers the op)
+import octavo.ops.rotary  # noqa: F401  (registers the op)
 from octavo.nn.autograd import refuse_second_derivative
 from octavo.nn.fused.feeding import backend_for, is_plain
 

@@ -5,9 +5,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-import octavo.kernels.fused.softmax  # noqa: F401  (registers the ops)
+import octavo.ops.softmax  # noqa: F401  (registers the ops)
 from octavo.core.errors import TensorError
-from octavo.kernels.stock_attention import hiding
+from octavo.kernels.common.sdpa import hiding
 from octavo.nn.autograd import refuse_second_derivative
 from octavo.nn.fused.feeding import backend_for, require_floats
 

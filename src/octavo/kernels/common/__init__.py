@@ -1,0 +1,1 @@
+"""The operands, geometry and random bits that every back end shares."""

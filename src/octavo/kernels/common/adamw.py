@@ -1,0 +1,81 @@
+"""What the AdamW update reads and writes, and how its moments are stored."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from octavo.kernels.common.operands import ceil_div
+
+STATE_DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp8": torch.uint8}
+
+# In "fp8" a moment is one byte an element, followed by one byte a block: the lowest of the 16 float32
+# exponents that the block's codes reach. The first moment has a sign and 3 mantissa bits, and its lowest
+# code means zero. The second is kept as its square root, which halves its range, and has 4 and no zero.
+BLOCK = 32
+FIRST_MANTISSA_BITS, ROOT_MANTISSA_BITS, BF16_MANTISSA_BITS = 3, 4, 7
+HIGHEST_EXPONENT_CODE = 15
+LOWEST_ROOT_EXPONENT = 127 - 60  # so that the square is a normal number too
+QUIET_NAN = 0x7FC00000
+
+
+class Kind(NamedTuple):
+    """What a kernel is compiled for."""
+
+    state_format: str
+    weight_dtype: torch.dtype
+    grad_dtype: torch.dtype
+
+
+class Trained(NamedTuple):
+    """One parameter's tensors, all contiguous and none empty."""
+
+    weight: Tensor
+    grad: Tensor
+    first: Tensor
+    second: Tensor
+    step: Tensor  # float32: the steps taken so far
+    seed: int  # with `step`, it settles the random bits; replicas on other ranks must draw the same
+
+
+class Settings(NamedTuple):
+    """Each tensor is one float32 on the parameters' device."""
+
+    lr: float | Tensor
+    beta1: float
+    beta2: float
+    eps: float
+    weight_decay: float
+    maximize: bool = False
+    grad_scale: Tensor | None = None  # divides the gradients
+    found_inf: Tensor | None = None  # unless it is zero, nothing changes
+
+    @property
+    def numbers(self) -> tuple[float, ...]:
+        """lr (0 if it is a tensor), the gradient's sign, 1 − beta1, 1 − beta2, beta2, eps and the decay."""
+        lr, sign = 0.0 if isinstance(self.lr, Tensor) else self.lr, -1.0 if self.maximize else 1.0
+        return lr, sign, 1 - self.beta1, 1 - self.beta2, self.beta2, self.eps, self.weight_decay
+
+    @property
+    def tensors(self) -> tuple[Tensor | None, ...]:
+        return self.lr if isinstance(self.lr, Tensor) else None, self.grad_scale, self.found_inf
+
+
+def moment_shape(shape: torch.Size, state_format: str) -> tuple[int, ...]:
+    return (shape.numel() + ceil_div(shape.numel(), BLOCK),) if state_format == "fp8" else shape
+
+
+TABLE_FIELDS = 8
+
+
+def address_table(batch: Sequence[Trained], chunk: int) -> tuple[list[int], int]:
+    """For each parameter its five addresses, seed, length and first chunk; and the number of chunks."""
+    table: list[int] = []
+    chunks = 0
+    for weight, grad, first, second, step, seed in batch:
+        length = weight.numel()
+        addresses = weight.data_ptr(), grad.data_ptr(), first.data_ptr(), second.data_ptr(), step.data_ptr()
+        table += (*addresses, seed, length, chunks)
+        chunks += (length + chunk - 1) // chunk
+    return table, chunks

@@ -1,0 +1,138 @@
+"""The last stage of a fused kernel: its output, and the next layer's operands if their scale is known.
+
+Any other cast needs an amax first, so the output goes to a reused buffer and the usual cast follows.
+"""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from octavo.core.cast import Cast
+from octavo.core.formats import E4M3, Format
+from octavo.kernels.common.fused import ConsumerCast
+from octavo.kernels.common.operands import Operand, Quantized, empty_codes, sharing_groups
+from octavo.kernels.common.precision import scale_follows_gemm
+from octavo.kernels.cpu import e4m3
+from octavo.kernels.cpu.arithmetic import filled, multiply_add
+from octavo.kernels.cpu.dense import rounded_operand
+from octavo.kernels.cpu.elements import INFINITY, SIGN, Codes, float_of, magnitude_bits, round_to
+from octavo.kernels.cpu.rows import Rows, Span, as_word, from_word, kernel_dtype
+from octavo.kernels.cpu.scales import compiled_as
+from octavo.kernels.cpu.scratch import scratch_matrix
+from octavo.kernels.cpu.simd import (
+    F32,
+    I32,
+    I64,
+    Value,
+    Variable,
+    largest_lane,
+    maximum,
+    where,
+)
+
+_PREFETCH_ELEMENTS = 512
+
+
+class Outlet(NamedTuple):
+    """What a kernel is compiled to write."""
+
+    dtype: torch.dtype
+    real: bool
+    cast: Cast | None = None
+    codes: bool = False
+
+
+def _known_scale(consumer: ConsumerCast, dtype: torch.dtype) -> float:
+    """0 unless one plain FP8 cast with a scale from the history serves every spec."""
+    spec, cast = consumer.request.specs[0], consumer.request.specs[0].cast
+    if cast is None or cast.delayed is None or consumer.state.scales is None or dtype == torch.float16:
+        return 0.0
+    plain = not (cast.stochastic or spec.product.rotate or cast.delayed.overflow == "rescale")
+    if not plain or cast.element.nan_code is None or not scale_follows_gemm(cast):
+        return 0.0
+    return (
+        consumer.state.scales.numpy()[spec.slot].item()
+        if len(sharing_groups(consumer.request.specs)) == 1
+        else 0.0
+    )
+
+
+class Output:
+    """The host's side: the buffers, and what they amount to after the launch."""
+
+    def __init__(self, like: Tensor, dtype: torch.dtype, consumer: ConsumerCast | None) -> None:
+        self._dtype, self._consumer, self._shape = dtype, consumer, tuple(like.shape)
+        self._scale = 0.0 if consumer is None else _known_scale(consumer, dtype)
+        self._y = self._values = self._codes = None
+        wanted, stored = consumer is None or consumer.real, kernel_dtype(dtype)
+        if wanted or (not self._scale and stored != torch.float32):
+            self._y = like.new_empty(self._shape, dtype=stored)
+        elif not self._scale:
+            self._y = scratch_matrix(*self._shape)
+        self.outlet = Outlet(stored, self._y is not None)
+        if consumer is not None and self._scale and (cast := consumer.request.specs[0].cast):
+            self._values = scratch_matrix(*self._shape)
+            if len(consumer.request.specs) > 1:
+                self._codes = empty_codes(cast, self._shape, like.device)
+            self.outlet = self.outlet._replace(cast=compiled_as(cast), codes=self._codes is not None)
+        self.arguments = (self._y, self._values, self._codes, as_word(self._scale))
+
+    def finish(self, amax_bits: int) -> tuple[Tensor | None, list[Operand] | None]:
+        y = None if self._y is None else self._y.to(self._dtype)
+        if self._consumer is None or self._values is None:
+            return y, None
+        (first, *saved), state = self._consumer.request.specs, self._consumer.state
+        assert first.cast is not None
+        assert state.scales is not None
+        assert first.slot is not None
+        if state.amax is not None:
+            recorded = state.amax.numpy()
+            recorded[first.slot] = max(recorded[first.slot].item(), float_of(amax_bits))
+        inverse = state.scales[first.slot].reciprocal()
+        operands: list[Operand] = [rounded_operand(self._values, first.cast, inverse, None, first.axis)]
+        if self._codes is not None:
+            operands.append(Quantized(self._codes, inverse, None, first.cast, self._shape, saved[0].axis))
+        return y, operands
+
+
+class Writer:
+    """The kernel's side."""
+
+    def __init__(self, outlet: Outlet, cols: Value, arguments: tuple[Value, ...]) -> None:
+        y, values, codes, scale = arguments
+        self._outlet, self._scale = outlet, from_word(scale)
+        self._y, self._values = Rows(y, outlet.dtype, cols), Rows(values, torch.float32, cols)
+        self._codes = Codes(codes, outlet.cast.element, cols, False) if outlet.cast else None
+        self._largest = Variable(filled(0.0))
+
+    def write(self, row: Value, span: Span, y: Value) -> None:
+        if self._outlet.real:
+            self._y.store(row, span, y)
+        if self._outlet.cast is None or self._codes is None:
+            return
+        element, y = self._outlet.cast.element, span.only(self._y.rounded(y), 0.0)
+        y = multiply_add(y, 0.0, y)  # infinity becomes NaN, which the maximum passes over
+        self._largest.set(maximum(magnitude_bits(y).view(F32), self._largest.get()))
+        values = _nearest(y * self._scale, element)
+        self._values.prefetch(row, Span(span.col + _PREFETCH_ELEMENTS, None))
+        self._values.store(row, span, values)
+        if self._outlet.codes:
+            if element == E4M3 and e4m3.has_float16():
+                codes = e4m3.exact_codes(values)
+            else:
+                codes = where(values.equals(values), round_to(values, element)[0], element.nan_code or 0)
+            self._codes.store(row, span.col, codes, span.left)
+
+    def amax_bits(self) -> Value:
+        return largest_lane(self._largest.get()).view(I32).to(I64)
+
+
+def _nearest(x: Value, element: Format) -> Value:
+    """The values of `round_to`, but NaN passes."""
+    x = where(x > element.largest, element.largest, x)
+    x = where(x < -element.largest, -element.largest, x)
+    binade = maximum(x.view(I32) & INFINITY, (127 + element.min_exponent) << 23)
+    # Adding a number whose last place is the format's step makes the hardware round to even.
+    lift = (binade + (((23 - element.mantissa_bits) << 23) | 1 << 22)).view(F32)
+    return (((x + lift) - lift).view(I32) | (x.view(I32) & SIGN)).view(F32)

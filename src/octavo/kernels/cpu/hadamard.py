@@ -1,0 +1,53 @@
+"""The Hadamard transform down the rows: sixteen rows' vectors meet in registers."""
+
+import torch
+from torch import Tensor
+
+from octavo.kernels.common.operands import HADAMARD_SIGNS, HADAMARD_SIZE, hadamard_shape
+from octavo.kernels.cpu.elements import Floats
+from octavo.kernels.cpu.launch import Kernel, Share, readable, worker_count
+from octavo.kernels.cpu.quantize_kernels import saturate
+from octavo.kernels.cpu.scratch import scratch_matrix
+from octavo.kernels.cpu.simd import F32, LANES, Array, Value, loop, where
+
+
+@Kernel
+def _rotate_rows(
+    variant: tuple[torch.dtype, bool, bool], share: Share, x: Value, out: Value, rows: Value, cols: Value
+) -> None:
+    dtype, ragged, inverse = variant
+    before, after = (
+        ((1.0,) * HADAMARD_SIZE, HADAMARD_SIGNS) if inverse else (HADAMARD_SIGNS, (1.0,) * HADAMARD_SIZE)
+    )
+    source, target = Floats(x, dtype), Array(out, F32)
+    for group in loop(share.first, share.last):
+        top = group * HADAMARD_SIZE
+        for col in loop(0, cols, LANES):
+            mixed = []
+            for offset, sign in enumerate(before):
+                count = where(top + offset < rows, cols - col, 0) if ragged else None
+                mixed.append(source.load((top + offset) * cols + col, count) * (sign / 16))
+            for distance in (1, 2, 4, 8):
+                mixed = [
+                    mixed[row - distance] - mixed[row]
+                    if row & distance
+                    else mixed[row] + mixed[row + distance]
+                    for row in range(HADAMARD_SIZE)
+                ]
+            for offset, vector in enumerate(mixed):
+                target.store(
+                    (top + offset) * cols + col,
+                    saturate(vector * (4.0 * after[offset])) + vector * 0.0,
+                    cols - col if ragged else None,
+                )
+
+
+def hadamard(x: Tensor, axis: int, inverse: bool = False) -> Tensor:
+    if axis == 1:
+        return hadamard(x.T.contiguous(), 0, inverse).T.contiguous()
+    x = readable(x)
+    rows, cols = x.shape
+    rotated = scratch_matrix(*hadamard_shape(x.shape, 0))
+    groups, ragged = len(rotated) // HADAMARD_SIZE, rows % HADAMARD_SIZE != 0 or cols % LANES != 0
+    _rotate_rows((x.dtype, ragged, inverse), groups, worker_count(groups, x.numel()), x, rotated, rows, cols)
+    return rotated

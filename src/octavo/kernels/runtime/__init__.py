@@ -1,0 +1,1 @@
+"""The back end in force, the kernel registry, its caches and autotuning."""

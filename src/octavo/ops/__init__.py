@@ -1,0 +1,1 @@
+"""One file an op: its plan, its registration with PyTorch and the self-check of its kernels."""

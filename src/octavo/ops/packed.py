@@ -1,0 +1,215 @@
+"""A linear layer whose weight is codes, its input's gradient and a lookup of its rows, as registered ops."""
+
+import functools
+from collections.abc import Hashable
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from octavo.core.formats import E4M3
+from octavo.core.plan import OperandPlan, codes_spec, plan_for
+from octavo.core.recipe import Product, Recipe
+from octavo.kernels import reference
+from octavo.kernels.common.operands import CastRequest, CastState, Quantized
+from octavo.kernels.reference import packed as definition
+from octavo.kernels.runtime import registry
+from octavo.kernels.runtime.backends import backend_name, kernels_of, op_module
+from octavo.kernels.runtime.registry import Entry, Kernel
+from octavo.ops import self_check
+from octavo.ops.fused import noise
+from octavo.ops.library import register
+from octavo.ops.matmul import matmul
+from octavo.ops.quantize import cast_matrix, dequantize_matrix
+
+_CPU = torch.device("cpu")
+_WEIGHT = "Tensor codes, Tensor scales, Tensor? tensor_scale"
+
+
+@functools.cache
+def _weights_only(plan: OperandPlan) -> OperandPlan:
+    return plan_for(Recipe(Product(None, plan.w_forward.cast)).to_json())
+
+
+def packed_linear(
+    backend: str,
+    x: Tensor,
+    weight: Quantized,
+    bias: Tensor | None,
+    input_scale: Tensor | None,
+    plan: OperandPlan,
+) -> Tensor:
+    """x is a contiguous matrix, and the result has its type. `input_scale` is a static one."""
+    if x.dtype == torch.float64:
+        return packed_linear(backend, x.float(), weight, bias, input_scale, plan).double()
+    if plan.x_forward.cast is None or x.numel() == 0:
+        return _gemm(backend, x, weight, bias, _weights_only(plan))
+    tokens, state = len(x), CastState(scales=input_scale)
+    if input_scale is not None and plan.x_forward.cast.scale == "e4m3":
+        x = _with_amax(x, E4M3.largest * plan.x_forward.cast.element.largest / input_scale)
+    kernels = op_module(backend, "packed")
+    if (
+        backend == "cuda"
+        and tokens > kernels.FEW_TOKENS
+        and (ready := kernels.for_tensor_cores(weight, plan, x.dtype))
+    ):
+        (codes,), _ = cast_matrix(backend, x, CastRequest((plan.x_forward,), x.dtype, x.dtype), state)
+        return matmul(backend, (codes, ready), (plan.x_forward, plan.w_forward), bias, x.dtype, x.dtype)[
+            :tokens
+        ]
+    (codes,), _ = cast_matrix(
+        backend, x, CastRequest((codes_spec(plan.x_forward.cast, 1),), x.dtype, x.dtype), state
+    )
+    assert isinstance(codes, Quantized)
+    rounded = dequantize_matrix(backend, codes)[:tokens].to(x.dtype if x.is_cuda else torch.float32)
+    return _gemm(backend, rounded, weight, bias, _weights_only(plan)).to(x.dtype)
+
+
+def _with_amax(x: Tensor, amax: Tensor) -> Tensor:
+    """NVFP4's cast takes its tensor scale from the amax, so a last row sets that and none exceeds it."""
+    bound = amax.to(x.dtype)
+    return torch.cat([torch.where(x.isfinite(), x.clamp(-bound, bound), x), bound.expand(1, x.shape[1])])
+
+
+def _gemm(backend: str, x: Tensor, weight: Quantized, bias: Tensor | None, plan: OperandPlan) -> Tensor:
+    tokens, cols = x.shape
+    if tokens == 0 or 0 in weight.shape:
+        return definition.linear(x, weight, bias, plan)
+    device, size, bias_dtype = x.device, (tokens - 1).bit_length(), None if bias is None else bias.dtype
+
+    def describe() -> Entry:
+        width = self_check.check_width(cols)
+        variant = (
+            f"{backend}, {x.dtype}/{bias_dtype}, aligned to {width - 128}, {weight.cast}, like "
+            f"{min(2**size, 4)}"
+        )
+        kernels = kernels_of(backend, "packed", plan, 2**size, device)
+        check = functools.partial(_check, plan, x.new_empty((min(2**size, 5), width)), bias)
+        shape = f"up to {2**size} tokens by {weight.shape[0]}x{cols}"
+        return Entry(
+            "packed product",
+            variant.replace("torch.", ""),
+            shape,
+            device,
+            kernels,
+            definition.linear,
+            check,
+            False,
+        )
+
+    return registry.run(_key(backend, x, weight, bias, plan), describe, x, weight, bias, plan)
+
+
+def _key(backend: str, x: Tensor, weight: Quantized, bias: Tensor | None, plan: OperandPlan) -> Hashable:
+    size = (x.numel() // weight.shape[1] - 1).bit_length()
+    return backend, plan, x.device, x.dtype, None if bias is None else bias.dtype, size, weight.shape
+
+
+class Repeat(NamedTuple):
+    """A GEMM that has just run on a CPU, to run again with nothing but its input changed.
+
+    Between two weights the interpreter's own code has left the cache, so in decoding every line of it shows.
+    """
+
+    shape: torch.Size
+    key: Hashable
+    kernel: Kernel
+    codes_address: int
+    has_bias: bool
+    call: Kernel
+
+    def __call__(self, x: Tensor, codes: Tensor, bias: Tensor | None) -> Tensor | None:
+        """None if anything else has changed."""
+        same_input = x.shape == self.shape and x.dtype is torch.float32 and x.is_cpu and x.is_contiguous()
+        same_layer = codes.data_ptr() == self.codes_address and (bias is not None) == self.has_bias
+        same_kernel = registry.resolved(self.key) is self.kernel and backend_name(_CPU) == "cpu"
+        if same_input and same_layer and same_kernel and (bias is None or _is_plain_vector(bias)):
+            return self.call(x, bias)
+        return None
+
+
+def _is_plain_vector(bias: Tensor) -> bool:
+    return bias.dtype is torch.float32 and bias.is_cpu and bias.is_contiguous()
+
+
+def repeat_for(x: Tensor, weight: Quantized, bias: Tensor | None, plan: OperandPlan) -> Repeat | None:
+    if plan.x_forward.cast is not None or x.numel() == 0 or x.dtype != torch.float32:
+        return None
+    key = _key("cpu", x, weight, bias, _weights_only(plan))
+    kernel = registry.resolved(key)
+    if kernel is None or not hasattr(kernel, "prepared"):
+        return None
+    has_bias = bias is not None
+    return Repeat(
+        x.shape, key, kernel, weight.codes.data_ptr(), has_bias, kernel.prepared(x, weight, has_bias)
+    )
+
+
+def _check(plan: OperandPlan, like: Tensor, bias: Tensor | None, kernel: Kernel) -> None:
+    assert plan.w_forward.cast is not None
+    x, rows = noise(like, *like.shape), 133
+    values = noise(like, rows, like.shape[1], salt=1).float() * noise(like, rows, 1, salt=2).float()
+    weight = reference.quantize(values, codes_spec(plan.w_forward.cast, 1), CastState())
+    sample = (x, weight, noise(bias, rows, salt=3), plan)
+    actual, expected = kernel(*sample).float(), definition.linear(*sample).float()
+    allowed = (values.norm(dim=1) * 2 + expected.abs()) * max(
+        1e-3 * like.is_cuda, 1e-5, 4 * torch.finfo(x.dtype).eps
+    )
+    if actual.shape != expected.shape or not ((actual - expected).abs() <= allowed).all():
+        raise AssertionError("the sums differ from the reference")
+
+
+def _matrix(parts: tuple[Any, ...], cols: int, plan: OperandPlan) -> Quantized:
+    assert plan.w_forward.cast is not None
+    return Quantized(*parts, plan.w_forward.cast, (len(parts[0]), cols), 1)  # type: ignore[call-arg]
+
+
+def _forward(x: Tensor, *rest: Any) -> Tensor:
+    bias, input_scale, recipe, backend = rest[3:]
+    plan = plan_for(recipe)
+    return packed_linear(
+        backend, x.contiguous(), _matrix(rest[:3], x.shape[1], plan), bias, input_scale, plan
+    )
+
+
+def _input_gradient(g: Tensor, *rest: Any) -> Tensor:
+    """Through the weight's values, and straight through any cast of the input."""
+    cols, recipe, backend = rest[3:]
+    total = g.new_zeros((len(g), cols), dtype=torch.float32)
+    dtype = g.dtype if g.is_cuda else torch.float32
+    with torch._C._DisableAutocast():
+        for rows, strip in definition.strips(_matrix(rest[:3], cols, plan_for(recipe))):
+            total += g[:, rows].to(dtype) @ dequantize_matrix(backend, strip).to(dtype)
+    return total.to(g.dtype)
+
+
+def _rows(indices: Tensor, codes: Tensor, scales: Tensor, tensor_scale: Tensor | None, *rest: Any) -> Tensor:
+    cols, recipe, backend = rest
+    cast = plan_for(recipe).w_forward.cast
+    assert cast is not None
+    chosen = codes.index_select(0, indices)
+    if cast.block is not None:
+        scales = scales.view(torch.uint8).index_select(0, indices // cast.block[0]).view(scales.dtype)
+        cast = replace(cast, block=(1, cast.block[1]))
+    return dequantize_matrix(backend, Quantized(chosen, scales, tensor_scale, cast, (len(indices), cols), 1))
+
+
+register(
+    "packed_rows_v1",
+    f"(Tensor indices, {_WEIGHT}, SymInt cols, str recipe, str backend) -> Tensor",
+    _rows,
+    lambda indices, *rest: indices.new_empty((indices.shape[0], rest[3]), dtype=torch.float32),
+)
+register(
+    "packed_linear_v1",
+    f"(Tensor x, {_WEIGHT}, Tensor? bias, Tensor? input_scale, str recipe, str backend) -> Tensor",
+    _forward,
+    lambda x, codes, *_: x.new_empty((x.shape[0], codes.shape[0])),
+)
+register(
+    "packed_input_gradient_v1",
+    f"(Tensor g, {_WEIGHT}, SymInt cols, str recipe, str backend) -> Tensor",
+    _input_gradient,
+    lambda g, *rest: g.new_empty((g.shape[0], rest[3])),
+)

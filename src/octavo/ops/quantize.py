@@ -1,0 +1,141 @@
+"""`quantize` and `dequantize` for tensors of any shape."""
+
+import functools
+import math
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+
+from octavo.core.cast import Cast
+from octavo.core.errors import TensorError, require_integer
+from octavo.core.plan import codes_spec
+from octavo.core.presets import named_cast
+from octavo.core.recipe import DTYPES
+from octavo.kernels import reference
+from octavo.kernels.common.operands import (
+    CastRequest,
+    CastResult,
+    CastState,
+    Quantized,
+    codes_dtype,
+    empty_scales,
+)
+from octavo.kernels.runtime import registry
+from octavo.kernels.runtime.backends import backend_name, kernels_of, load_backend, process_rank
+from octavo.kernels.runtime.registry import Entry, dtype_names, size_class, size_name
+from octavo.ops import self_check
+
+
+def quantize(x: Tensor, cast: str | Cast, *, seed: int | None = None) -> Quantized:
+    """Cast `x`, with blocks along its last axis. The other axes count as the rows of one matrix.
+
+    Ties go to even, finite values saturate, and a NaN or infinity gives a NaN element or scale.
+    Stochastic rounding repeats for the same `seed`, which by default comes from PyTorch's generator.
+    """
+    cast = named_cast(cast)
+    if not isinstance(x, Tensor) or x.dtype not in DTYPES.values() or x.layout != torch.strided:
+        given = x.type() if isinstance(x, Tensor) else type(x).__name__
+        raise TensorError(
+            f"quantize takes a dense float32, bfloat16 or float16 tensor, not {given}; "
+            "convert it first, for example with .float()."
+        )
+    if type(x).__torch_dispatch__ is not Tensor.__torch_dispatch__ or not torch._C._has_storage(x):
+        raise TensorError(
+            f"quantize reads a tensor's own memory, and this {type(x).__name__} is only a wrapper; "
+            "pass a plain tensor, such as a DTensor's .full_tensor(), and call it outside torch.func."
+        )
+    if seed is not None:
+        require_integer("seed", seed, 0, 2**63 - 1)
+    state = CastState()
+    if cast.stochastic:
+        seed = int(torch.randint(2**62, (), device="cpu")) if seed is None else seed
+        state = CastState(rng=torch.tensor(divmod(seed, 2**32), device=x.device), rank=process_rank())
+    rows = x.detach().resolve_neg().reshape(_matrix_shape(x.shape)).contiguous()
+    (matrix,), _ = cast_matrix(
+        _backend(x.device), rows, CastRequest((codes_spec(cast, 1),), x.dtype, x.dtype), state
+    )
+    assert isinstance(matrix, Quantized)
+    scales = matrix.scales
+    if scales is not None and cast.block is not None and cast.block[0] == 1:
+        scales = _unflattened(scales, x.shape)
+    return replace(matrix, codes=_unflattened(matrix.codes, x.shape), scales=scales, shape=x.shape, axis=-1)
+
+
+def dequantize(quantized: Quantized) -> Tensor:
+    shape, axis = _matrix_shape(quantized.shape), quantized.axis % 2
+    cast, device = quantized.cast, quantized.codes.device
+    # Kernels read raw memory, so parts that a user swapped in must be checked.
+    meta = torch.device("meta")
+    codes = torch.empty(shape[0], cast.element.packed_bytes(shape[1]), dtype=codes_dtype(cast), device=meta)
+    expected = dict(
+        zip(("codes", "scales", "tensor_scale"), (codes, *empty_scales(cast, shape, axis, meta)), strict=True)
+    )
+    parts = [_as_expected(name, getattr(quantized, name), like, device) for name, like in expected.items()]
+    matrix = Quantized(*parts, cast=cast, shape=shape, axis=axis)  # type: ignore[misc, arg-type]
+    return dequantize_matrix(_backend(device), matrix).reshape(quantized.shape)
+
+
+def _backend(device: torch.device) -> str:
+    return "reference" if device.type == "meta" else backend_name(device)
+
+
+def _matrix_shape(shape: tuple[int, ...]) -> tuple[int, int]:
+    return math.prod(shape[:-1]), shape[-1] if shape else 1
+
+
+def _unflattened(matrix: Tensor, shape: tuple[int, ...]) -> Tensor:
+    return matrix.view(*shape[:-1], matrix.shape[1])
+
+
+def _as_expected(name: str, part: Tensor | None, like: Tensor | None, device: torch.device) -> Tensor | None:
+    if like is None:
+        return None
+    if part is None or (part.numel(), part.dtype, part.device) != (like.numel(), like.dtype, device):
+        given = "None" if part is None else f"{part.numel()} of {part.dtype} on {part.device}"
+        raise TensorError(
+            f"This cast and shape need {like.numel()} {name} of {like.dtype} on {device}, not {given}."
+        )
+    return part.reshape(like.shape).contiguous()
+
+
+def cast_matrix(backend: str, x: Tensor, request: CastRequest, state: CastState) -> CastResult:
+    """The contiguous matrix `x` for each spec, in the form that the back end multiplies fastest."""
+    if x.numel() == 0 or not request.specs:
+        return load_backend(backend).reference_cast(x, request, state)
+    device, size, width = x.device, size_class(*x.shape), self_check.check_width(x.shape[1])
+
+    def describe() -> Entry:
+        ops = load_backend(backend)
+        specs = " and ".join(f"{spec} for {spec.product}" for spec in request.specs)
+        variant = f"{backend}, {dtype_names(*request[1:])}, aligned to {width - 128}, {specs}"
+        check = functools.partial(self_check.check_cast, ops, request, width, device)
+        return Entry(
+            "cast",
+            variant,
+            size_name(size),
+            device,
+            kernels_of(backend, "quantize", request, device),
+            ops.reference_cast,
+            check,
+            True,
+        )
+
+    return registry.run((backend, request, device, size, width), describe, x, request, state)
+
+
+def dequantize_matrix(backend: str, matrix: Quantized) -> Tensor:
+    if 0 in matrix.shape:
+        return reference.dequantize(matrix)
+    device, width = matrix.device, self_check.check_width(matrix.shape[1])
+
+    def describe() -> Entry:
+        variant = f"{backend}, aligned to {width - 128}, {matrix.cast} along {matrix.axis}"
+        check = functools.partial(self_check.check_dequantize, matrix.cast, matrix.axis, width, device)
+        kernels = kernels_of(backend, "dequantize")
+        return Entry("dequantize", variant, "any size", device, kernels, reference.dequantize, check, True)
+
+    return registry.run((backend, matrix.cast, matrix.axis, device, width), describe, matrix)
+
+
+Quantized._dequantize = dequantize
