@@ -47,6 +47,8 @@ def convert(
     fuse_loss: bool = False,
     fp8_attention: bool = False,
     exact_activations: bool = False,
+    merge_projections: bool = False,
+    keep_weight_casts: bool = False,
 ) -> Model:
     """Make the model's matrix products run under `recipe`, in place, and return it.
 
@@ -58,9 +60,15 @@ def convert(
     `fuse` replaces norms, activations and the glue of attention by fused ops, which save their inputs in
     8 bits unless `exact_activations` is set. `fp8_attention` adds FP8 operands for attention's own products.
     `fuse_loss` makes a causal Hugging Face model train without its whole logits.
+
+    `merge_projections` makes q, k and v one GEMM, and gate and up another; siblings then share their tensor
+    scales. `keep_weight_casts` saves each weight's codes for backward, which then need not cast it again.
     """
     default = presets.recipe(recipe)
     wishes = _wishes(default, fuse, fuse_loss, fp8_attention, exact_activations)
+    require_flag("merge_projections", merge_projections)
+    require_flag("keep_weight_casts", keep_weight_casts)
+    wishes = wishes._replace(merge=merge_projections, keep_weight_casts=keep_weight_casts)
     if overrides is not None and not isinstance(overrides, Mapping):
         raise UsageError(
             f"overrides must map patterns to recipes, like {{'*.mlp': 'mxfp8'}}; got {overrides!r}."
@@ -110,6 +118,9 @@ def convert(
     if not any(change.scalings for change in changes) and not any(verdict.fusion for verdict in verdicts):
         _complain("Nothing was converted; octavo.summary(model) gives each layer's reason.", strict)
     _commit(model, changes, verdicts)
+    for change in changes:
+        for scaling in change.scalings:
+            scaling.keeps_weight_cast = keep_weight_casts
     return model
 
 

@@ -22,6 +22,8 @@ class Scaling:
     torch.compile cannot have both write one.
     """
 
+    keeps_weight_cast = False  # backward reads codes that forward made, and not the weight
+
     def __init__(self, recipe: Recipe, seed: int, device: torch.device) -> None:
         self.recipe, self.recipe_json = recipe, recipe.to_json()
         plan = plan_for(self.recipe_json)

@@ -24,6 +24,7 @@ class Fusion:
     found: Any
     readers: tuple[nn.Module, ...] = ()  # the layers that read the module's output, or an attention's input
     compact: bool = False
+    merge: bool = False  # the readers of the module's input are one GEMM
 
     def feeding(self, module: nn.Module) -> Feeding:
         compact = self.compact and (len(self.readers) == 0 or any(quantises(own) for own in self.readers))

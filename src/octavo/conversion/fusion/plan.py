@@ -23,6 +23,8 @@ class Wishes(NamedTuple):
     loss: bool = False
     compact: bool = False
     fp8_attention: bool = False
+    merge: bool = False
+    keep_weight_casts: bool = False
 
 
 @dataclass(frozen=True)
@@ -88,7 +90,7 @@ def judge(candidate: Candidate, wishes: Wishes) -> Verdict:
         return Verdict(candidate, None, str(reason))
     lacking = isinstance(found, attention.Found) and wishes.fp8_attention and not found.fp8
     reason_text = 'FP8 products need attn_implementation="sdpa"' if lacking else None
-    return Verdict(candidate, Fusion(found, candidate.readers, wishes.compact), reason_text)
+    return Verdict(candidate, Fusion(found, candidate.readers, wishes.compact, wishes.merge), reason_text)
 
 
 def shortfalls(verdicts: list[Verdict], wishes: Wishes, excused: str) -> Iterator[tuple[str, bool]]:
@@ -149,7 +151,9 @@ def wishes_of(model: nn.Module) -> Wishes:
     fused = [module for module in model.modules() if isinstance(module, FusedModule)]
     blocks = [module._fusion for module in fused if not isinstance(module, loss.LossForward)]
     fp8 = any(isinstance(own.found, attention.Found) and own.found.fp8 for own in blocks)
-    return Wishes(bool(blocks), len(blocks) < len(fused), all(own.compact for own in blocks), fp8)
+    keep = any(isinstance(own, RecipeLayer) and own._scaling.keeps_weight_cast for own in model.modules())
+    compact, merge = all(own.compact for own in blocks), any(own.merge for own in blocks)
+    return Wishes(bool(blocks), len(blocks) < len(fused), compact, fp8, merge, keep)
 
 
 def describe_fusion(model: nn.Module) -> list[FusedSummary]:
