@@ -21,6 +21,7 @@ from octavo.core.errors import UsageError, require_flag
 from octavo.core.recipe import Recipe
 from octavo.nn.layer import RecipeLayer
 from octavo.nn.scaling import Scaling
+from octavo.ops.linear import can_keep_weight_cast
 
 Model = TypeVar("Model", bound=nn.Module)
 Skip = str | Iterable[str] | Callable[[str, nn.Module], bool]
@@ -120,7 +121,7 @@ def convert(
     _commit(model, changes, verdicts)
     for change in changes:
         for scaling in change.scalings:
-            scaling.keeps_weight_cast = keep_weight_casts
+            scaling.keeps_weight_cast = keep_weight_casts and can_keep_weight_cast(scaling.recipe_json)
     return model
 
 

@@ -1,72 +1,110 @@
 """The autograd function of a linear layer."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
-import octavo.ops.linear  # noqa: F401  (registers the ops)
 from octavo.core.errors import OctavoError, TensorError
+from octavo.kernels.common.operands import CastState
 from octavo.kernels.runtime.backends import backend_name
 from octavo.nn.input_codes import is_already_saved, take_codes
 from octavo.nn.operands import require_dense, require_one_device
 from octavo.nn.scaling import Scaling
 from octavo.nn.shards import is_dtensor
 from octavo.nn.tensor_parallel import sharded_linear
+from octavo.ops.casts import count_backward, flat_parts, unfilled
+from octavo.ops.library import runs_directly
+from octavo.ops.linear import Saved, linear_backward, linear_forward, plan_linear, take_prequantised
 
 LAYER_DTYPES = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
 
 
 class _LinearFunction(torch.autograd.Function):
-    """Saves the input's codes and the weight itself, which backward casts again."""
+    """Saves the input's codes and the weights themselves, which backward casts again.
+
+    Eager code calls the plan, and x may have any number of axes. The registered ops take a matrix.
+    """
 
     @staticmethod
-    def forward(
-        ctx: Any,
-        x: Tensor,
-        weight: Tensor,
-        bias: Tensor | None,
-        scaling: Scaling,
-        dtype: torch.dtype,
-        training: bool,
-        needs_grad: tuple[bool, bool],
-        caster_amax: Tensor | None,
-        codes: tuple[Tensor, ...] | None,
-        keeps_codes: bool,
-    ) -> Tensor:
+    def forward(ctx: Any, x: Tensor, bias: Tensor | None, how: tuple[Any, ...], *weights: Tensor) -> Tensor:
+        scaling, siblings, training, dtype, needs_grad, keeps_codes, caster_amax, codes, direct = how
         # Backward may run after `with octavo.backend(...)` has ended.
-        ctx.backend = backend_name(x.device)
-        state, how = scaling.forward_state(training, x.is_meta), (scaling.recipe_json, ctx.backend, dtype)
-        if codes is None:
-            keep = needs_grad[1] and keeps_codes
-            y, *kept = torch.ops.octavo.linear_forward_v1(x, weight, bias, *state, *how, keep)
+        names, shape = (scaling.recipe_json, backend_name(x.device)), x.shape
+        heights = (weights[0].shape[0],) if len(weights) == 1 else tuple([w.shape[0] for w in weights])
+        dtypes = (x.dtype, weights[0].dtype, None if bias is None else bias.dtype)
+        keeps = needs_grad[1] and keeps_codes, needs_grad[0] and scaling.keeps_weight_cast
+        state = ctx.state = CastState()
+        if not x.is_meta:
+            state = scaling.cast_state("forward", training, siblings, True)
+            ctx.state = scaling.cast_state("backward", training, siblings, True)
+        saved_input: Saved = ()
+        if direct:
+            sizes = (shape[:-1].numel(), shape[-1], heights)
+            plan = ctx.plan = plan_linear(*names, x.device, *sizes, *dtypes, dtype, needs_grad, *keeps)
+            if codes is None:
+                operands = plan.cast_input(x.contiguous(), state)[0]
+                saved_input = flat_parts(operands[1].parts) if keeps[0] else ()
+            else:
+                operands = [take_prequantised(plan, codes[:3], caster_amax, state)]
+            y, saved_weight = plan.forward(operands[0], weights, bias, state)
+            if len(shape) != 2:  # a view that is made in here could not be changed in place
+                y.resize_(*shape[:-1], y.shape[1])
         else:
-            ready, kept = list(codes[:3]), list(codes[3:])
-            y = torch.ops.octavo.linear_from_codes_v1(
-                ready, weight, bias, *state, caster_amax, x.shape[0], *how
+            ctx.plan, given = None, (x, list(codes[:3]) if codes else [], list(weights), bias, caster_amax)
+            y, *parts = linear_forward(
+                *given, *_arguments(state), *names, dtype, keeps[0] and not codes, keeps[1]
             )
+            saved_input, saved_weight = _as_saved(parts[:3]), _as_saved(parts[3:])
         if not needs_grad[1]:
-            kept = []
-        elif not keeps_codes:
-            kept = [x.to(scaling.plain_dtype or dtype)]
-        ctx.save_for_backward(weight if needs_grad[0] else None, *kept)
-        ctx.state, ctx.recipe_json = scaling.backward_state(training, x.is_meta), scaling.recipe_json
-        bias_dtype = bias.dtype if bias is not None and bias.requires_grad else None
-        ctx.options = (x.shape[1], x.dtype, weight.dtype, bias_dtype, training)
-        ctx.wanted = (*needs_grad, bias_dtype is not None)
+            saved_input = ()
+        elif not keeps[0]:
+            saved_input = (x.reshape(shape[:-1].numel(), shape[-1]).to(scaling.plain_dtype or dtype),)
+        elif codes is not None:
+            saved_input = _as_saved(codes[3:])
+        if not keeps[1]:
+            saved_weight = weights if needs_grad[0] else ()
+        ctx.save_for_backward(*saved_weight, *saved_input)
+        ctx.how = len(saved_weight), needs_grad, training, heights
+        ctx.options = *names, shape[-1], heights, *dtypes[:2], dtypes[2] if needs_grad[2] else None, keeps[1]
         return y
 
     @staticmethod
     def backward(ctx: Any, g: Tensor) -> tuple[Tensor | None, ...]:
         refuse_second_derivative()
-        weight, *kept = ctx.saved_tensors
-        grads = torch.ops.octavo.linear_backward_v1(
-            g, weight, kept, *ctx.state, ctx.recipe_json, ctx.backend, *ctx.options
-        )
+        saved, state, (count, needs_grad, training, heights) = ctx.saved_tensors, ctx.state, ctx.how
+        if ctx.plan is not None and runs_directly(g):
+            grad_x, grad_w, grad_bias = ctx.plan.backward(g, saved[:count], saved[count:], state)
+            if training and state.rng is not None:
+                count_backward(state)
+        else:
+            rows = g.unsqueeze(0) if g.ndim == 1 else g.flatten(0, -2)
+            grads = linear_backward(
+                rows, list(saved[:count]), list(saved[count:]), *_arguments(state), *ctx.options, training
+            )
+            grad_x, grad_w, grad_bias = [
+                grad if wanted else None for grad, wanted in zip(grads, needs_grad, strict=True)
+            ]
+        if grad_x is not None and g.ndim != 2:
+            grad_x = grad_x.view(*g.shape[:-1], grad_x.shape[1])
+        if len(heights) == 1:
+            return grad_x, grad_bias, None, grad_w
         return (
-            *(grad if wanted else None for grad, wanted in zip(grads, ctx.wanted, strict=True)),
-            *[None] * 7,
+            grad_x,
+            grad_bias,
+            None,
+            *([None] * len(heights) if grad_w is None else grad_w.split_with_sizes(heights)),
         )
+
+
+def _arguments(state: CastState) -> tuple[Any, ...]:
+    return state.scales, state.amax, state.rng, list(state.sibling_amaxes), list(state.sibling_scales)
+
+
+def _as_saved(parts: Sequence[Tensor]) -> tuple[Tensor | None, ...]:
+    """Checkpointing wants the same tensors saved whether or not a dispatch mode sees the second pass."""
+    return tuple(parts) if torch.compiler.is_compiling() else unfilled(parts)
 
 
 def refuse_second_derivative() -> None:
@@ -80,17 +118,53 @@ def refuse_second_derivative() -> None:
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None, scaling: Scaling, training: bool) -> Tensor:
     """`torch.nn.functional.linear` under a recipe, with the same shapes and dtypes."""
-    if is_dtensor(weight) or is_dtensor(x):
+    direct = runs_directly(x, weight, bias)
+    if not direct and (is_dtensor(weight) or is_dtensor(x)):
         return sharded_linear(x, weight, bias, lambda x, w, b: linear(x, w, b, scaling, training))
+    return _apply(x, (weight,), bias, scaling, (), training, direct)
+
+
+def merged_linear(
+    x: Tensor, weights: Sequence[Tensor], bias: Tensor | None, scalings: Sequence[Scaling], training: bool
+) -> Tensor:
+    """Several layers' outputs side by side, from one GEMM. The weights are alike but for their rows."""
+    return _apply(
+        x, weights, bias, scalings[0], tuple(scalings[1:]), training, runs_directly(x, *weights, bias)
+    )
+
+
+def _apply(
+    x: Tensor,
+    weights: Sequence[Tensor],
+    bias: Tensor | None,
+    scaling: Scaling,
+    siblings: tuple[Scaling, ...],
+    training: bool,
+    direct: bool,
+) -> Tensor:
+    weight = weights[0]
     dtype = output_dtype(x, weight)
-    _check_shapes(x, weight, bias)
-    grad = torch.is_grad_enabled()
-    needs_grad = (grad and x.requires_grad, grad and weight.requires_grad)
-    # Reshaping stays outside the function: a view made inside one cannot be changed in place.
-    rows = x.unsqueeze(0) if x.ndim == 1 else x.flatten(0, -2)
-    ahead = *take_codes(x, scaling, dtype, needs_grad[1]), scaling.keeps_codes and not is_already_saved(x)
-    y: Tensor = _LinearFunction.apply(rows, weight, bias, scaling, dtype, training, needs_grad, *ahead)
-    return y if x.ndim == 2 else y.view(*x.shape[:-1], weight.shape[0])
+    _check_shapes(x, weight, None if siblings else bias)
+    needs_grad = (False, False, False)
+    if torch.is_grad_enabled():
+        needs_grad = (x.requires_grad, weight.requires_grad, bias is not None and bias.requires_grad)
+    ahead = take_codes(x, scaling, dtype, needs_grad[1], bool(siblings))
+    how = (
+        scaling,
+        siblings,
+        training,
+        dtype,
+        needs_grad,
+        scaling.keeps_codes and not is_already_saved(x),
+        *ahead,
+        direct,
+    )
+    if direct or x.ndim == 2:
+        return _LinearFunction.apply(x, bias, how, *weights)
+    y: Tensor = _LinearFunction.apply(
+        x.unsqueeze(0) if x.ndim == 1 else x.flatten(0, -2), bias, how, *weights
+    )
+    return y.view(*x.shape[:-1], y.shape[1])
 
 
 def output_dtype(x: Tensor, weight: Tensor) -> torch.dtype:

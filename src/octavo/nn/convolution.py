@@ -5,7 +5,6 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-import octavo.ops.convolution  # noqa: F401  (registers the ops)
 from octavo.core.errors import TensorError
 from octavo.kernels.common.convolution import Window
 from octavo.kernels.runtime.backends import backend_name
@@ -13,6 +12,7 @@ from octavo.nn.autograd import linear, output_dtype, refuse_second_derivative
 from octavo.nn.layer import RecipeLayer
 from octavo.nn.operands import require_dense, require_one_device
 from octavo.nn.scaling import Scaling
+from octavo.ops import convolution as convolution_ops
 
 
 class _ConvolutionFunction(torch.autograd.Function):
@@ -32,7 +32,7 @@ class _ConvolutionFunction(torch.autograd.Function):
     ) -> Tensor:
         ctx.shared = (scaling.recipe_json, backend_name(x.device), *form)
         state, keep = scaling.forward_state(training, x.is_meta), needs_grad[1] and scaling.keeps_codes
-        y, *kept = torch.ops.octavo.convolution_forward_v1(x, weight, bias, *state, *ctx.shared, dtype, keep)
+        y, *kept = convolution_ops.forward(x, weight, bias, *state, *ctx.shared, dtype, keep)
         if not keep:
             kept = [x.to(scaling.plain_dtype or dtype)] if needs_grad[1] else []
         ctx.save_for_backward(weight if needs_grad[0] else None, *kept)
@@ -48,9 +48,7 @@ class _ConvolutionFunction(torch.autograd.Function):
     def backward(ctx: Any, g: Tensor) -> tuple[Tensor | None, ...]:
         refuse_second_derivative()
         weight, *kept = ctx.saved_tensors
-        grads = torch.ops.octavo.convolution_backward_v1(
-            g, weight, kept, *ctx.state, *ctx.shared, *ctx.options
-        )
+        grads = convolution_ops.backward(g, weight, kept, *ctx.state, *ctx.shared, *ctx.options)
         return *(grad if wanted else None for grad, wanted in zip(grads, ctx.wanted, strict=True)), *[
             None
         ] * 5

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from octavo.kernels.common.operands import FLOAT32_MAX, DelayedScales
 from octavo.kernels.runtime.backends import is_distributed
+from octavo.nn.filled_slots import watch_slots
 from octavo.nn.scaling import Scaling
 from octavo.ops.amax_history import advance_scales
 from octavo.ops.weight_cache import drop_weight_casts
@@ -21,6 +22,7 @@ def advance(layers: Sequence[Scaling]) -> None:
         advance_scales(group, device)
     for layer in layers:
         layer.advance_forward_stream()
+    watch_slots(layers)
     drop_weight_casts()
 
 

@@ -16,6 +16,7 @@ from octavo.nn.layer import RecipeLayer
 from octavo.nn.linear import seed_from_generator
 from octavo.nn.operands import require_dense, require_one_device
 from octavo.nn.scaling import Scaling
+from octavo.ops import grouped as grouped_ops
 from octavo.ops.grouped import require_sizes
 
 
@@ -35,7 +36,7 @@ class _GroupedFunction(torch.autograd.Function):
     ) -> Tensor:
         ctx.names = (scaling.recipe_json, backend_name(x.device))
         state, keep = scaling.forward_state(training, x.is_meta), needs_grad[1] and scaling.keeps_codes
-        y, *kept = torch.ops.octavo.grouped_forward_v1(x, weight, sizes, *state, *ctx.names, dtype, keep)
+        y, *kept = grouped_ops.forward(x, weight, sizes, *state, *ctx.names, dtype, keep)
         if not keep:
             kept = [x.to(scaling.plain_dtype or dtype)] if needs_grad[1] else []
         ctx.save_for_backward(sizes, weight if needs_grad[0] else None, *kept)
@@ -47,9 +48,7 @@ class _GroupedFunction(torch.autograd.Function):
     def backward(ctx: Any, g: Tensor) -> tuple[Tensor | None, ...]:
         refuse_second_derivative()
         sizes, weight, *kept = ctx.saved_tensors
-        grads = torch.ops.octavo.grouped_backward_v1(
-            g, weight, kept, sizes, *ctx.state, *ctx.names, *ctx.options
-        )
+        grads = grouped_ops.backward(g, weight, kept, sizes, *ctx.state, *ctx.names, *ctx.options)
         return *(grad if wanted else None for grad, wanted in zip(grads, ctx.wanted, strict=True)), *[
             None
         ] * 5

@@ -35,7 +35,7 @@ def has_codes(x: Tensor) -> bool:
 
 
 def take_codes(
-    x: Tensor, scaling: Scaling, dtype: torch.dtype, keep: bool
+    x: Tensor, scaling: Scaling, dtype: torch.dtype, keep: bool, merged: bool
 ) -> tuple[Tensor | None, tuple[Tensor, ...] | None]:
     """The amax that a sibling recorded for `x`, and the codes, if there are any that suit this layer."""
     codes: InputCodes | None = getattr(x, "_octavo_codes", None)
@@ -44,10 +44,14 @@ def take_codes(
     changed = codes.version is not None and _version(x) not in (None, codes.version)
     if changed or (keep and scaling.keeps_codes and not codes.kept):
         return None, None
-    codes.readers -= 1
+    codes.readers = 0 if merged else codes.readers - 1
     if codes.readers == 0:  # something else may keep the tensor until backward
         x._octavo_codes = None  # type: ignore[attr-defined]
-    amax = None if codes.caster is scaling or x.is_meta else codes.caster.tensors.get("forward_amax")
+    amax = (
+        None
+        if (codes.caster is scaling and not merged) or x.is_meta
+        else codes.caster.tensors.get("forward_amax")
+    )
     return amax, codes.parts
 
 

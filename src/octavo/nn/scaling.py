@@ -2,16 +2,21 @@
 
 import copy
 import importlib
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
 
+from octavo.core.cast import BUILT_IN_ALGORITHMS
 from octavo.core.plan import plan_for
 from octavo.core.recipe import Recipe
-from octavo.kernels.common.operands import DelayedScales
+from octavo.kernels.common.operands import FILLED_SLOTS, CastState, DelayedScales
+from octavo.kernels.runtime.backends import process_rank
 from octavo.ops.weight_cache import drop_weight_casts
 
 PassState = tuple[Tensor | None, Tensor | None, Tensor | None]
+_NAMES = {name: (f"{name}_amax", f"{name}_stream") for name in ("forward", "backward")}
+_NO_STATE = CastState()
 
 
 class Scaling:
@@ -22,6 +27,7 @@ class Scaling:
     torch.compile cannot have both write one.
     """
 
+    resets = 0  # counts the times that the scales were replaced other than by a step
     keeps_weight_cast = False  # backward reads codes that forward made, and not the weight
 
     def __init__(self, recipe: Recipe, seed: int, device: torch.device) -> None:
@@ -71,6 +77,48 @@ class Scaling:
             tensors.get(name + "_stream"),
         )
 
+    def cast_state(
+        self, direction: str, training: bool, siblings: Sequence["Scaling"] = (), merged: bool = False
+    ) -> CastState:
+        """For "forward" or "backward". `siblings` record the same amaxes; `merged` ones share the scales."""
+        tensors, (amax_name, rng_name) = self.tensors, _NAMES[direction]
+        if not tensors:
+            return _NO_STATE
+        scales, amax, rng = (
+            tensors.get("scales"),
+            tensors.get(amax_name) if training else None,
+            tensors.get(rng_name),
+        )
+        amaxes: tuple[Tensor, ...] = ()
+        others: tuple[Tensor, ...] = ()
+        if siblings and amax is not None:
+            amaxes = tuple([sibling.tensors[amax_name] for sibling in siblings])
+        if merged and scales is not None:
+            others = tuple([sibling.tensors["scales"] for sibling in siblings if "scales" in sibling.tensors])
+            if len(others) < len(siblings):  # one is evaluated with a borrowed weight
+                scales, others = None, ()
+        return CastState(scales, amax, rng, 0 if rng is None else process_rank(), amaxes, others)
+
+    def note_filled_slots(self, scales: Sequence[float]) -> None:
+        """Tells a GPU's casts which scales are set for good; a registered algorithm may unset one."""
+        lasting = [
+            slot.cast.delayed and slot.cast.delayed.algorithm in BUILT_IN_ALGORITHMS for slot in self.slots
+        ]
+        bits = sum(1 << index for index, scale in enumerate(scales) if scale > 0 and lasting[index])
+        setattr(self.tensors["scales"], FILLED_SLOTS, bits)
+
+    @property
+    def has_unfilled_slots(self) -> bool:
+        return bool(self.slots) and getattr(self.tensors["scales"], FILLED_SLOTS, 0) + 1 != 1 << len(
+            self.slots
+        )
+
+    def scales_were_replaced(self, scales: Sequence[float] = ()) -> None:
+        """Call it after any write to the scales but a step's, with the new values or none."""
+        self.resets += 1
+        if "scales" in self.tensors:
+            self.note_filled_slots(scales)
+
     def delayed_scales(self) -> DelayedScales:
         tensors = self.tensors
         histories = tuple([tensors[f"{slot.name}_history"] for slot in self.slots])
@@ -95,6 +143,7 @@ class Scaling:
         for tensor in self.tensors.values():
             if tensor.is_floating_point():
                 tensor.data.zero_()
+        self.scales_were_replaced()
         drop_weight_casts()
 
     def without_scales(self) -> "Scaling":

@@ -121,6 +121,8 @@ def load_scaling_state(model: nn.Module, state: Mapping[str, Tensor]) -> None:
     for key, tensor in live.items():
         tensor.data.copy_(state[key])
     for layer in known:
+        for scaling in layer._scalings:
+            scaling.scales_were_replaced(scaling.tensors["scales"].tolist() if scaling.slots else ())
         clock.accept_weight(layer)
     for layer in unknown:
         clock.start_afresh(layer)

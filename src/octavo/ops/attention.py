@@ -102,21 +102,23 @@ def _gradient_shapes(g: Tensor, parts: list[Tensor], *_: Any) -> tuple[Tensor, .
     return tuple([g.new_empty(codes.transpose(1, 2).shape).transpose(1, 2) for codes in parts[::2]])
 
 
-register(
+backward = register(
     "attention_backward_v1",
     "(Tensor g, Tensor[] parts, Tensor? mask, float scale, bool causal, str backend)"
     " -> (Tensor, Tensor, Tensor)",
     _differentiate,
     _gradient_shapes,
 )
-register("attention_cast_v1", "(Tensor x, bool by_row, str backend) -> (Tensor, Tensor)", _cast, _cast_shapes)
-register(
+cast = register(
+    "attention_cast_v1", "(Tensor x, bool by_row, str backend) -> (Tensor, Tensor)", _cast, _cast_shapes
+)
+values = register(
     "attention_values_v1",
     "(Tensor codes, Tensor scales, ScalarType dtype, str backend) -> Tensor",
     _values,
     lambda codes, _, dtype, __: codes.new_empty(codes.shape, dtype=dtype),
 )
-register(
+forward = register(
     "attention_forward_v1",
     "(Tensor[] parts, Tensor? mask, float scale, bool causal, ScalarType dtype, str backend) -> Tensor",
     _attend,

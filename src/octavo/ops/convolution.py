@@ -10,7 +10,7 @@ from octavo.core.plan import OperandSpec, plan_for
 from octavo.kernels.common.convolution import Geometry, Task, Window, empty_result, pixel_matrix, tap_matrix
 from octavo.kernels.common.operands import CastResult, Operand
 from octavo.kernels.runtime.backends import load_backend
-from octavo.ops.casts import Casts, as_saved, as_source, filled
+from octavo.ops.casts import Casts, as_saved, as_source, count_backward, filled
 from octavo.ops.convolution_gemm import convolution_backend, convolve
 from octavo.ops.library import register
 
@@ -83,8 +83,8 @@ def convolution_backward(g: Tensor, w: Tensor | None, saved: list[Tensor], *rest
     if w is not None:
         operands = (g_cast.pop(), run.cast_weight(w, plan.w_for_input))
         grad_x = run.convolve("grad_input", operands, (plan.g_for_input, plan.w_for_input), x_dtype)
-    if training and state[2] is not None:
-        state[2][1].add_(1)
+    if training:
+        count_backward(run.casts.state)
     return filled((grad_x, grad_w, grad_bias), g)
 
 
@@ -107,16 +107,16 @@ def _backward_shapes(g: Tensor, w: Tensor | None, saved: list[Tensor], *rest: An
 
 
 # `options` is the window's size, stride, padding and dilation, two numbers each, and then the groups.
-register(
-    "convolution_forward_v1",
+forward = register(
+    "convolution_forward_v2",
     "(Tensor x, Tensor w, Tensor? bias, Tensor? scales, Tensor? amax, Tensor? rng,"
     " str recipe, str backend, int[] options, bool channels_last, ScalarType dtype, bool keep)"
     " -> (Tensor, Tensor, Tensor, Tensor)",
     convolution_forward,
     _forward_shapes,
 )
-register(
-    "convolution_backward_v1",
+backward = register(
+    "convolution_backward_v2",
     "(Tensor g, Tensor? w, Tensor[] saved, Tensor? scales, Tensor(a!)? amax,"
     " Tensor(b!)? rng, str recipe, str backend, int[] options, bool channels_last, SymInt[] x_shape,"
     " ScalarType x_dtype, ScalarType w_dtype, ScalarType? bias_dtype, bool training)"

@@ -93,7 +93,7 @@ def _shapes(x: Tensor, weight: Tensor, *rest: Any) -> tuple[Tensor, ...]:
     return filled(_buffers(x, weight, *rest[-3:-1]), x)
 
 
-register(
+head_loss = register(
     "head_loss_v1",
     "(Tensor x, Tensor weight, Tensor? bias, Tensor target, int ignore_index, float smoothing,"
     " ScalarType dtype, bool[] wanted, str backend) -> (Tensor, Tensor, Tensor, Tensor)",

@@ -1,19 +1,24 @@
-"""Finds a fused op's kernel, and checks it against `reference` before its first use."""
+"""Plans a fused op around its kernel, which is checked against `reference` before its first use."""
 
+import functools
 import math
-from collections.abc import Callable, Hashable
-from typing import Any
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
+from octavo.kernels.common.fused import Fused, Problem
+from octavo.kernels.common.operands import CastRequest, CastState
 from octavo.kernels.runtime import registry
-from octavo.kernels.runtime.backends import op_module
-from octavo.kernels.runtime.registry import Entry, Kernel
+from octavo.kernels.runtime.backends import load_backend, op_module
+from octavo.kernels.runtime.registry import Entry, Kernel, dtype_names
+from octavo.ops.quantize import plan_cast
+from octavo.ops.self_check import ALIGNED_ROWS, check_state, histories
 
 Check = Callable[[Kernel, Kernel, tuple[Any, ...]], None]
 
-CHECK_ROWS = 19
+CHECK_ROWS = 18
 _WIDEST_CHECK = 8192  # wider rows all take the kernels' one long path
 _KERNEL_NAMES = {"cpu": "numba", "cuda": "triton"}
 
@@ -22,11 +27,124 @@ def _function(backend: str, op: str, direction: str) -> Kernel:
     return getattr(op_module(backend, op), direction)
 
 
+class FusedOp(NamedTuple):
+    """An op whose outputs may be cast for the next GEMMs."""
+
+    name: tuple[str, str]  # its file, and its function there; a GPU's plan is the class of that name
+    adapt: Callable[[Kernel, Problem], Kernel]  # makes a plan of the `cpu` or `reference` function
+    shrink: Callable[[Problem, int], Problem]  # to so many rows, for the self-check
+    sample: Callable[[Problem], tuple[Any, ...]]  # repeatable tensors for a problem
+    outliers: float = 0.0  # the share of saved codes that may differ
+
+
+class FusedPlan:
+    """`plan(tensors, states)` gives a `Fused` with its casts, whichever kernel makes them."""
+
+    def __init__(self, op: FusedOp, backend: str, problem: Problem) -> None:
+        self._backend, self._request = backend, problem.request
+        self._kernel = _planner(op, backend, problem)(problem)
+        self._cast: Any = None
+
+    def __call__(self, tensors: tuple[Any, ...], states: tuple[CastState, ...] = ()) -> Fused:
+        done = self._kernel(tensors, states)
+        if done.casts is not None or self._request is None:
+            return done
+        if self._cast is None:
+            y = done.outputs[0]
+            self._cast = plan_cast(self._backend, self._request, (len(y),), y.shape[1], y.device, y.dtype)
+        casts = [self._cast(y, state, done.amax) for y, state in zip(done.outputs, states, strict=True)]
+        return Fused(done.outputs, done.extras, casts)
+
+
+@registry.planner
+def plan_fused(op: FusedOp, backend: str, problem: Problem) -> FusedPlan:
+    return FusedPlan(op, backend, problem)
+
+
+def _planner(op: FusedOp, backend: str, problem: Problem) -> Kernel:
+    definition = functools.partial(op.adapt, _function("reference", *op.name))
+    if backend == "reference" or torch.float64 in problem.dtypes or 0 in problem.shape:
+        return definition
+    small = op.shrink(problem, CHECK_ROWS)
+
+    def describe() -> Entry:
+        if backend == "cuda":
+            kernel = _function(backend, op.name[0], op.name[1].capitalize())
+        else:
+            kernel = functools.partial(op.adapt, _function(backend, *op.name))
+        variant = f"{backend}, {dtype_names(*small.dtypes)}, rows like {small.shape[1]}, {small.options}"
+        if request := small.request:
+            specs = " and ".join(f"{spec} for {spec.product}" for spec in request.specs)
+            variant += f", {'and ' * small.real}codes of {dtype_names(*request[1:])}: {specs}"
+        sizes = [small, op.shrink(problem, ALIGNED_ROWS)] if backend == "cuda" else [small]
+        check = functools.partial(_check_plan, op, backend, sizes, definition)
+        kernels = {_KERNEL_NAMES[backend]: kernel}
+        return Entry(
+            " ".join(op.name), variant, "any size", problem.device, kernels, definition, check, False
+        )
+
+    return registry.lookup((op.name, backend, small), describe)
+
+
+def _check_plan(
+    op: FusedOp, backend: str, problems: list[Problem], definition: Kernel, kernel: Kernel
+) -> None:
+    with torch.no_grad(), torch._C._DisableAutocast():
+        for problem in problems:
+            plain = problem._replace(request=None, real=True)
+            actual, expected = (planner(plain)(op.sample(plain), ()) for planner in (kernel, definition))
+            pairs = zip((*actual.outputs, *actual.extras), (*expected.outputs, *expected.extras), strict=True)
+            for own, other in pairs:
+                require_alike(
+                    own, other, outliers=op.outliers if own is not None and own.itemsize == 1 else 0
+                )
+            if problem.request is not None:
+                _check_casts(
+                    kernel(problem), functools.partial(op.sample, problem), problem.request, backend, actual
+                )
+
+
+def _check_casts(plan: Kernel, sample: Kernel, request: CastRequest, backend: str, plain: Fused) -> None:
+    """The codes that a kernel writes must be those of the plain cast of its own output."""
+    ops, device = load_backend(backend), plain.outputs[0].device
+    for known_scale, steady in histories(request, 97.0):
+        states = tuple([check_state(known_scale, device, steady) for _ in plain.outputs])
+        done = plan(sample(), states)
+        for own, expected in zip(
+            (*done.outputs, *done.extras), (*plain.outputs[: len(done.outputs)], *plain.extras), strict=True
+        ):
+            if own is not None:
+                require_alike(own, expected, outliers=0.002)
+        if done.amax is not None:
+            amax = plain.outputs[0].to(request.source_dtype).abs().amax()
+            require_alike(done.amax[0].view(torch.float32).to(amax.dtype), amax)
+        for y, state, (operands, sums) in zip(plain.outputs, states, done.casts or (), strict=False):
+            expected_state = check_state(known_scale, device)
+            references, expected_sums = ops.reference_cast(
+                y.to(request.source_dtype), request, expected_state
+            )
+            for operand, reference in zip(operands, references, strict=True):
+                require_alike(ops.values(operand), ops.values(reference), outliers=0.002)
+            require_alike(sums, expected_sums)
+            require_alike(state.amax, expected_state.amax)
+
+
+def sample_of(problem: Problem, index: int, *shape: int) -> Any:
+    """Repeatable values for one of a problem's tensors, or None if it is left out."""
+    dtype = problem.dtypes[index]
+    return dtype and noise(torch.empty(0, dtype=dtype, device=problem.device), *shape, salt=index)
+
+
+def dtypes_of(tensors: Sequence[Tensor | None]) -> tuple[torch.dtype | None, ...]:
+    return tuple([None if tensor is None else tensor.dtype for tensor in tensors])
+
+
 def run(
     name: tuple[str, str], backend: str, main: Tensor, variant: Hashable, check: Check, *arguments: Any
 ) -> Any:
-    """`name` is the op's file and function. `variant` and `main`'s dtype and width settle the kernel.
+    """For an op that no cast follows. `name` is its file and function.
 
+    `variant` and `main`'s dtype and width settle the kernel.
     `check` gets the kernel, its reference, and the arguments to model a small self-check on.
     """
     if backend == "reference" or main.dtype == torch.float64 or main.numel() == 0:
@@ -85,7 +203,3 @@ def require_alike(actual: Tensor | None, expected: Tensor | None, *, outliers: f
     wrong = ~((actual - expected).abs() <= step * (expected.abs() + expected.abs().mean()))
     if wrong.sum() > math.ceil(outliers * wrong.numel()):
         raise AssertionError(f"{int(wrong.sum())} of {wrong.numel()} values differ from the reference")
-
-
-def dense(tensor: Tensor | None) -> Tensor | None:
-    return None if tensor is None else tensor.contiguous()

@@ -19,7 +19,7 @@ from octavo.kernels.common.grouped import GroupedOperand, Groups, Task, padded_h
 from octavo.kernels.common.operands import HADAMARD_SIZE, round_up
 from octavo.kernels.runtime.backends import load_backend
 from octavo.ops import grouped_gemm
-from octavo.ops.casts import Casts, as_saved, as_source, filled
+from octavo.ops.casts import Casts, as_saved, as_source, count_backward, filled
 from octavo.ops.library import register
 
 _TILE_ROWS = 128
@@ -153,8 +153,8 @@ def grouped_backward(
     if saved:
         x_cast = run.restore(saved)
         grad_w = run.matmul("grad_weight", ("g_for_weight", "x_for_weight"), g_cast[-1], x_cast, w_dtype)
-    if training and state[2] is not None:
-        state[2][1].add_(1)
+    if training:
+        count_backward(run.casts.state)
     return filled((grad_x, grad_w), g)
 
 
@@ -188,15 +188,15 @@ def _backward_shapes(
     return filled((grad_x, grad_w), g)
 
 
-register(
-    "grouped_forward_v1",
+forward = register(
+    "grouped_forward_v2",
     "(Tensor x, Tensor w, Tensor sizes, Tensor? scales, Tensor? amax, Tensor? rng,"
     " str recipe, str backend, ScalarType dtype, bool keep) -> (Tensor, Tensor, Tensor, Tensor, Tensor)",
     grouped_forward,
     _forward_shapes,
 )
-register(
-    "grouped_backward_v1",
+backward = register(
+    "grouped_backward_v2",
     "(Tensor g, Tensor? w, Tensor[] saved, Tensor sizes, Tensor? scales, Tensor(a!)? amax,"
     " Tensor(b!)? rng, str recipe, str backend, SymInt in_features, ScalarType x_dtype,"
     " ScalarType w_dtype, bool training) -> (Tensor, Tensor)",

@@ -1,138 +1,299 @@
-"""The three GEMMs of a linear layer, as registered ops.
+"""The three GEMMs of a linear layer: x is [tokens, in], w is [out, in] and g is [tokens, out].
 
-Each pass is one opaque op. So torch.compile cannot merge backward's weight cast with forward's and save
+`w` may be several weights, each under the last, which then are one layer with one set of scales.
+
+For the compiler each pass is one opaque op. So it cannot merge backward's weight cast with forward's and save
 it, which would undo FSDP's resharding, and a back end is free to pick its operands' layouts.
-The compiler's disk cache knows an op only by name, so the names' number must rise when saved shapes change.
 """
 
-from typing import Any
+import functools
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import cached_property
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from octavo.core.plan import OperandSpec, plan_for
-from octavo.kernels.common.operands import Operand
+from octavo.kernels.common.operands import CastRequest, CastState, Operand, Restorer
+from octavo.kernels.runtime import registry
 from octavo.kernels.runtime.backends import load_backend
-from octavo.ops.casts import Casts, as_saved, as_source, filled
+from octavo.kernels.runtime.registry import Kernel
+from octavo.ops.casts import (
+    cast_state,
+    count_backward,
+    filled,
+    flat_parts,
+    made_contiguous,
+    source_dtype,
+    unfilled,
+)
 from octavo.ops.library import register
-from octavo.ops.matmul import matmul
+from octavo.ops.matmul import plan_gemm
+from octavo.ops.quantize import plan_cast
+from octavo.ops.weight_cache import is_reusable, is_reusing, reused
+
+Saved = Sequence[Any]  # a matrix's codes, scales and tensor scale, or else the matrix itself
 
 
-class _Pass(Casts):
-    """The ops, bound to one pass of one layer."""
+class LinearProblem(NamedTuple):
+    recipe: str
+    backend: str
+    device: torch.device
+    tokens: int
+    in_features: int
+    heights: tuple[int, ...]  # each weight's out features
+    x_dtype: torch.dtype
+    w_dtype: torch.dtype
+    bias_dtype: torch.dtype | None
+    dtype: torch.dtype  # of y and g
+    needs_grad: tuple[bool, bool, bool]  # of x, w and the bias
+    keeps_codes: bool  # backward reads x's codes, and not x
+    keeps_weight_cast: bool  # the same for w
 
-    def weight(self, w: Tensor, spec: OperandSpec) -> Operand:
-        return self.cast_weight(w, as_source(w), spec)
 
-    def saved_input(self, saved: list[Tensor], shape: tuple[int, int], spec: OperandSpec) -> Operand:
-        """`saved` is the three parts of its codes, or else the input itself."""
-        return (
-            self.cast(as_source(saved[0]), (spec,))[0][0]
-            if len(saved) == 1
-            else self.restore(saved, shape, spec)
+@functools.cache
+def _saved_spec(spec: OperandSpec) -> OperandSpec:
+    return replace(spec, keep=True)
+
+
+def can_keep_weight_cast(recipe: str) -> bool:
+    """Stochastic rounding draws its bits in backward."""
+    cast = plan_for(recipe).w_for_input.cast
+    return cast is not None and not cast.stochastic
+
+
+class LinearPlan:
+    """Each cast and GEMM is planned at its first use, and is a plain attribute from then on."""
+
+    def __init__(self, problem: LinearProblem) -> None:
+        self.problem, self.specs = problem, plan_for(problem.recipe)
+        specs, (self.input_grad, self.weight_grad, bias_grad) = self.specs, problem.needs_grad
+        self.plain = specs.dtype or source_dtype(problem.dtype)
+        self.keeps_codes = self.weight_grad and problem.keeps_codes
+        self.keeps_weight_cast = self.input_grad and problem.keeps_weight_cast
+        self._w_for_input = _saved_spec(specs.w_for_input) if self.keeps_weight_cast else specs.w_for_input
+        self._x_shape = problem.tokens, problem.in_features
+        self._w_shape = sum(problem.heights), problem.in_features
+        self._g_shape = problem.tokens, self._w_shape[0]
+        x_specs = (specs.x_forward, specs.x_for_weight)[: 1 + self.keeps_codes]
+        g_specs = (specs.g_for_input,) * self.input_grad + (specs.g_for_weight,) * self.weight_grad
+        self.input_request = CastRequest(x_specs, source_dtype(problem.x_dtype), self.plain)
+        sums_dtype = problem.bias_dtype if bias_grad else None
+        self.gradient_request = CastRequest(g_specs, source_dtype(problem.dtype), self.plain, sums_dtype)
+
+    def forward(
+        self, x: Operand, weights: Sequence[Tensor], bias: Tensor | None, state: CastState, amax: Any = None
+    ) -> tuple[Tensor, Saved]:
+        """y, and with `keeps_weight_cast` the weight's codes. `amax` is the weight's workspace."""
+        w = self.cast_weight(weights, state, amax)
+        # [tokens, in] · [out, in]ᵀ
+        return self._forward_gemm(x, w[0], bias), flat_parts(w[1].parts) if self.keeps_weight_cast else ()
+
+    def grad_input(self, g: Operand, w: Saved, state: CastState, amax: Any = None) -> Tensor:
+        if self.keeps_weight_cast:
+            operand = self._restore_weight(*made_contiguous(w))
+        else:
+            (operand,) = self.cast_weight_again(w, state, amax)
+        return self.grad_input_gemm(g, operand, None)  # [tokens, out] · [out, in]
+
+    def grad_weight(self, g: Operand, x: Saved, state: CastState, amax: Any = None) -> Tensor:
+        if self.keeps_codes:
+            operand = self._restore_input(*made_contiguous(x))
+        else:
+            (operand,), _ = self._cast_input_again(x[0].contiguous(), state, amax)
+        return self._grad_weight_gemm(g, operand, None)  # [tokens, out]ᵀ · [tokens, in]
+
+    def backward(self, g: Tensor, w: Saved, x: Saved, state: CastState) -> tuple[Any, Any, Any]:
+        """The gradients of x, w and the bias, or None for each that is not needed."""
+        operands, grad_bias = self.cast_gradient(g.contiguous(), state)
+        grad_x = self.grad_input(operands[0], w, state) if self.input_grad else None
+        return grad_x, self.grad_weight(operands[-1], x, state) if self.weight_grad else None, grad_bias
+
+    def plan_activation_cast(self, request: CastRequest, cols: int, dtype: torch.dtype) -> Kernel:
+        return plan_cast(
+            self.problem.backend, request, (self.problem.tokens,), cols, self.problem.device, dtype
         )
 
-    def matmul(
-        self,
-        a: Operand,
-        b: Operand,
-        specs: tuple[OperandSpec, OperandSpec],
-        dtype: torch.dtype,
-        bias: Tensor | None = None,
-    ) -> Tensor:
-        return matmul(self.backend, (a, b), specs, bias, self.plain, dtype)
+    @cached_property
+    def cast_input(self) -> Kernel:
+        return self.plan_activation_cast(self.input_request, self._x_shape[1], self.problem.x_dtype)
 
+    @cached_property
+    def cast_gradient(self) -> Kernel:
+        return self.plan_activation_cast(self.gradient_request, self._g_shape[1], self.problem.dtype)
 
-def linear_forward(x: Tensor, w: Tensor, bias: Tensor | None, *rest: Any) -> tuple[Tensor, ...]:
-    """y and, with `keep`, the codes, scales and tensor scale of x for the weight gradient."""
-    *state, recipe, backend, dtype, keep = rest
-    plan = plan_for(recipe)
-    run = _Pass(plan, backend, dtype, *state)
-    x_cast, _ = run.cast(as_source(x), (plan.x_forward, plan.x_for_weight) if keep else (plan.x_forward,))
-    # [tokens, in] · [out, in]ᵀ
-    y = run.matmul(x_cast[0], run.weight(w, plan.w_forward), (plan.x_forward, plan.w_forward), dtype, bias)
-    return y, *as_saved(x_cast[1].parts if keep else None, x)
+    @cached_property
+    def _cast_input_again(self) -> Kernel:
+        dtype = self.specs.dtype or self.problem.dtype
+        request = CastRequest((self.specs.x_for_weight,), source_dtype(dtype), self.plain)
+        return self.plan_activation_cast(request, self._x_shape[1], dtype)
 
+    @cached_property
+    def cast_weight(self) -> "_WeightCast":
+        return _WeightCast(self, (self.specs.w_forward, self._w_for_input)[: 1 + self.keeps_weight_cast])
 
-def linear_from_codes(x: list[Tensor], w: Tensor, bias: Tensor | None, *rest: Any) -> Tensor:
-    """y from an input that was cast ahead. If a sibling recorded its amax, this layer gets it too."""
-    scales, amax, rng, caster_amax, tokens, recipe, backend, dtype = rest
-    plan = plan_for(recipe)
-    run, specs = _Pass(plan, backend, dtype, scales, amax, rng), (plan.x_forward, plan.w_forward)
-    if amax is not None and caster_amax is not None:
-        for slot in {plan.x_forward.slot, plan.x_for_weight.slot} - {None}:
-            own = amax.data[slot]
-            torch.maximum(own, caster_amax[slot], out=own)
-    scale, tensor_scale = (None if part.shape == (0,) else part for part in x[1:])
-    x_cast = load_backend(backend).from_parts(
-        (x[0], scale, tensor_scale), (tokens, w.shape[1]), specs[0], run.plain
-    )
-    return run.matmul(x_cast, run.weight(w, plan.w_forward), specs, dtype, bias)
+    @cached_property
+    def cast_weight_again(self) -> "_WeightCast":
+        return _WeightCast(self, (self._w_for_input,))
 
+    @cached_property
+    def restore_rowwise_input(self) -> Restorer:
+        return self._restorer(self._x_shape, self.specs.x_forward)
 
-def linear_backward(g: Tensor, w: Tensor | None, saved: list[Tensor], *rest: Any) -> tuple[Tensor, ...]:
-    """The gradients of x if `w` is given, of w if `saved` holds x or its codes, and of a typed bias."""
-    scales, amax, rng, recipe, backend, in_features, x_dtype, w_dtype, bias_dtype, training = rest
-    plan = plan_for(recipe)
-    run = _Pass(plan, backend, g.dtype, scales, amax, rng)
-    g_specs = (plan.g_for_input,) * (w is not None) + (plan.g_for_weight,) * bool(saved)
-    g_cast, grad_bias = run.cast(as_source(g), g_specs, sums=bias_dtype)
-    grad_x = grad_w = None
-    if w is not None:  # [tokens, out] · [out, in]
-        specs = (plan.g_for_input, plan.w_for_input)
-        grad_x = run.matmul(g_cast[0], run.weight(w, plan.w_for_input), specs, x_dtype)
-    if saved:  # [tokens, out]ᵀ · [tokens, in]
-        specs = (plan.g_for_weight, plan.x_for_weight)
-        grad_w = run.matmul(
-            g_cast[-1], run.saved_input(saved, (len(g), in_features), plan.x_for_weight), specs, w_dtype
+    @cached_property
+    def _restore_input(self) -> Restorer:
+        return self._restorer(self._x_shape, self.specs.x_for_weight)
+
+    @cached_property
+    def _restore_weight(self) -> Restorer:
+        return self._restorer(self._w_shape, self._w_for_input)
+
+    def _restorer(self, shape: tuple[int, int], spec: OperandSpec) -> Restorer:
+        return load_backend(self.problem.backend).restorer(shape, spec, self.plain, self.problem.device)
+
+    @cached_property
+    def _forward_gemm(self) -> Kernel:
+        specs, problem = (self.specs.x_forward, self.specs.w_forward), self.problem
+        return self._gemm(specs, (self._x_shape, self._w_shape), problem.dtype, problem.bias_dtype)
+
+    @cached_property
+    def grad_input_gemm(self) -> Kernel:
+        specs = self.specs.g_for_input, self._w_for_input
+        return self._gemm(specs, (self._g_shape, self._w_shape), self.problem.x_dtype)
+
+    @cached_property
+    def _grad_weight_gemm(self) -> Kernel:
+        return self.plan_grad_weight_gemm(self.problem.w_dtype)
+
+    def plan_grad_weight_gemm(self, dtype: torch.dtype) -> Kernel:
+        return self._gemm(
+            (self.specs.g_for_weight, self.specs.x_for_weight), (self._g_shape, self._x_shape), dtype
         )
-    if training and rng is not None:
-        rng[1].add_(1)
-    return filled((grad_x, grad_w, grad_bias), g)
+
+    def _gemm(
+        self, specs: Any, shapes: Any, dtype: torch.dtype, bias_dtype: torch.dtype | None = None
+    ) -> Kernel:
+        dtypes = (self.plain, dtype, bias_dtype)
+        return plan_gemm(self.problem.backend, specs, shapes, dtypes, self.problem.device)
 
 
-def _forward_shapes(x: Tensor, w: Tensor, *rest: Any) -> tuple[Tensor, ...]:
-    *_, recipe, backend, dtype, keep = rest
-    parts = (
-        load_backend(backend).empty_saved(x.shape, plan_for(recipe).x_for_weight, x.device) if keep else None
+class _WeightCast:
+    def __init__(self, plan: LinearPlan, specs: tuple[OperandSpec, ...]) -> None:
+        backend, device, _, cols, heights, _, dtype = plan.problem[1:8]
+        request = CastRequest(specs, source_dtype(dtype), plan.plain)
+        self._cast = plan_cast(backend, request, heights, cols, device, dtype)
+        self._purpose = (backend, request) if is_reusable(request) else None
+        self.takes_amax: bool = getattr(self._cast, "takes_amax", False)
+
+    def __call__(self, weights: Sequence[Tensor], state: CastState, amax: Any = None) -> list[Operand]:
+        if self._purpose and is_reusing():
+            return reused(self._purpose, weights, state, lambda: self._cast(_source(weights), state, amax))[0]
+        return self._cast(_source(weights), state, amax)[0]
+
+
+def _source(weights: Sequence[Tensor]) -> Any:
+    return weights[0].contiguous() if len(weights) == 1 else tuple([w.contiguous() for w in weights])
+
+
+@registry.planner
+def plan_linear(*fields: Any) -> LinearPlan:
+    """Takes a `LinearProblem`'s fields. All layers of one kind share the plan."""
+    return LinearPlan(LinearProblem(*fields))
+
+
+def take_prequantised(
+    plan: LinearPlan, parts: Saved, caster_amax: Tensor | None, state: CastState
+) -> Operand:
+    """An input that was cast ahead. If another layer recorded its amax, this one gets it too."""
+    for recorded in state.amaxes if caster_amax is not None else ():
+        for slot in {plan.specs.x_forward.slot, plan.specs.x_for_weight.slot} - {None}:
+            own = recorded.data[slot]
+            torch.maximum(own, caster_amax[slot], out=own)  # type: ignore[index]
+    return plan.restore_rowwise_input(*unfilled(parts))
+
+
+def _forward(
+    x: Tensor,
+    codes: list[Tensor],
+    weights: list[Tensor],
+    bias: Tensor | None,
+    caster_amax: Tensor | None,
+    *rest: Any,
+) -> tuple[Tensor, ...]:
+    """y, then the three parts of x's codes with `keep`, and the three of the weight's with `keep_weight`."""
+    *tensors, recipe, backend, dtype, keep, keep_weight = rest
+    sizes = (*x.shape, tuple([len(w) for w in weights]))
+    dtypes = (x.dtype, weights[0].dtype, None if bias is None else bias.dtype, dtype)
+    plan = plan_linear(
+        recipe, backend, x.device, *sizes, *dtypes, (keep_weight, keep, False), keep, keep_weight
     )
-    return x.new_empty((x.shape[0], w.shape[0]), dtype=dtype), *filled(parts or (None,) * 3, x)
+    state = cast_state(*tensors)
+    operands = (
+        [take_prequantised(plan, codes, caster_amax, state)]
+        if codes
+        else plan.cast_input(x.contiguous(), state)[0]
+    )
+    y, saved_weight = plan.forward(operands[0], weights, bias, state)
+    if is_reusing():  # the compiler may write over an op's output
+        saved_weight = [None if part is None else part.clone() for part in saved_weight]
+    saved_input = flat_parts(operands[1].parts) if keep else ()
+    return y, *filled(saved_input or (None,) * 3, x), *filled(saved_weight or (None,) * 3, x)
 
 
-def _from_codes_shapes(x: list[Tensor], w: Tensor, *rest: Any) -> Tensor:
-    *_, tokens, _, _, dtype = rest
-    return w.new_empty((tokens, w.shape[0]), dtype=dtype)
+def _backward(g: Tensor, w: list[Tensor | None], x: list[Tensor | None], *rest: Any) -> tuple[Tensor, ...]:
+    """The gradients of x if `w` holds the weights or their codes, of w if `x` does, and of a typed bias."""
+    *tensors, recipe, backend, in_features, heights, x_dtype, w_dtype, bias_dtype, keep_weight, training = (
+        rest
+    )
+    sizes, dtypes = (len(g), in_features, tuple(heights)), (x_dtype, w_dtype, bias_dtype, g.dtype)
+    needs_grad = (bool(w), bool(x), bias_dtype is not None)
+    plan = plan_linear(recipe, backend, g.device, *sizes, *dtypes, needs_grad, len(x) == 3, keep_weight)
+    state = cast_state(*tensors)
+    grads = plan.backward(g, unfilled(w) if keep_weight else w, unfilled(x), state)
+    if training:
+        count_backward(state)
+    return filled(grads, g)
 
 
-def _backward_shapes(g: Tensor, w: Tensor | None, saved: list[Tensor], *rest: Any) -> tuple[Tensor, ...]:
-    *_, in_features, x_dtype, w_dtype, bias_dtype, _ = rest
-    grad_x = None if w is None else g.new_empty((g.shape[0], in_features), dtype=x_dtype)
-    grad_w = g.new_empty((g.shape[1], in_features), dtype=w_dtype) if saved else None
+def _forward_shapes(x: Tensor, _: list[Tensor], weights: list[Tensor], *rest: Any) -> tuple[Tensor, ...]:
+    *_, recipe, backend, dtype, keep, keep_weight = rest
+    specs, empty_saved = plan_for(recipe), load_backend(backend).empty_saved
+    w_shape = sum(w.shape[0] for w in weights), x.shape[1]
+    saved_input = empty_saved(x.shape, specs.x_for_weight, x.device) if keep else (None,) * 3
+    saved_weight = (
+        empty_saved(w_shape, _saved_spec(specs.w_for_input), x.device) if keep_weight else (None,) * 3
+    )
+    return x.new_empty((x.shape[0], w_shape[0]), dtype=dtype), *filled((*saved_input, *saved_weight), x)
+
+
+def _backward_shapes(g: Tensor, w: list[Tensor], x: list[Tensor], *rest: Any) -> tuple[Tensor, ...]:
+    *_, in_features, _, x_dtype, w_dtype, bias_dtype, _, _ = rest
+    grad_x = g.new_empty((g.shape[0], in_features), dtype=x_dtype) if w else None
+    grad_w = g.new_empty((g.shape[1], in_features), dtype=w_dtype) if x else None
     grad_bias = None if bias_dtype is None else g.new_empty(g.shape[1], dtype=bias_dtype)
     return filled((grad_x, grad_w, grad_bias), g)
 
 
-# Forward maxes into `amax` without declaring it: no result depends on that tensor and repeating the write
+# Forward maxes into the amaxes without declaring it: no result depends on them and repeating the write
 # changes nothing, whereas a declared write makes a compiled checkpoint refuse a second forward pass.
-register(
-    "linear_forward_v1",
-    "(Tensor x, Tensor w, Tensor? bias, Tensor? scales, Tensor? amax, Tensor? rng,"
-    " str recipe, str backend, ScalarType dtype, bool keep) -> (Tensor, Tensor, Tensor, Tensor)",
-    linear_forward,
+linear_forward = register(
+    "linear_forward_v2",
+    "(Tensor x, Tensor[] codes, Tensor[] weights, Tensor? bias, Tensor? caster_amax, Tensor? scales,"
+    " Tensor? amax, Tensor? rng, Tensor[] sibling_amaxes, Tensor[] sibling_scales,"
+    " str recipe, str backend, ScalarType dtype,"
+    f" bool keep, bool keep_weight) -> ({', '.join(['Tensor'] * 7)})",
+    _forward,
     _forward_shapes,
 )
-register(
-    "linear_from_codes_v1",
-    "(Tensor[] x, Tensor w, Tensor? bias, Tensor? scales, Tensor? amax, Tensor? rng,"
-    " Tensor? caster_amax, SymInt tokens, str recipe, str backend, ScalarType dtype) -> Tensor",
-    linear_from_codes,
-    _from_codes_shapes,
-)
-register(
-    "linear_backward_v1",
-    "(Tensor g, Tensor? w, Tensor[] saved, Tensor? scales, Tensor(a!)? amax,"
-    " Tensor(b!)? rng, str recipe, str backend, SymInt in_features, ScalarType x_dtype,"
-    " ScalarType w_dtype, ScalarType? bias_dtype, bool training) -> (Tensor, Tensor, Tensor)",
-    linear_backward,
+linear_backward = register(
+    "linear_backward_v2",
+    "(Tensor g, Tensor?[] w, Tensor?[] x, Tensor? scales, Tensor(a!)? amax, Tensor(b!)? rng,"
+    " Tensor(c!)[] sibling_amaxes, Tensor[] sibling_scales, str recipe, str backend,"
+    " SymInt in_features, SymInt[] heights,"
+    " ScalarType x_dtype, ScalarType w_dtype, ScalarType? bias_dtype, bool keep_weight, bool training)"
+    " -> (Tensor, Tensor, Tensor)",
+    _backward,
     _backward_shapes,
 )

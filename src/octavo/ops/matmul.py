@@ -2,16 +2,19 @@
 
 import functools
 import math
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from octavo.core.plan import OperandSpec
-from octavo.kernels.common.operands import Operand
+from octavo.kernels.common.operands import Operand, hadamard_shape
 from octavo.kernels.runtime import registry
 from octavo.kernels.runtime.backends import kernels_of, load_backend
-from octavo.kernels.runtime.registry import Entry, dtype_names, size_class, size_name
+from octavo.kernels.runtime.registry import Entry, Kernel, dtype_names, size_class, size_name
 from octavo.ops import self_check
+
+Shape = tuple[int, int]
 
 
 def matmul(
@@ -24,25 +27,49 @@ def matmul(
 ) -> Tensor:
     """Sum two operands along their axes, in float32: [the first's other axis, the second's other axis]."""
     lhs, rhs = operands
-    arguments = (lhs, rhs, specs[0].product, bias, dtype)
-    extents = (lhs.shape[1 - lhs.axis], rhs.shape[1 - rhs.axis], lhs.shape[lhs.axis])
-    if 0 in extents:
-        zeros = torch.zeros(extents[:2], dtype=dtype, device=lhs.device)
-        return zeros if bias is None else zeros.add_(bias)
-    device, size, dtypes = (
-        lhs.device,
-        size_class(*extents),
-        (plain, dtype, None if bias is None else bias.dtype),
+    shapes: Any = tuple(
+        [own.shape[:: 1 if own.axis == spec.axis else -1] for own, spec in zip(operands, specs, strict=True)]
     )
+    dtypes = (plain, dtype, None if bias is None else bias.dtype)
+    return plan_gemm(backend, specs, shapes, dtypes, lhs.device)(lhs, rhs, bias)
 
-    width = self_check.check_width(math.gcd(extents[1], 16))
+
+@registry.planner
+def plan_gemm(
+    backend: str,
+    specs: tuple[OperandSpec, OperandSpec],
+    shapes: tuple[Shape, Shape],
+    dtypes: tuple[torch.dtype, torch.dtype, torch.dtype | None],
+    device: torch.device,
+) -> Kernel:
+    """Gives `gemm(lhs, rhs, bias)`. `shapes` are those of the matrices that were cast.
+
+    `dtypes` are those of unquantised operands, of the result and of the bias.
+    """
+    (plain, dtype, _), product, (lhs, rhs) = dtypes, specs[0].product, specs
+    summed = (hadamard_shape(shapes[0], lhs.axis) if product.rotate else shapes[0])[lhs.axis]
+    extents = (shapes[0][1 - lhs.axis], shapes[1][1 - rhs.axis], summed)
+    if 0 in extents:
+        return functools.partial(_only_bias, extents[:2], dtype, device)
+    size, width = size_class(*extents), self_check.check_width(math.gcd(extents[1], 16))
 
     def describe() -> Entry:
-        ops, product = load_backend(backend), specs[0].product
-        sides = f"{specs[0]} by {specs[1]}{', fast' * product.fast_accumulate}"
-        variant = f"{backend}, {dtype_names(*dtypes)}, aligned to {width - 128}, {sides}"
+        ops = load_backend(backend)
+        operands = f"{lhs} by {rhs}{', fast' * product.fast_accumulate}"
+        variant = f"{backend}, {dtype_names(*dtypes)}, aligned to {width - 128}, {operands}"
         kernels = kernels_of(backend, "matmul", product, plain, dtype, device)
         check = functools.partial(self_check.check_gemm, ops, specs, dtypes, width, device)
+        # Stored tuning plans know the op by this name.
         return Entry("product", variant, size_name(size), device, kernels, ops.reference_gemm, check, False)
 
-    return registry.run((backend, specs, dtypes, device, size, width), describe, *arguments)
+    kernel: Any = registry.lookup((backend, specs, dtypes, device, size, width), describe)
+    if hasattr(kernel, "plan"):
+        return kernel.plan(specs, shapes, plain, dtype, device)
+    return lambda a, b, bias: kernel(a, b, product, bias, dtype)
+
+
+def _only_bias(
+    shape: Shape, dtype: torch.dtype, device: torch.device, a: Operand, b: Operand, bias: Tensor | None
+) -> Tensor:
+    zeros = torch.zeros(shape, dtype=dtype, device=device)
+    return zeros if bias is None else zeros.add_(bias)

@@ -1,4 +1,4 @@
-"""LayerNorm and RMSNorm, as two registered ops."""
+"""LayerNorm and RMSNorm. `kernels/reference/norm.py` has the formula."""
 
 import functools
 from typing import Any
@@ -6,61 +6,94 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from octavo.kernels.common.fused import Norm
+from octavo.kernels.common.fused import Fused, Norm, NormGradient, Problem
+from octavo.kernels.common.operands import CastState
 from octavo.kernels.reference import norm as definition
 from octavo.kernels.runtime.registry import Kernel
 from octavo.ops import prequantize
-from octavo.ops.casts import filled
-from octavo.ops.fused import CHECK_ROWS, check_width, dense, noise, require_alike, run
+from octavo.ops.casts import filled, made_contiguous
+from octavo.ops.fused import FusedOp, check_width, dtypes_of, plan_fused, sample_of
 from octavo.ops.library import register
 
 _OPTIONS = "float eps, bool centred, bool zero_centred, ScalarType dtype, bool compact, str backend"
 
 
+def _adapt_forward(function: Kernel, problem: Problem) -> Kernel:
+    def forward(tensors: tuple[Any, ...], states: tuple[CastState, ...]) -> Fused:
+        x, residual, weight, bias = tensors
+        residual = None if residual is None else residual.to(x.dtype)
+        done = function(x, residual, weight, bias, problem.options, prequantize.consumer_of(problem, states))
+        return Fused((done.y,), done[1:4], done.operands and [(done.operands, None)])
+
+    return forward
+
+
+def _adapt_backward(function: Kernel, problem: Problem) -> Kernel:
+    norm, *dtypes, rounds_first = problem.options
+
+    def backward(tensors: tuple[Any, ...], states: tuple[CastState, ...]) -> Fused:
+        g_total, saved, moments, weight, *incoming = tensors
+        g = functools.reduce(torch.add, incoming)
+        grad, sums = function(g, None if rounds_first else g_total, saved, moments, weight, norm)
+        if rounds_first and g_total is not None:
+            grad += g_total
+        # Copies, since an optimizer may take a gradient's memory for its own.
+        return Fused(
+            (grad,), tuple([dtype and sums[index].to(dtype, copy=True) for index, dtype in enumerate(dtypes)])
+        )
+
+    return backward
+
+
+def _shrink_forward(problem: Problem, rows: int) -> Problem:
+    options = problem.options._replace(eps=0.1)
+    return problem._replace(shape=(rows, check_width(problem.shape[1])), options=options)
+
+
+def _shrink_backward(problem: Problem, rows: int) -> Problem:
+    options = problem.options._replace(norm=problem.options.norm._replace(eps=4.0))
+    return problem._replace(shape=(rows, check_width(problem.shape[1])), options=options)
+
+
+def _forward_sample(problem: Problem) -> tuple[Any, ...]:
+    x, residual = (sample_of(problem, index, *problem.shape) for index in (0, 1))
+    return x + 1, residual, sample_of(problem, 2, problem.shape[1]), sample_of(problem, 3, problem.shape[1])
+
+
+def _backward_sample(problem: Problem) -> tuple[Any, ...]:
+    norm, weight = problem.options.norm, sample_of(problem, 3, problem.shape[1])
+    incoming = [sample_of(problem, index, *problem.shape) for index in range(4, len(problem.dtypes))]
+    x = sample_of(problem, 2, *problem.shape).to(norm.dtype) + 1
+    done = definition.forward(x, None, weight, None, norm, None)
+    return (
+        sample_of(problem, 0, *problem.shape),
+        done.saved if norm.compact else x,
+        done.moments,
+        weight,
+        *incoming,
+    )
+
+
+# From x, the residual, the weight and the bias. Its extras are the sum, the moments and the saved codes.
+FORWARD = FusedOp(("norm", "forward"), _adapt_forward, _shrink_forward, _forward_sample, outliers=0.002)
+# From the sum's gradient, what was saved, the moments, the weight, and then the gradient from each consumer.
+# Its extras are the gradients of the weight and the bias.
+BACKWARD = FusedOp(("norm", "backward"), _adapt_backward, _shrink_backward, _backward_sample)
+
+
 def _forward(x: Tensor, *rest: Any) -> tuple[Tensor, ...]:
-    """The residual sum, the moments, the saved codes, the output and the next layer's parts."""
-    tensors, norm, backend = [dense(tensor) for tensor in (x, *rest[:3])], Norm(*rest[3:8]), rest[8]
-    consumer = prequantize.consumer_from(rest[9:], backend, norm.dtype)
-    variant, check = (
-        (norm._replace(eps=0), prequantize.variant_of(consumer)),
-        functools.partial(_check_forward, backend),
+    norm, backend = Norm(*rest[3:8]), rest[8]
+    output = (len(x), x.shape[1]), norm.dtype
+    return prequantize.run_for_consumers(FORWARD, backend, (x, *rest[:3]), output, norm, rest[9:])
+
+
+def _backward(g: Tensor, *rest: Any) -> tuple[Tensor, ...]:
+    tensors, (backend, *dtypes) = tuple(made_contiguous((*rest[:4], g))), rest[9:]
+    problem = Problem(
+        (len(g), g.shape[1]), g.device, dtypes_of(tensors), NormGradient(Norm(*rest[4:9]), *dtypes)
     )
-    done = run(("norm", "forward"), backend, x, variant, check, *tensors, norm, consumer)
-    return *filled((done.total, done.moments, done.saved), x), *prequantize.with_operands(
-        backend, consumer, done.y, done.operands, x
-    )
-
-
-def _backward(g: Tensor, *rest: Any) -> tuple[Tensor, Tensor]:
-    tensors, norm = [dense(tensor) for tensor in (g, *rest[:4])], Norm(*rest[4:9])
-    return run(("norm", "backward"), rest[9], g, norm._replace(eps=0), _check_backward, *tensors, norm)
-
-
-def _check_forward(backend: str, kernel: Kernel, fallback: Kernel, arguments: tuple[Any, ...]) -> None:
-    x, residual, weight, bias, norm, consumer = arguments
-    cols = check_width(x.shape[1])
-    sample = (
-        *(noise(x, CHECK_ROWS, cols) + 1, noise(residual, CHECK_ROWS, cols, salt=1)),
-        *(noise(weight, cols, salt=2), noise(bias, cols, salt=3), norm._replace(eps=0.1)),
-    )
-    actual, expected = kernel(*sample, None), fallback(*sample, None)
-    require_alike(actual.y, expected.y)
-    require_alike(actual.total, expected.total)
-    require_alike(actual.moments[:, 2], expected.moments[:, 2])
-    require_alike(actual.saved, expected.saved, outliers=0.002)
-    if consumer is not None:
-        prequantize.check_consumer_cast(kernel, sample, consumer, backend, actual.y)
-
-
-def _check_backward(kernel: Kernel, fallback: Kernel, arguments: tuple[Any, ...]) -> None:
-    g, g_total, _, _, weight, norm = arguments
-    cols = check_width(g.shape[1])
-    x, weight = noise(g, CHECK_ROWS, cols).to(norm.dtype) + 1, noise(weight, cols, salt=1)
-    done = definition.forward(x, None, weight, None, norm._replace(eps=4.0), None)
-    incoming = noise(g, CHECK_ROWS, cols, salt=2), noise(g_total, CHECK_ROWS, cols, salt=3)
-    sample = (*incoming, done.saved if norm.compact else x, done.moments, weight, norm)
-    for actual, expected in zip(kernel(*sample), fallback(*sample), strict=True):
-        require_alike(actual, expected)
+    done = plan_fused(BACKWARD, backend, problem)(tensors)
+    return filled((*done.outputs, *done.extras), g)
 
 
 def _moments_dtype(x: Tensor) -> torch.dtype:
@@ -78,21 +111,22 @@ def _forward_shapes(x: Tensor, residual: Tensor | None, *rest: Any) -> tuple[Ten
     return *filled(own, x), y, *parts
 
 
-def _backward_shapes(g: Tensor, *rest: Any) -> tuple[Tensor, Tensor]:
-    return g.new_empty(g.shape, dtype=Norm(*rest[4:9]).dtype), rest[2].new_empty((2, g.shape[1]))
+def _backward_shapes(g: Tensor, *rest: Any) -> tuple[Tensor, ...]:
+    for_parameters = [dtype and g.new_empty(g.shape[1], dtype=dtype) for dtype in rest[10:]]
+    return filled((g.new_empty(g.shape, dtype=Norm(*rest[4:9]).dtype), *for_parameters), g)
 
 
-register(
-    "norm_forward_v1",
+forward = register(
+    "norm_forward_v2",
     f"(Tensor x, Tensor? residual, Tensor? weight, Tensor? bias, {_OPTIONS}, {prequantize.ARGUMENTS})"
     f" -> (Tensor, Tensor, Tensor, Tensor, {prequantize.PARTS})",
     _forward,
     _forward_shapes,
 )
-register(
-    "norm_backward_v1",
-    f"(Tensor g, Tensor? g_total, Tensor kept, Tensor moments, Tensor? weight, {_OPTIONS})"
-    " -> (Tensor, Tensor)",
+backward = register(
+    "norm_backward_v2",
+    f"(Tensor g, Tensor? g_total, Tensor saved, Tensor moments, Tensor? weight, {_OPTIONS},"
+    " ScalarType? weight_dtype, ScalarType? bias_dtype) -> (Tensor, Tensor, Tensor)",
     _backward,
     _backward_shapes,
 )

@@ -3,6 +3,7 @@
 import functools
 import math
 from dataclasses import replace
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -23,7 +24,7 @@ from octavo.kernels.common.operands import (
 )
 from octavo.kernels.runtime import registry
 from octavo.kernels.runtime.backends import backend_name, kernels_of, load_backend, process_rank
-from octavo.kernels.runtime.registry import Entry, dtype_names, size_class, size_name
+from octavo.kernels.runtime.registry import Entry, Kernel, dtype_names, size_class, size_name
 from octavo.ops import self_check
 
 
@@ -101,27 +102,52 @@ def _as_expected(name: str, part: Tensor | None, like: Tensor | None, device: to
 
 def cast_matrix(backend: str, x: Tensor, request: CastRequest, state: CastState) -> CastResult:
     """The contiguous matrix `x` for each spec, in the form that the back end multiplies fastest."""
-    if x.numel() == 0 or not request.specs:
-        return load_backend(backend).reference_cast(x, request, state)
-    device, size, width = x.device, size_class(*x.shape), self_check.check_width(x.shape[1])
+    rows, cols = x.shape
+    return plan_cast(backend, request, (rows,), cols, x.device, x.dtype)(x, state)
+
+
+@registry.planner
+def plan_cast(
+    backend: str,
+    request: CastRequest,
+    heights: tuple[int, ...],
+    cols: int,
+    device: torch.device,
+    dtype: torch.dtype,
+) -> Kernel:
+    """Gives `cast(source, state, amax=None)`, for a contiguous source of `dtype`.
+
+    With several `heights`, the source is a tuple of matrices that are cast as one, each under the last. One
+    that is wider than the request's source type is rounded to that first. If the plan has `takes_amax`
+    set, `amax` may be a workspace that holds the source's amax.
+    """
+    rows, ops = sum(heights), load_backend(backend)
+    size, width = size_class(rows, cols), self_check.check_width(cols)
+    # Only the GPU's kernels read such sources as they are.
+    source = (len(heights), dtype) if backend == "cuda" and dtype != torch.float64 else None
+    source = None if source == (1, request.source_dtype) else source
 
     def describe() -> Entry:
-        ops = load_backend(backend)
         specs = " and ".join(f"{spec} for {spec.product}" for spec in request.specs)
         variant = f"{backend}, {dtype_names(*request[1:])}, aligned to {width - 128}, {specs}"
-        check = functools.partial(self_check.check_cast, ops, request, width, device)
-        return Entry(
-            "cast",
-            variant,
-            size_name(size),
-            device,
-            kernels_of(backend, "quantize", request, device),
-            ops.reference_cast,
-            check,
-            True,
-        )
+        variant += f", from {dtype_names(*source)}" if source else ""
+        check = functools.partial(self_check.check_cast, ops, request, width, source, device)
+        kernels = kernels_of(backend, "quantize", request, device)
+        return Entry("cast", variant, size_name(size), device, kernels, ops.reference_cast, check, True)
 
-    return registry.run((backend, request, device, size, width), describe, x, request, state)
+    kernel: Any = ops.reference_cast
+    if rows * cols and request.specs:
+        kernel = registry.lookup((backend, request, device, size, width, source), describe)
+    if hasattr(kernel, "plan") and dtype != torch.float64:
+        return kernel.plan(request, heights, cols, device)
+
+    def cast(source: Any, state: CastState, amax: Tensor | None = None) -> CastResult:
+        matrix = torch.cat(source) if len(heights) > 1 else source
+        if matrix.ndim != 2:
+            matrix = matrix.view(rows, cols)
+        return kernel(matrix.to(request.source_dtype), request, state)
+
+    return cast
 
 
 def dequantize_matrix(backend: str, matrix: Quantized) -> Tensor:

@@ -10,12 +10,12 @@ from torch import Tensor
 from octavo.core.cast import Cast
 from octavo.core.plan import OperandSpec, codes_spec
 from octavo.kernels import reference
-from octavo.kernels.common.operands import CastRequest, CastState, Quantized
+from octavo.kernels.common.operands import FILLED_SLOTS, CastRequest, CastState, Quantized
 from octavo.kernels.runtime.backends import Backend
 from octavo.kernels.runtime.registry import Kernel
 
 _ROWS = 131
-_KNOWN_SCALES = (0.0, 23.0)  # an empty history, and a scale that clips the self-check
+ALIGNED_ROWS = 128  # a GPU has kernels of its own for whole tiles
 
 
 def check_width(width: int) -> int:
@@ -32,9 +32,16 @@ def check_matrix(rows: int, cols: int, dtype: torch.dtype, device: torch.device,
     return x.to(device, dtype)
 
 
-def check_state(known_scale: float, device: torch.device) -> CastState:
+def check_state(known_scale: float, device: torch.device, steady: bool = False) -> CastState:
     scales = torch.full((6,), known_scale, dtype=torch.float32, device=device)
+    setattr(scales, FILLED_SLOTS, -1 if steady else 0)
     return CastState(scales, torch.zeros_like(scales), torch.tensor([11, 5], device=device), rank=1)
+
+
+def histories(request: CastRequest, clipping_scale: float) -> list[tuple[float, bool]]:
+    """Each known scale to check a cast with, and whether the host knows that it is set."""
+    delayed = any(spec.slot is not None for spec in request.specs)
+    return [(0.0, False), (clipping_scale, False), (clipping_scale, True)][: 3 if delayed else 1]
 
 
 def require_close(what: str, actual: Tensor, expected: Tensor, allowed: Tensor) -> None:
@@ -48,15 +55,26 @@ def require_close(what: str, actual: Tensor, expected: Tensor, allowed: Tensor) 
 
 
 def check_cast(
-    backend: Backend, request: CastRequest, cols: int, device: torch.device, kernel: Kernel
+    backend: Backend,
+    request: CastRequest,
+    cols: int,
+    source: tuple[int, torch.dtype] | None,
+    device: torch.device,
+    kernel: Kernel,
 ) -> None:
-    clean = check_matrix(_ROWS, cols, request.source_dtype, device)
+    """`source` is the number of matrices that the kernel stacks, and their type."""
+    parts, dtype = source or (1, request.source_dtype)
+    clean = check_matrix(_ROWS, cols, dtype, device)
     broken = clean.clone()
     broken[40, 70], broken[-1, -1] = math.nan, -math.inf
-    delayed = any(spec.slot is not None for spec in request.specs)
-    for x, known_scale in itertools.product((clean, broken), _KNOWN_SCALES if delayed else (0.0,)):
-        state, expected_state = check_state(known_scale, device), check_state(known_scale, device)
-        operands, sums = kernel(x, request, state)
+    aligned = [clean[:ALIGNED_ROWS]] * hasattr(kernel, "plan")
+    for given, (known_scale, steady) in itertools.product(
+        (clean, broken, *aligned), histories(request, 23.0)
+    ):
+        state, expected_state = check_state(known_scale, device, steady), check_state(known_scale, device)
+        stacked = tuple([part.clone() for part in given.tensor_split(parts)])
+        operands, sums = kernel(stacked if parts > 1 else given, request, state)
+        x = given.to(request.source_dtype)
         references, expected_sums = backend.reference_cast(x, request, expected_state)
         for operand, fallback in zip(operands, references, strict=True):
             expected = backend.values(fallback)

@@ -58,5 +58,5 @@ def _shapes(x: Tensor, *rest: Any) -> Tensor:
     return x.new_empty(x.shape, dtype=rest[-2])
 
 
-register("softmax_forward_v1", f"(Tensor x, Tensor? mask, {_OPTIONS}) -> Tensor", _forward, _shapes)
-register("softmax_backward_v1", f"(Tensor g, Tensor y, {_OPTIONS}) -> Tensor", _backward, _shapes)
+forward = register("softmax_forward_v1", f"(Tensor x, Tensor? mask, {_OPTIONS}) -> Tensor", _forward, _shapes)
+backward = register("softmax_backward_v1", f"(Tensor g, Tensor y, {_OPTIONS}) -> Tensor", _backward, _shapes)

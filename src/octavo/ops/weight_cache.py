@@ -1,17 +1,18 @@
 """The scope in which a weight is cast once for all micro-batches."""
 
 import contextlib
-from collections.abc import Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from typing import Any, TypeVar
 
 from torch import Tensor
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
-from octavo.kernels.common.operands import CastRequest, CastState, Operand
+from octavo.kernels.common.operands import CastRequest, CastState
 from octavo.kernels.runtime.backends import is_capturing
-from octavo.ops.quantize import cast_matrix
 
 # Each entry holds the storages whose identities are in its key, so that those cannot pass to others.
-_casts: dict[Hashable, tuple[Operand, object]] | None = None
+_casts: dict[Hashable, tuple[Any, object]] | None = None
+Made = TypeVar("Made")
 
 
 @contextlib.contextmanager
@@ -39,17 +40,25 @@ def drop_weight_casts() -> None:
         _casts.clear()
 
 
-def cast_weight(backend: str, w: Tensor, source: Tensor, request: CastRequest, state: CastState) -> Operand:
-    """`source` is `w` as the kernels read it."""
-    casts, cast = _casts, request.specs[0].cast
-    if casts is None or (cast is not None and cast.stochastic):
-        return cast_matrix(backend, source, request, state)[0][0]
+def is_reusing() -> bool:
+    return _casts is not None
+
+
+def reused(purpose: Hashable, weights: Sequence[Tensor], state: CastState, make: Callable[[], Made]) -> Made:
+    """What `make` derives from some weights; inside the scope, what it gave for them before."""
+    casts = _casts
+    if casts is None:
+        return make()
     # Storages keep their identity through recomputation, FSDP's gathers and torch.compile; tensors do not.
-    owners = [tensor.untyped_storage() for tensor in (w, state.scales) if tensor is not None]
-    version = None if w.is_inference() else w._version
-    capturing = is_capturing(w.device)
-    weight = (*map(id, owners), w.storage_offset(), w.shape, w.stride(), version)
-    key = (backend, request, weight, state.amax is None, capturing)
-    if key not in casts:
-        casts[key] = cast_matrix(backend, source, request, state)[0][0], owners
-    return casts[key][0]
+    owners = [tensor.untyped_storage() for tensor in (*weights, state.scales) if tensor is not None]
+    views = [
+        (w.storage_offset(), w.shape, w.stride(), None if w.is_inference() else w._version) for w in weights
+    ]
+    key = (purpose, *map(id, owners), *views, state.amax is None, is_capturing(weights[0].device))
+    if (entry := casts.get(key)) is None:
+        entry = casts[key] = make(), owners
+    return entry[0]
+
+
+def is_reusable(request: CastRequest) -> bool:
+    return not any(spec.cast and spec.cast.stochastic for spec in request.specs)

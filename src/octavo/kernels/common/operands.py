@@ -1,5 +1,6 @@
 """What a cast reads and what it gives: the containers that every back end shares."""
 
+import functools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import ClassVar, NamedTuple, Protocol
@@ -103,6 +104,25 @@ class CastState(NamedTuple):
     amax: Tensor | None = None  # float32 [slots], maxed in place; None records nothing
     rng: Tensor | None = None  # int64 [2]: seed and counter of stochastic rounding
     rank: int = 0
+    sibling_amaxes: tuple[Tensor, ...] = ()  # of the layers that share this cast; recorded like `amax`
+    sibling_scales: tuple[Tensor, ...] = ()  # of the layers merged with this one
+
+    @property
+    def amaxes(self) -> tuple[Tensor, ...]:
+        """All that record."""
+        return () if self.amax is None else (self.amax, *self.sibling_amaxes)
+
+    @property
+    def known_scales(self) -> Tensor | None:
+        """Merged layers cast with the least of their scales, which clips none and is 0 if any is unset."""
+        return (
+            None if self.scales is None else functools.reduce(torch.minimum, self.sibling_scales, self.scales)
+        )
+
+
+# On a vector of delayed scales: a bit for each slot that the host knows to be set. Without it a GPU must
+# allow for an empty history, since reading the scales would wait for the device.
+FILLED_SLOTS = "_octavo_filled_slots"
 
 
 class CastRequest(NamedTuple):
@@ -115,6 +135,9 @@ class CastRequest(NamedTuple):
 
 
 CastResult = tuple[list[Operand], Tensor | None]
+
+
+Restorer = Callable[[Tensor, Tensor | None, Tensor | None], Operand]
 
 
 class DelayedScales(NamedTuple):

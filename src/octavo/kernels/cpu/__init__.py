@@ -7,19 +7,23 @@ import torch
 from octavo.core.plan import OperandSpec
 from octavo.kernels import reference
 from octavo.kernels.common import precision
-from octavo.kernels.common.operands import Dense, Operand, Parts, hadamard_shape
+from octavo.kernels.common.operands import Dense, Operand, Parts, Restorer, hadamard_shape
 from octavo.kernels.cpu.dense import as_dense
 from octavo.kernels.cpu.matmul import describe
 
 reference_cast, reference_gemm, values = reference.reference_cast, reference.reference_gemm, reference.values
-empty_saved, restore = reference.empty_saved, reference.restore
+empty_saved = reference.empty_saved
 
 __all__ = ["describe"]
 
 
 def to_parts(operand: Operand) -> Parts:
     values, scale, _ = as_dense(operand).parts
-    return values, None if scale is None else scale.clone(), None  # the kept codes may have the same scale
+    return (
+        values,
+        None if scale is None else scale.reshape(-1).clone(),
+        None,
+    )  # the kept codes may have the same scale
 
 
 def empty_parts(shape: Sequence[int], spec: OperandSpec, plain: torch.dtype, device: torch.device) -> Parts:
@@ -31,6 +35,7 @@ def empty_parts(shape: Sequence[int], spec: OperandSpec, plain: torch.dtype, dev
     return values, scale, None
 
 
-def from_parts(parts: Parts, shape: Sequence[int], spec: OperandSpec, plain: torch.dtype) -> Operand:
-    values, scale, _ = parts
-    return Dense(values, spec.axis, None if scale is None else scale.view(-1, 1))
+def restorer(shape: Sequence[int], spec: OperandSpec, plain: torch.dtype, device: torch.device) -> Restorer:
+    if spec.keep:
+        return reference.restorer(shape, spec, plain, device)
+    return lambda values, scale, _: Dense(values, spec.axis, None if scale is None else scale.view(-1, 1))

@@ -46,16 +46,13 @@ class Outlet(NamedTuple):
 def _known_scale(consumer: ConsumerCast, dtype: torch.dtype) -> float:
     """0 unless one plain FP8 cast with a scale from the history serves every spec."""
     spec, cast = consumer.request.specs[0], consumer.request.specs[0].cast
-    if cast is None or cast.delayed is None or consumer.state.scales is None or dtype == torch.float16:
+    scales = consumer.state.known_scales
+    if cast is None or cast.delayed is None or scales is None or dtype == torch.float16:
         return 0.0
     plain = not (cast.stochastic or spec.product.rotate or cast.delayed.overflow == "rescale")
     if not plain or cast.element.nan_code is None or not scale_follows_gemm(cast):
         return 0.0
-    return (
-        consumer.state.scales.numpy()[spec.slot].item()
-        if len(sharing_groups(consumer.request.specs)) == 1
-        else 0.0
-    )
+    return scales.numpy()[spec.slot].item() if len(sharing_groups(consumer.request.specs)) == 1 else 0.0
 
 
 class Output:
@@ -84,12 +81,12 @@ class Output:
             return y, None
         (first, *saved), state = self._consumer.request.specs, self._consumer.state
         assert first.cast is not None
-        assert state.scales is not None
+        scales = state.known_scales
+        assert scales is not None
         assert first.slot is not None
-        if state.amax is not None:
-            recorded = state.amax.numpy()
+        for recorded in map(Tensor.numpy, state.amaxes):
             recorded[first.slot] = max(recorded[first.slot].item(), float_of(amax_bits))
-        inverse = state.scales[first.slot].reciprocal()
+        inverse = scales[first.slot].reciprocal()
         operands: list[Operand] = [rounded_operand(self._values, first.cast, inverse, None, first.axis)]
         if self._codes is not None:
             operands.append(Quantized(self._codes, inverse, None, first.cast, self._shape, saved[0].axis))

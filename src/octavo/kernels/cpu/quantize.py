@@ -89,13 +89,12 @@ class CastLaunch:
         assert self.cast.delayed is not None
         assert self.scales is not None
         slot, element = self.spec.slot, self.cast.element
-        known = 0.0 if self.state.scales is None else self.state.scales.numpy()[slot].item()
+        known = 0.0 if (scales := self.state.known_scales) is None else scales.numpy()[slot].item()
         amax = self._cast_tensor(known_scale=known) if known else self._amax(finite_only=True)
         may_redo = self.cast.delayed.overflow == "rescale"
         if not known or (may_redo and np.float32(min(float_of(amax) * known, 1e30)) > element.largest):
             self._cast_tensor(amax=amax)
-        if self.state.amax is not None:
-            recorded = self.state.amax.numpy()
+        for recorded in map(Tensor.numpy, self.state.amaxes):
             recorded[slot] = max(recorded[slot].item(), float_of(amax))
         if element.nan_code is None and self._amax() >= INFINITY:
             self.scales.fill_(math.nan)

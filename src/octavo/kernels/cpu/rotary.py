@@ -38,3 +38,6 @@ def forward(x: Tensor, cos: Tensor, sin: Tensor, transposed: bool) -> Tensor:
         *(heads, half, len(cos) * tokens, cos.shape[2] // half, source, y, as_float32(cos), as_float32(sin)),
     )
     return y.to(x.dtype)
+
+
+backward = forward  # told to take the transpose

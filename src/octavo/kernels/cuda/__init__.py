@@ -5,8 +5,10 @@ from collections.abc import Sequence
 from importlib.util import find_spec
 
 import torch
+from torch import Tensor
 
 from octavo.core.errors import UsageError
+from octavo.kernels.common.operands import Restorer
 
 if find_spec("triton") is None:
     raise UsageError(
@@ -32,21 +34,22 @@ def empty_saved(shape: Sequence[int], spec: OperandSpec, device: torch.device) -
     return empty_parts(shape, spec, None, device)
 
 
-def restore(parts: Parts, shape: Sequence[int], spec: OperandSpec) -> Operand:
-    return from_parts(parts, shape, spec, None)
-
-
 def empty_parts(
     shape: Sequence[int], spec: OperandSpec, plain: torch.dtype | None, device: torch.device
 ) -> Parts:
     buffers = layout_for(spec, plain, gpu.architecture(device)).buffers(*gemm_shape(tuple(shape), spec))
-    flat = None if buffers.scales is None else ((math.prod(buffers.scales[0]),), buffers.scales[1])
-    return buffers._replace(scales=flat).empty(device)
+    if buffers.scales and buffers.scales[0]:
+        buffers = buffers._replace(scales=((math.prod(buffers.scales[0]),), buffers.scales[1]))
+    return buffers.empty(device)
 
 
-def from_parts(parts: Parts, shape: Sequence[int], spec: OperandSpec, plain: torch.dtype | None) -> Operand:
-    data, scales, tensor_scale = parts
-    layout, oriented = layout_for(spec, plain, gpu.architecture(data.device)), gemm_shape(tuple(shape), spec)
-    if scales is not None and (buffers := layout.buffers(*oriented).scales):
-        scales = scales.view(buffers[0])
-    return GemmOperand(data, scales, tensor_scale, layout, oriented)
+def restorer(shape: Sequence[int], spec: OperandSpec, plain: torch.dtype, device: torch.device) -> Restorer:
+    layout, oriented = layout_for(spec, plain, gpu.architecture(device)), gemm_shape(tuple(shape), spec)
+    buffer = layout.buffers(*oriented).scales
+
+    def restore(data: Tensor, scales: Tensor | None, tensor_scale: Tensor | None) -> Operand:
+        if buffer and scales is not None and scales.shape != buffer[0]:
+            scales = scales.view(buffer[0])
+        return tuple.__new__(GemmOperand, (data, scales, tensor_scale, layout, oriented))
+
+    return restore

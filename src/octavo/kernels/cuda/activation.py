@@ -1,28 +1,25 @@
-"""Triton: bias and activation. With a layer to feed, the cast's kernel computes it, tile by tile."""
+"""Triton: bias and activation, both ways. With a GEMM to follow, the cast's kernel computes each tile.
+
+A problem's width is that of the activation's output.
+"""
+
+import dataclasses
+from typing import Any
 
 import torch
 import triton
 import triton.language as tl
 
-from octavo.kernels.common.fused import (
-    Activated,
-    Activation,
-    ConsumerCast,
-    empty_gradients,
-    empty_saved_inputs,
-    halves,
-)
-from octavo.kernels.common.operands import ceil_div
-from octavo.kernels.cuda.elements import Tensor, decode
-from octavo.kernels.cuda.launch import launch
-from octavo.kernels.cuda.prologues import SAVED_BLOCK, activation_input, source_tile, value_and_slope
+from octavo.kernels.common.fused import SAVED_BLOCK, Fused, Problem, empty_gradients, halves
+from octavo.kernels.common.operands import CastState, ceil_div
+from octavo.kernels.cuda.elements import Tensor, store_inside
+from octavo.kernels.cuda.launch import Launcher, launcher, masked_or_not
+from octavo.kernels.cuda.output_spec import Tile
+from octavo.kernels.cuda.prologues import Prologue, prologue_for, source_tiles
 from octavo.kernels.cuda.quantize import fused_cast
-from octavo.kernels.cuda.rows import prologue_for
-from octavo.kernels.cuda.scales import scale_values
 from octavo.kernels.cuda.tiles import tile_corner
 
-_ROWS, _COLS = 4, 512
-_OPTIONS = {"ROWS": _ROWS, "COLS": _COLS, "num_warps": 4, "maxnreg": 128}
+_TILE = Tile(4, 512, 4)
 
 
 @triton.jit(do_not_specialize=["rows", "tiles_across"])
@@ -32,85 +29,86 @@ def activation_kernel(
     cols: Tensor,
     tiles_across: Tensor,
     PROLOGUE: tl.constexpr,
-    ROWS: tl.constexpr,
-    COLS: tl.constexpr,
+    TILE: tl.constexpr,
 ) -> None:
-    top, left = tile_corner(tl.program_id(0), tiles_across, ROWS, COLS)
-    source_tile(source, (top, left, rows, cols), ROWS, COLS, PROLOGUE, True)
-
-
-@triton.jit
-def _kept(
-    kept: tl.tuple, row: Tensor, col: Tensor, size: tl.tuple, PART: tl.constexpr, PROLOGUE: tl.constexpr
-) -> Tensor:
-    first, second, bias, pitch = kept
-    rows, cols = size
-    E4M3: tl.constexpr = PROLOGUE.e4m3
-    if first.dtype.element_ty == tl.uint8:
-        inside, saved_row = (row < rows) & (col < cols), PART * rows + row
-        stored = tl.load(second + saved_row * tl.cdiv(cols, SAVED_BLOCK) + col // SAVED_BLOCK, inside, 0)
-        values = decode(tl.load(first + saved_row * cols + col, inside, 0), E4M3) * scale_values(
-            stored, PROLOGUE
-        )
-    else:
-        values = activation_input(second if PART else first, bias, pitch, row, col, size, PART)
-    return values
+    top, left = tile_corner(tl.program_id(0), tiles_across, TILE.rows, TILE.cols)
+    source_tiles(source, (top, left, rows, cols), PROLOGUE, TILE, True)
 
 
 @triton.jit(do_not_specialize=["rows", "tiles_across"])
 def activation_backward_kernel(
-    g: Tensor,
-    kept: tl.tuple,
+    source: tl.tuple,
     grads: tl.tuple,
     rows: Tensor,
     cols: Tensor,
     tiles_across: Tensor,
     PROLOGUE: tl.constexpr,
-    ROWS: tl.constexpr,
-    COLS: tl.constexpr,
+    TILE: tl.constexpr,
 ) -> None:
-    top, left = tile_corner(tl.program_id(0), tiles_across, ROWS, COLS)
-    row, col = top + tl.arange(0, ROWS)[:, None], left + tl.arange(0, COLS)[None, :]
-    inside, place = (row < rows) & (col < cols), row * kept[3] + col
-    incoming = tl.load(g + row * cols + col, inside, 0.0).to(tl.float32)
-    value, slope = value_and_slope(_kept(kept, row, col, (rows, cols), 0, PROLOGUE), PROLOGUE)
-    if PROLOGUE.gated:
-        slope *= _kept(kept, row, col, (rows, cols), 1, PROLOGUE)
-        tl.store(grads[1] + place, (incoming * value).to(PROLOGUE.dtype), inside)
-    tl.store(grads[0] + place, (incoming * slope).to(PROLOGUE.dtype), inside)
+    """The gradients have the pitch of the inputs."""
+    top, left = tile_corner(tl.program_id(0), tiles_across, TILE.rows, TILE.cols)
+    tiles = source_tiles(source, (top, left, rows, cols), PROLOGUE, TILE, False)
+    row, col = top + tl.arange(0, tiles[0].shape[0])[:, None], left + tl.arange(0, tiles[0].shape[1])[None, :]
+    for part in tl.static_range(len(tiles)):
+        values, inside = tiles[part].to(PROLOGUE.dtype), (row < rows) & (col < cols)
+        store_inside(grads[part] + row * source[4] + col, values, inside, TILE.aligned)
 
 
-def forward(
-    x: torch.Tensor,
-    up: torch.Tensor | None,
-    bias: torch.Tensor | None,
-    how: Activation,
-    consumer: ConsumerCast | None,
-) -> Activated:
-    gate, up = halves(x, up, how.gated)
-    (rows, cols), prologue = gate.shape, prologue_for(how.function, x.dtype, x.device, gated=how.gated)
-    cast = None if consumer is None else fused_cast(consumer, x.device)
-    y = None if consumer and cast and not consumer.real else x.new_empty((rows, cols))
-    codes, scales = empty_saved_inputs(gate, how.gated) if how.compact else (None, None)
-    source, across = (y, gate, up, bias, x.shape[1], codes, scales), ceil_div(cols, _COLS)
-    if cast:
-        return Activated(y, codes, scales, cast(gate, source, prologue))
-    programs = ceil_div(rows, _ROWS) * across
-    launch(activation_kernel, programs, x.device, source, rows, cols, across, prologue, **_OPTIONS)
-    return Activated(y, codes, scales)
+class _Plan:
+    def __init__(self, problem: Problem, kernel: Any, prologue: Prologue) -> None:
+        def make(aligned: bool) -> Launcher:
+            tile = dataclasses.replace(_TILE, aligned=aligned)
+            options = {"num_warps": tile.warps, "maxnreg": 128, "enable_fp_fusion": False}
+            return launcher(kernel, problem.device, prologue, tile, **options)
+
+        (rows, cols), self._problem = problem.shape, problem
+        self._cast = fused_cast(problem.request, problem.shape, problem.device, prologue)
+        self._sizes = rows, cols, ceil_div(cols, _TILE.cols)
+        self._programs, columns_fit = ceil_div(rows, _TILE.rows) * self._sizes[2], cols % _TILE.cols == 0
+        self._launch = masked_or_not(make, columns_fit and rows % _TILE.rows == 0, columns_fit)
 
 
-def backward(
-    g: torch.Tensor,
-    first: torch.Tensor,
-    second: torch.Tensor | None,
-    bias: torch.Tensor | None,
-    how: Activation,
-    packed: bool,
-) -> tuple[torch.Tensor, torch.Tensor | None]:
-    (rows, cols), grads = g.shape, empty_gradients(g, how.gated, packed)
-    kept = (first, second, None) if how.compact else (*halves(first, second, how.gated), bias)
-    prologue, across = prologue_for(how.function, g.dtype, g.device, gated=how.gated), ceil_div(cols, _COLS)
-    arguments = (g, (*kept, grads[0].shape[1]), halves(*grads, how.gated), rows, cols, across, prologue)
-    launch(activation_backward_kernel, ceil_div(rows, _ROWS) * across, g.device, *arguments, **_OPTIONS)
-    return grads
+class Forward(_Plan):
+    def __init__(self, problem: Problem) -> None:
+        how, dtype = problem.options, problem.dtypes[0]
+        assert dtype is not None
+        prologue = prologue_for("activation", dtype, problem.device, function=how.function, gated=how.gated)
+        super().__init__(problem, activation_kernel, prologue)
+        rows, cols = problem.shape
+        self._saved_shapes = [(1 + how.gated, rows, width) for width in (cols, ceil_div(cols, SAVED_BLOCK))]
+
+    def __call__(self, tensors: tuple[Any, ...], states: tuple[CastState, ...]) -> Fused:
+        (x, up, bias), (shape, device, _, how, _, real), cast = tensors, self._problem, self._cast
+        y = x.new_empty(shape) if real or cast is None else None
+        codes = scales = None
+        if how.compact:
+            codes = torch.empty(self._saved_shapes[0], dtype=torch.uint8, device=device)
+            scales = torch.empty(self._saved_shapes[1], dtype=torch.uint8, device=device)
+        source = (y, *halves(x, up, how.gated), bias, x.shape[1], codes, scales)
+        if cast is not None:
+            return Fused((y,), (codes, scales), [cast(source, states[0])])
+        self._launch(self._programs, source, *self._sizes)
+        return Fused((y,), (codes, scales))
+
+
+class Backward(_Plan):
+    def __init__(self, problem: Problem) -> None:
+        (how, packed), dtype = problem.options, problem.dtypes[0]
+        assert dtype is not None
+        options = {"function": how.function, "gated": how.gated, "packed": packed}
+        prologue = prologue_for("activation_gradient", dtype, problem.device, **options)
+        super().__init__(problem, activation_backward_kernel, prologue)
+        self._pitch = problem.shape[1] * (1 + packed)
+
+    def __call__(self, tensors: tuple[Any, ...], states: tuple[CastState, ...]) -> Fused:
+        (g, first, second, bias), (how, packed) = tensors, self._problem.options
+        if not how.compact:
+            first, second = halves(first, second, how.gated)
+        source, cast = (g, first, second, bias, self._pitch), self._cast
+        if cast is not None and not self._problem.real:
+            return Fused(
+                (), (), [cast(source, states[0])] if len(states) == 1 else cast.of_two(source, states)
+            )
+        grad, grad_up = empty_gradients(g, how.gated, packed)
+        self._launch(self._programs, source, halves(grad, grad_up, how.gated), *self._sizes)
+        return Fused((grad,) if grad_up is None else (grad, grad_up))

@@ -1,14 +1,18 @@
-"""Triton: amaxes that reach beyond one tile."""
+"""Triton: amaxes that reach beyond one tile.
+
+Programs gather them with atomic maxima in a workspace of int32 zeros, since the bits of magnitudes order like
+the magnitudes. It holds the tensor's amax, its largest finite magnitude, two spare words, then each block's.
+"""
 
 import triton
 import triton.language as tl
 
 from octavo.kernels.cuda.elements import INFINITY, Tensor, finite_amax, float_of, magnitude_bits
-from octavo.kernels.cuda.prologues import source_tile
+from octavo.kernels.cuda.prologues import place_of_tile, source_tiles
 from octavo.kernels.cuda.scales import float_scale
 from octavo.kernels.cuda.tiles import oriented, oriented_place, tile_corner
 
-FIRST_BLOCK = tl.constexpr(4)  # where the blocks' amaxes start in `Outputs.found`
+FIRST_BLOCK = tl.constexpr(4)
 
 
 @triton.jit
@@ -17,88 +21,98 @@ def grid_index(row: Tensor, col: Tensor, cols: Tensor, SPEC: tl.constexpr) -> Te
 
 
 @triton.jit
-def _report(tile: Tensor, place: tl.tuple, found: Tensor, SPEC: tl.constexpr) -> None:
-    bits = magnitude_bits(oriented(tile, SPEC))
+def _report(tile: Tensor, place: tl.tuple, workspace: Tensor, SPEC: tl.constexpr) -> None:
+    turned = oriented(tile, SPEC)
+    bits = magnitude_bits(turned)
     top, left, rows, cols = oriented_place(*place, SPEC)
     row = top + tl.arange(0, bits.shape[0])
+    if SPEC.amax_from == "history":
+        tl.atomic_max(workspace + 1, finite_amax(turned), sem="relaxed")
     if SPEC.amax_from == "tensor" or SPEC.rule == "e4m3":
-        tl.atomic_max(found, tl.max(bits), sem="relaxed")
+        tl.atomic_max(workspace, tl.max(bits), sem="relaxed")
     if SPEC.amax_from == "row":
-        tl.atomic_max(found + FIRST_BLOCK + row, tl.max(bits, 1), row < rows, sem="relaxed")
+        tl.atomic_max(workspace + FIRST_BLOCK + row, tl.max(bits, 1), row < rows, sem="relaxed")
     if SPEC.amax_from == "grid":
         col = left + tl.arange(0, bits.shape[1])[None, :]
         inside = (row[:, None] < rows) & (col < cols)
-        tl.atomic_max(found + grid_index(row[:, None], col, cols, SPEC), bits, inside, sem="relaxed")
-
-
-@triton.jit(do_not_specialize=["rows", "tiles_across"])
-def amax_kernel(
-    x: Tensor,
-    rows: Tensor,
-    cols: Tensor,
-    tiles_across: Tensor,
-    first_found: Tensor,
-    second_found: Tensor,
-    FIRST: tl.constexpr,
-    SECOND: tl.constexpr,
-    ROWS: tl.constexpr,
-    COLS: tl.constexpr,
-    PROLOGUE: tl.constexpr = None,
-) -> None:
-    """The pass before a cast with current scaling. One read serves both sides."""
-    top, left = tile_corner(tl.program_id(0), tiles_across, ROWS, COLS)
-    tile = source_tile(x, (top, left, rows, cols), ROWS, COLS, PROLOGUE)
-    _report(tile, (top, left, rows, cols), first_found, FIRST)
-    if SECOND is not None:
-        _report(tile, (top, left, rows, cols), second_found, SECOND)
+        tl.atomic_max(workspace + grid_index(row[:, None], col, cols, SPEC), bits, inside, sem="relaxed")
 
 
 @triton.jit
-def _amax_together(source: tl.tuple, counters: Tensor, SPEC: tl.constexpr, PROLOGUE: tl.constexpr) -> Tensor:
-    """The whole tensor's finite amax, found by the programs of this launch.
-
-    The host cannot know that a history is empty without waiting for the device, so the cast itself must
-    cope. Running programs claim tiles until none is left and wait only for each other, so it cannot hang
-    however few of them fit the GPU at once. The last to leave clears the counters.
-    """
-    x, rows, cols = source
-    claimed, finished, largest, departed = counters, counters + 1, counters + 2, counters + 3
-    across = tl.cdiv(cols, 64).to(tl.int32)
-    tiles = tl.cdiv(rows, 32).to(tl.int32) * across
-    number = tl.atomic_add(claimed, 1)
-    while number < tiles:
-        top, left = tile_corner(number, across, 32, 64)
-        tile = source_tile(x, (top, left, rows, cols), 32, 64, PROLOGUE)
-        tl.atomic_max(largest, finite_amax(oriented(tile, SPEC)))
-        tl.atomic_add(finished, 1)
-        number = tl.atomic_add(claimed, 1)
-    while tl.atomic_add(finished, 0) < tiles:
-        pass
-    amax = tl.atomic_max(largest, 0)
-    if tl.atomic_add(departed, 1) == tl.num_programs(0) - 1:
-        tl.store(counters + tl.arange(0, 4), 0)
-    return amax
-
-
-@triton.jit
-def _known_scale(known: Tensor, SPEC: tl.constexpr) -> Tensor:
-    return tl.zeros((), tl.float32) if known is None else tl.load(known + SPEC.slot)
-
-
-@triton.jit
-def delayed_scale(
-    source: tl.tuple, known: Tensor, counters: Tensor, SPEC: tl.constexpr, PROLOGUE: tl.constexpr = None
-) -> Tensor:
-    scale = _known_scale(known, SPEC)
-    if scale == 0:
-        scale = float_scale(_amax_together(source, counters, SPEC, PROLOGUE), SPEC)
+def _known_scale(known: tl.tuple, SPEC: tl.constexpr) -> Tensor:
+    """The least of the merged layers' scales; 0 if a history is empty."""
+    scale = tl.zeros((), tl.float32)
+    if known is not None:
+        scale = tl.load(known[0] + SPEC.slot)
+        for index in tl.static_range(1, len(known)):
+            scale = tl.minimum(scale, tl.load(known[index] + SPEC.slot))
     return scale
 
 
 @triton.jit
-def reviewed_scale(known: Tensor, found: Tensor, SPEC: tl.constexpr) -> tuple[Tensor, Tensor]:
+def _lacks_amax(known: tl.tuple, SPEC: tl.constexpr) -> Tensor:
+    return _known_scale(known, SPEC) == 0 if SPEC.amax_from == "history" else tl.full((), 1, tl.int1)
+
+
+@triton.jit(do_not_specialize=["rows", "tiles_across"])
+def amax_kernel(
+    source: Tensor,
+    rows: Tensor,
+    cols: Tensor,
+    tiles_across: Tensor,
+    targets: tl.tuple,
+    FIRST: tl.constexpr,
+    SECOND: tl.constexpr,
+    PROLOGUE: tl.constexpr,
+    TILE: tl.constexpr,
+) -> None:
+    """The pass before a cast. It computes the source and stores none of it; one read serves both outputs.
+
+    A target is one matrix's delayed scales and two workspaces. If the scales are set, nothing is read.
+    """
+    needed = tl.full((), 0, tl.int1)
+    for index in tl.static_range(len(targets)):
+        needed |= _lacks_amax(targets[index][0], FIRST)
+        if SECOND is not None:
+            needed |= _lacks_amax(targets[index][0], SECOND)
+    if needed:
+        top, left = tile_corner(tl.program_id(0), tiles_across, TILE.rows, TILE.cols)
+        tiles = source_tiles(source, (top, left, rows, cols), PROLOGUE, TILE, False)
+        for part in tl.static_range(len(tiles)):
+            place = place_of_tile((top, left, rows, cols), part, PROLOGUE)
+            _report(tiles[part], place, targets[part % len(targets)][1], FIRST)
+            if SECOND is not None:
+                _report(tiles[part], place, targets[part % len(targets)][2], SECOND)
+
+
+@triton.jit
+def weight_amaxes_kernel(weights: tl.tuple, workspaces: Tensor, CHUNK: tl.constexpr) -> None:
+    """Several tensors' amaxes. Each comes with its length, its first program and its workspace's offset."""
+    values, length, first, offset = weights[0]
+    for index in tl.static_range(1, len(weights)):
+        reached = tl.program_id(0) >= weights[index][2]
+        values = tl.where(reached, weights[index][0], values)
+        length = tl.where(reached, weights[index][1], length)
+        first = tl.where(reached, weights[index][2], first)
+        offset = tl.where(reached, weights[index][3], offset)
+    start = (tl.program_id(0) - first).to(tl.int64) * CHUNK
+    place = start + tl.arange(0, CHUNK)
+    chunk = tl.load(values + place, place < length, 0.0).to(tl.float32)
+    tl.atomic_max(workspaces + offset, tl.max(magnitude_bits(chunk)), sem="relaxed")
+
+
+@triton.jit
+def delayed_scale(known: tl.tuple, workspace: Tensor, SPEC: tl.constexpr) -> Tensor:
+    scale = _known_scale(known, SPEC)
+    if SPEC.may_be_empty:
+        scale = tl.where(scale == 0, float_scale(tl.load(workspace + 1), SPEC), scale)
+    return scale
+
+
+@triton.jit
+def reviewed_scale(known: tl.tuple, workspace: Tensor, SPEC: tl.constexpr) -> tuple[Tensor, Tensor]:
     """Now that the amax is known: the scale to use, and whether the first launch's result must change."""
-    scale, amax = _known_scale(known, SPEC), tl.load(found + 1)
+    scale, amax = _known_scale(known, SPEC), tl.load(workspace + 1)
     clipped = (float_of(amax) * scale > SPEC.element.largest) & SPEC.may_rescale
-    lost_nan = (tl.load(found) >= INFINITY) & (SPEC.element.nan_code is None)
+    lost_nan = (tl.load(workspace) >= INFINITY) & (SPEC.element.nan_code is None)
     return tl.where(clipped | (scale == 0), float_scale(amax, SPEC), scale), clipped | lost_nan

@@ -12,52 +12,71 @@ from octavo.kernels.common.operands import Dense
 from octavo.kernels.common.precision import float32_matmul, float32_partial_sums
 from octavo.kernels.cuda import gpu
 from octavo.kernels.cuda.dequantize import readable
+from octavo.kernels.cuda.gemm_plan import Gemm, GemmKernel, GemmProblem
 from octavo.kernels.cuda.layout import GemmOperand, Route, emulation_dtype, route_for
 from octavo.kernels.runtime.registry import Kernel
 
-Scheme = Callable[[GemmOperand, GemmOperand, Tensor | None, torch.dtype, bool], Tensor]
+Scheme = Callable[[GemmProblem], Gemm]
 _HALVES = (torch.bfloat16, torch.float16)
 
 
-def _by_tensor(a: GemmOperand, b: GemmOperand, bias: Tensor | None, dtype: torch.dtype, fast: bool) -> Tensor:
-    assert a.scales is not None
-    assert b.scales is not None
-    return torch._scaled_mm(a.typed, b.typed.T, a.scales, b.scales, bias, None, dtype, fast)
+def _by_tensor(problem: GemmProblem) -> Gemm:
+    a_type, b_type, dtype = problem.a.gemm_dtype, problem.b.gemm_dtype, problem.dtype
+    fast = problem.product.fast_accumulate
+    return lambda a, b, bias: torch._scaled_mm(
+        a.data.view(a_type), b.data.view(b_type).t(), a.scales, b.scales, bias, None, dtype, fast
+    )
 
 
-def _by_row(a: GemmOperand, b: GemmOperand, bias: Tensor | None, dtype: torch.dtype, fast: bool) -> Tensor:
-    assert a.scales is not None
-    assert b.scales is not None
-    return torch._scaled_mm(a.typed, b.typed.T, a.scales, b.scales.view(1, -1), bias, None, dtype, fast)
+def _by_row(problem: GemmProblem) -> Gemm:
+    a_type, b_type, dtype = problem.a.gemm_dtype, problem.b.gemm_dtype, problem.dtype
+    fast = problem.product.fast_accumulate
+    return lambda a, b, bias: torch._scaled_mm(
+        a.data.view(a_type), b.data.view(b_type).t(), a.scales, b.scales.view(1, -1), bias, None, dtype, fast
+    )
 
 
-def _by_128(a: GemmOperand, b: GemmOperand, bias: Tensor | None, dtype: torch.dtype, fast: bool) -> Tensor:
-    assert a.scales is not None
-    assert b.scales is not None
-    kinds = functional.ScalingType
+def _by_128(problem: GemmProblem) -> Gemm:
+    kinds, e4m3, dtype = functional.ScalingType, torch.float8_e4m3fn, problem.dtype
     a_kind, b_kind = (
-        kinds.BlockWise1x128 if side.layout.rows_per_scale == 1 else kinds.BlockWise128x128 for side in (a, b)
-    )
-    return functional.scaled_mm(
-        a.typed, b.typed.T, a.scales.T, a_kind, b.scales.T, b_kind, bias=bias, output_dtype=dtype
+        kinds.BlockWise1x128 if layout.rows_per_scale == 1 else kinds.BlockWise128x128
+        for layout in (problem.a, problem.b)
     )
 
+    def gemm(a: GemmOperand, b: GemmOperand, bias: Tensor | None) -> Tensor:
+        codes = a.data.view(e4m3), b.data.view(e4m3).t()
+        return functional.scaled_mm(
+            *codes, a.scales.t(), a_kind, b.scales.t(), b_kind, bias=bias, output_dtype=dtype
+        )
 
-def _mxfp8(a: GemmOperand, b: GemmOperand, bias: Tensor | None, dtype: torch.dtype, fast: bool) -> Tensor:
-    a_scales, b_scales = (
-        side.scales.view(torch.float8_e8m0fnu) for side in (a, b) if side.scales is not None
-    )
-    return torch._scaled_mm(a.typed, b.typed.T, a_scales, b_scales, bias, None, dtype, False)
+    return gemm
 
 
-def _nvfp4(a: GemmOperand, b: GemmOperand, bias: Tensor | None, dtype: torch.dtype, fast: bool) -> Tensor:
+def _mxfp8(problem: GemmProblem) -> Gemm:
+    a_type, b_type, e8m0 = problem.a.gemm_dtype, problem.b.gemm_dtype, torch.float8_e8m0fnu
+
+    def gemm(a: GemmOperand, b: GemmOperand, bias: Tensor | None) -> Tensor:
+        codes, scales = (
+            (a.data.view(a_type), b.data.view(b_type).t()),
+            (a.scales.view(e8m0), b.scales.view(e8m0)),
+        )
+        return torch._scaled_mm(*codes, *scales, bias, None, problem.dtype, False)
+
+    return gemm
+
+
+def _nvfp4(problem: GemmProblem) -> Gemm:
     kinds = [functional.ScalingType.BlockWise1x16, functional.ScalingType.TensorWise]
     swizzles = [functional.SwizzleType.SWIZZLE_32_4_4, functional.SwizzleType.NO_SWIZZLE]
-    a_codes, b_codes = (side.data.view(torch.float4_e2m1fn_x2) for side in (a, b))
-    a_scales, b_scales = ([part for part in side.parts[1:] if part is not None] for side in (a, b))
-    return functional.scaled_mm(
-        a_codes, b_codes.T, a_scales, kinds, b_scales, kinds, swizzles, swizzles, bias, dtype
-    )
+
+    def gemm(a: GemmOperand, b: GemmOperand, bias: Tensor | None) -> Tensor:
+        codes = a.data.view(torch.float4_e2m1fn_x2), b.data.view(torch.float4_e2m1fn_x2).t()
+        a_scales, b_scales = [a.scales, a.tensor_scale], [b.scales, b.tensor_scale]
+        return functional.scaled_mm(
+            *codes, a_scales, kinds, b_scales, kinds, swizzles, swizzles, bias, problem.dtype
+        )
+
+    return gemm
 
 
 def _scheme(product: Product, dtype: torch.dtype, arch: int) -> Scheme | None:
@@ -79,25 +98,23 @@ def _scheme(product: Product, dtype: torch.dtype, arch: int) -> Scheme | None:
 
 def scaled_kernels(product: Product, dtype: torch.dtype, arch: int) -> dict[str, Kernel]:
     scheme = _scheme(product, dtype, arch)
-    return {} if scheme is None else {"cuBLASLt": functools.partial(_scaled, scheme)}
+    return {} if scheme is None else {"cuBLASLt": GemmKernel(functools.partial(_plan, scheme))}
 
 
-def _scaled(
-    scheme: Scheme,
-    lhs: GemmOperand,
-    rhs: GemmOperand,
-    product: Product,
-    bias: Tensor | None,
-    dtype: torch.dtype,
-) -> Tensor:
-    a, b = readable(lhs, product, None), readable(rhs, product, None)
-    m, n = a.shape[0], b.shape[0]
+def _plan(scheme: Scheme, problem: GemmProblem) -> Gemm:
+    gemm, (a, b, m, n, k, _, dtype, _) = scheme(problem), problem
+    rows, cols = a.padded(m, k)[0], b.padded(n, k)[0]
     # cuBLASLt adds only a 16-bit bias, to a result of the same type.
-    inner_bias = (
-        _aligned(bias.to(dtype)) if bias is not None and dtype in _HALVES and n == len(b.data) else None
-    )
-    result = _trimmed(scheme(a, b, inner_bias, dtype, product.fast_accumulate), m, n)
-    return result.add_(bias) if bias is not None and inner_bias is None else result
+    adds_bias, padded = dtype in _HALVES and cols == n, (rows, cols) != (m, n)
+
+    def run(lhs: GemmOperand, rhs: GemmOperand, bias: Tensor | None) -> Tensor:
+        inner_bias = _aligned(bias.to(dtype)) if bias is not None and adds_bias else None
+        result = gemm(lhs, rhs, inner_bias)
+        if padded:
+            result = _trimmed(result, m, n)
+        return result if bias is None or adds_bias else result.add_(bias)
+
+    return run
 
 
 def _aligned(vector: Tensor) -> Tensor:

@@ -87,19 +87,29 @@ def _readable_layout(layout: Layout, product: Product, plain: torch.dtype | None
     return replace(layout, **content_for(layout.cast, product, plain, arch))
 
 
-def readable(operand: GemmOperand, product: Product, plain: torch.dtype | None) -> GemmOperand:
-    """The operand as the GEMM reads it. Only codes that were kept packed for backward need a launch."""
-    if operand.layout.content != "codes":
-        return operand
-    layout = _readable_layout(operand.layout, product, plain, gpu.architecture(operand.device))
-    if layout.content == "codes":
-        return operand
+def widening(
+    layout: Layout, product: Product, plain: torch.dtype | None, device: torch.device
+) -> Layout | None:
+    """What a GEMM reads in place of codes that were saved packed; None if it reads the layout as it is."""
+    if layout.content != "codes":
+        return None
+    wider = _readable_layout(layout, product, plain, gpu.architecture(device))
+    return None if wider.content == "codes" else wider
+
+
+def widened(operand: GemmOperand, layout: Layout) -> GemmOperand:
     data = operand.data.new_empty(layout.padded(*operand.shape), dtype=layout.values_dtype or torch.uint8)
     fold = layout.content == "values" and not layout.outer_scaled
     expand((operand.data, operand.scales if fold else None, None), data, operand.shape, operand.layout)
     return GemmOperand(
         data, operand.scales if layout.has_scales else None, operand.tensor_scale, layout, operand.shape
     )
+
+
+def readable(operand: GemmOperand, product: Product, plain: torch.dtype | None) -> GemmOperand:
+    """The operand as the GEMM reads it. Only codes that were saved packed need a launch."""
+    layout = widening(operand.layout, product, plain, operand.device)
+    return operand if layout is None else widened(operand, layout)
 
 
 def kernels() -> dict[str, Kernel]:

@@ -149,17 +149,43 @@ def decode(codes: Tensor, ELEMENT: tl.constexpr) -> Tensor:
 
 
 @triton.jit
+def decode_e4m3(codes: Tensor, PROLOGUE: tl.constexpr) -> Tensor:
+    """Ada and later GPUs decode two codes with one instruction."""
+    E4M3: tl.constexpr = PROLOGUE.e4m3
+    return (
+        codes.to(tl.float8e4nv, bitcast=True).to(tl.float32) if PROLOGUE.arch >= 89 else decode(codes, E4M3)
+    )
+
+
+@triton.jit
 def round_up(count: Tensor, MULTIPLE: tl.constexpr) -> Tensor:
     return (count + (MULTIPLE - 1)) // MULTIPLE * MULTIPLE
 
 
 @triton.jit
+def load_inside(pointers: Tensor, inside: Tensor, ALIGNED: tl.constexpr) -> Tensor:
+    """Zeros where `inside` is false. `ALIGNED` promises that it never is, and the compiler then drops it."""
+    return tl.load(pointers) if ALIGNED else tl.load(pointers, inside, 0)
+
+
+@triton.jit
+def store_inside(pointers: Tensor, values: Tensor, inside: Tensor, ALIGNED: tl.constexpr) -> None:
+    tl.store(pointers, values, None if ALIGNED else inside)
+
+
+@triton.jit
 def store_rows(
-    target: Tensor, tile: Tensor, row: Tensor, left: Tensor, height: Tensor, pitch: Tensor
+    target: Tensor,
+    tile: Tensor,
+    row: Tensor,
+    left: Tensor,
+    height: Tensor,
+    pitch: Tensor,
+    ALIGNED: tl.constexpr = False,
 ) -> None:
     """`row` is a column of row numbers, and `pitch` the length of a row."""
     col = left + tl.arange(0, tile.shape[1])[None, :]
-    tl.store(target + row * pitch + col, tile, (row < height) & (col < pitch))
+    store_inside(target + row * pitch + col, tile, (row < height) & (col < pitch), ALIGNED)
 
 
 @triton.jit
@@ -171,15 +197,16 @@ def store_codes(
     height: Tensor,
     pitch: Tensor,
     BITS: tl.constexpr,
+    ALIGNED: tl.constexpr,
 ) -> None:
     """`left` counts elements, and `pitch` bytes."""
     ROWS: tl.constexpr = codes.shape[0]
     COLS: tl.constexpr = codes.shape[1]
     if BITS == 8:
-        store_rows(target, codes, row, left, height, pitch)
+        store_rows(target, codes, row, left, height, pitch, ALIGNED)
     elif BITS == 4:
         even, odd = tl.split(codes.reshape(ROWS, COLS // 2, 2))
-        store_rows(target, even | (odd << 4), row, left // 2, height, pitch)
+        store_rows(target, even | (odd << 4), row, left // 2, height, pitch, ALIGNED)
     else:
         words = tl.sum(codes.reshape(ROWS, COLS // 4, 4).to(tl.int32) << (6 * tl.arange(0, 4)), 2)
         # A tile's width is a power of two, so the last quarter of these bytes is masked.

@@ -1,49 +1,105 @@
-"""Launching a Triton kernel on its tensors' device, and the counters that its programs share."""
+"""Launching Triton kernels.
 
-from concurrent.futures import ThreadPoolExecutor
+Triton's own launcher binds and specialises every argument, and hashes the constants, at each call. That costs
+the host more than the launch. A `Launcher` goes through it once, and then calls the compiled kernel itself.
+"""
+
+import functools
+import inspect
+from collections.abc import Callable, Hashable
 from typing import Any
 
 import torch
-from torch import Tensor
+import triton
+import triton.language as tl
 
-from octavo.kernels.runtime.backends import is_capturing
+# The releases whose compiled kernels are known to take arguments as `Launcher` passes them.
+TESTED_TRITONS = ("3.6",)
 
-_STREAMS, _COUNTERS = 32, 4096
-_tables: dict[torch.device, Tensor] = {}
-_rows: dict[tuple[torch.device, int], Tensor] = {}
+
+@functools.cache
+def _specialiser() -> Callable[[tuple[Any, ...]], Hashable] | None:
+    """Gives all that Triton compiles for in some arguments: types, alignments and ones. None if untested."""
+    if ".".join(triton.__version__.split(".")[:2]) not in TESTED_TRITONS or torch.version.hip:
+        return None
+    from triton.backends.compiler import BaseBackend
+    from triton.runtime.jit import native_specialize_impl
+
+    return lambda arguments: native_specialize_impl(BaseBackend, arguments, False, True, True)
+
+
+@functools.cache
+def _constant_names(function: Callable[..., None]) -> list[str]:
+    """A kernel's constants come after its other parameters."""
+    parameters = inspect.signature(function).parameters.values()
+    return [parameter.name for parameter in parameters if parameter.annotation is tl.constexpr]
+
+
+class Launcher:
+    """A kernel with its device, constants and options. A call gives the programs and the other arguments."""
+
+    def __init__(self, kernel: Any, device: torch.device, *constants: Any, **options: Any) -> None:
+        named = [options.pop(name) for name in _constant_names(kernel.fn)[len(constants) :]]
+        self.kernel, self.constants, self.options = kernel, (*constants, *named), options
+        self._index, self._is_meta = device.index if device.type == "cuda" else None, device.type == "meta"
+        self._specialise = None if self._index is None else _specialiser()
+        self._compiled: dict[Hashable, tuple[Any, ...]] = {}
+        # The variant that another token count may need. It is compiled with this one, so none stalls a run.
+        self.alternative: Launcher | None = None
+
+    def __call__(self, programs: int, *arguments: Any) -> None:
+        if self._index is None:  # Triton's interpreter, or shapes only
+            if not self._is_meta:
+                self.kernel.run(*arguments, *self.constants, grid=(programs,), warmup=False, **self.options)
+        elif self._index != torch._C._cuda_getDevice():
+            with torch.cuda.device(self._index):
+                self(programs, *arguments)
+        elif self._specialise is None or _is_profiled():
+            self._through_triton(programs, arguments)
+        elif (compiled := self._compiled.get(key := self._specialise(arguments))) is None:
+            self._remember(key, self._through_triton(programs, arguments))
+        else:
+            run, settled = compiled
+            stream = torch._C._cuda_getCurrentRawStream(self._index)
+            run(programs, 1, 1, stream, *settled, *arguments, *self.constants)
+
+    def _through_triton(self, programs: int, arguments: tuple[Any, ...]) -> Any:
+        if not self._compiled and (other := self.alternative) is not None:
+            other.kernel.run(*arguments, *other.constants, grid=(1,), warmup=True, **other.options)
+        self._compiled.setdefault(None, ())
+        return self.kernel[(programs,)](*arguments, *self.constants, **self.options)
+
+    def _remember(self, key: Hashable, kernel: Any) -> None:
+        if kernel is None or kernel.run.global_scratch_size or kernel.run.profile_scratch_size:
+            return  # Triton allocates such scratch memory at each launch
+        run = kernel.run
+        flags = (run.launch_cooperative_grid, run.launch_pdl)
+        # The Nones: two scratch buffers, then what hooks are told and the two hooks.
+        settled = (kernel.function, *flags, None, None, kernel.packed_metadata, None, None, None)
+        self._compiled[key] = run.launch, settled
+
+
+def _is_profiled() -> bool:
+    """Triton's profiler hooks into its launcher."""
+    hook = triton.knobs.runtime.launch_enter_hook
+    return bool(getattr(hook, "calls", hook))
+
+
+@functools.cache
+def launcher(kernel: Any, device: torch.device, *constants: Any, **options: Any) -> Launcher:
+    """Plans for all token counts share these."""
+    return Launcher(kernel, device, *constants, **options)
+
+
+def masked_or_not(make: Callable[[bool], Launcher], aligned: bool, could_be: bool) -> Launcher:
+    """`make(aligned)`. `could_be` says whether some token count would need no masks."""
+    chosen = make(aligned)
+    if could_be:
+        chosen.alternative = make(not aligned)
+    return chosen
 
 
 def launch(kernel: Any, programs: int, device: torch.device, *arguments: Any, **options: Any) -> None:
-    if device.type == "cuda" and device.index != torch.cuda.current_device():
-        with torch.cuda.device(device):
-            kernel[(programs,)](*arguments, **options)
-    elif device.type != "meta":
-        kernel[(programs,)](*arguments, **options)
-
-
-def _new_table(device: torch.device) -> Tensor:
-    table = torch.zeros((_STREAMS, _COUNTERS), dtype=torch.int32, device=device)
-    if device.type == "cuda":
-        torch.cuda.synchronize(device)  # once, so that every stream finds its row cleared
-    return table
-
-
-def zeroed_counters(count: int, device: torch.device) -> Tensor:
-    """Int32 zeros that the kernel must leave as zeros, which saves a launch to clear them.
-
-    Kernels on one stream take turns, so each stream has its own. A captured graph may be replayed on any.
-    """
-    on_gpu = device.type == "cuda"
-    if count > _COUNTERS or is_capturing(device):
-        return torch.zeros(count, dtype=torch.int32, device=device)
-    stream = (device, torch._C._cuda_getCurrentRawStream(device.index) if on_gpu else 0)
-    if stream not in _rows:
-        taken = sum(owner == device for owner, _ in _rows)
-        if taken == _STREAMS:
-            return torch.zeros(count, dtype=torch.int32, device=device)
-        if device not in _tables:
-            # On a thread of its own, since torch.compile may be lending this one a CUDA graph's memory pool.
-            with ThreadPoolExecutor(1) as elsewhere:
-                _tables[device] = elsewhere.submit(_new_table, device).result()
-        _rows[stream] = _tables[device][taken]
-    return _rows[stream]
+    """For a launch that has nothing else to plan. `arguments` may end in constants."""
+    count = len(kernel.arg_names) - len(_constant_names(kernel.fn))
+    launcher(kernel, device, *arguments[count:], **options)(programs, *arguments[:count])

@@ -87,6 +87,12 @@ class Layout:
         """0 where one scale spans the row."""
         return 0 if self.cast.block is None else max(self.cast.block[1], 0)
 
+    @functools.cached_property
+    def gemm_dtype(self) -> torch.dtype:
+        """What a GEMM reads the data as."""
+        name = "e4m3" if self.content == "e4m3" else self.cast.format
+        return self.values_dtype or FP8_DTYPES.get(name) or codes_dtype(self.cast)
+
     def padded(self, rows: int, cols: int) -> tuple[int, int]:
         return round_up(rows, self.row_multiple), round_up(cols, self.col_multiple)
 
@@ -119,7 +125,7 @@ class Layout:
         return hash(repr(self))
 
     def __hash__(self) -> int:
-        """Triton hashes a layout at every launch."""
+        """Launchers are found by their constants, of which this is one."""
         return self._hash
 
 
@@ -175,20 +181,22 @@ def content_for(cast: Cast, product: Product, plain: torch.dtype | None, arch: i
     return {"content": "e4m3"} if route is Route.MICRO and cast.element.bits < 8 and not all_fp4 else {}
 
 
-@dataclass(frozen=True, eq=False)
-class GemmOperand:
+class GemmOperand(NamedTuple):
     """A cast matrix in a `Layout`. `shape` is without the padding."""
 
     data: Tensor
-    scales: Tensor | None
-    tensor_scale: Tensor | None
+    scales: Any
+    tensor_scale: Any
     layout: Layout
     shape: tuple[int, ...]
-    axis = 1
+
+    @property
+    def axis(self) -> int:
+        return 1
 
     @property
     def parts(self) -> Parts:
-        return self.data, self.scales, self.tensor_scale
+        return self[:3]
 
     @property
     def device(self) -> torch.device:
@@ -201,13 +209,7 @@ class GemmOperand:
 
     @property
     def typed(self) -> Tensor:
-        """The data, in the dtype that a GEMM reads it as."""
-        name = "e4m3" if self.layout.content == "e4m3" else self.layout.cast.format
-        return (
-            self.data.view(FP8_DTYPES[name])
-            if self.layout.content != "values" and name in FP8_DTYPES
-            else self.data
-        )
+        return self.data.view(self.layout.gemm_dtype)
 
 
 def gemm_shape(shape: tuple[int, ...], spec: OperandSpec) -> tuple[int, int]:

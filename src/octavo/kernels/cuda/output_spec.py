@@ -1,8 +1,7 @@
-"""What the Triton kernels are compiled for: flat constants, derived from a spec and its layout."""
+"""What the cast's kernels are compiled for: flat constants, derived from an operand spec and its layout."""
 
 import functools
 from dataclasses import dataclass
-from typing import Any, NamedTuple
 
 from octavo.core.formats import E4M3, Format
 from octavo.core.plan import OperandSpec
@@ -13,7 +12,7 @@ _TILE_SIDES = (1, 2, 4, 8, 16, 32, 64, 128)
 
 @dataclass(frozen=True, eq=False)
 class OutputSpec:
-    """One output of the cast kernel. It is hashed by identity, since Triton hashes it at every launch."""
+    """The rowwise or the columnwise output of a cast. There is one of each kind, hashed by identity."""
 
     element: Format
     rule: str
@@ -28,13 +27,20 @@ class OutputSpec:
     block_rows: int
     block_cols: int
     may_rescale: bool
+    may_be_empty: bool  # the history; then a pass before finds the amax, if the scale turns out to be unset
     layout: Layout
     arch: int
     e4m3: Format = E4M3
 
     @property
     def needs_first_pass(self) -> bool:
-        return self.amax_from in ("tensor", "row", "grid") or self.rule == "e4m3"
+        return self.amax_from in ("tensor", "row", "grid") or self.rule == "e4m3" or self.may_be_empty
+
+    @property
+    def needs_only_the_tensors_amax(self) -> bool:
+        """Whether the first pass finds one number, which any kernel that sees the values could find."""
+        whole = self.amax_from == "tensor" or (self.rule == "e4m3" and self.amax_from == "tile")
+        return whole and not self.rotate
 
     @property
     def needs_second_look(self) -> bool:
@@ -43,7 +49,7 @@ class OutputSpec:
 
 
 @functools.cache
-def output_spec(spec: OperandSpec, layout: Layout, arch: int) -> OutputSpec:
+def output_spec(spec: OperandSpec, layout: Layout, arch: int, may_be_empty: bool = False) -> OutputSpec:
     cast = layout.cast
     rows, cols = cast.block or (1, 1)
     if cast.block is None:
@@ -63,27 +69,20 @@ def output_spec(spec: OperandSpec, layout: Layout, arch: int) -> OutputSpec:
         block_rows=rows,
         block_cols=cols,
         may_rescale=cast.delayed is not None and cast.delayed.overflow == "rescale",
+        may_be_empty=may_be_empty and cast.delayed is not None,
         layout=layout,
         arch=arch,
     )
 
 
-class Outputs(NamedTuple):
-    """The tensors of one side."""
+@dataclass(frozen=True)
+class Tile:
+    """What one program reads."""
 
-    data: Any
-    pitch: int
-    scales: Any
-    tensor_scale: Any
-    found: (
-        Any  # int32 bits: the tensor's amax, its largest finite magnitude, two spare, then each block's amax
-    )
-
-
-class Tile(NamedTuple):
     rows: int
     cols: int
     warps: int
+    aligned: bool = False  # the tiles cover the source and the outputs exactly, so nothing is masked
 
     def __str__(self) -> str:
         return f"triton {self.rows}x{self.cols}, {self.warps} warps"

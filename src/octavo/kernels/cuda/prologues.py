@@ -1,34 +1,63 @@
-"""Triton: where a cast's tile comes from. It is read, or a fused op computes it on the spot."""
+"""Triton: where a cast's tile comes from. It is read, or a fused op computes it in registers.
 
+A computed tile is rounded to the op's output type before it is cast. So its codes are those of a plain cast
+of the op's output, which never has to reach memory.
+"""
+
+import functools
 from dataclasses import dataclass
 from typing import Any
 
+import torch
 import triton
 import triton.language as tl
 
 from octavo.core.formats import E4M3, Format
 from octavo.kernels.common import fused
-from octavo.kernels.cuda.elements import Tensor, magnitude_bits, round_to, store_rows
-from octavo.kernels.cuda.scales import block_scales
-from octavo.kernels.cuda.tiles import load_tile
+from octavo.kernels.cuda import gpu
+from octavo.kernels.cuda.elements import (
+    Tensor,
+    decode_e4m3,
+    load_inside,
+    magnitude_bits,
+    round_to,
+    store_rows,
+)
+from octavo.kernels.cuda.scales import block_scales, scale_values
 
 SAVED_BLOCK = tl.constexpr(fused.SAVED_BLOCK)
 _SLOPE, _CUBIC = tl.constexpr(fused.GELU_TANH_SLOPE), tl.constexpr(fused.GELU_TANH_CUBIC)
+_DTYPES = {torch.float32: tl.float32, torch.bfloat16: tl.bfloat16, torch.float16: tl.float16}
 
 
 @dataclass(frozen=True, eq=False)
 class Prologue:
-    """What a fused kernel is compiled for. The last three describe saved activations to `block_scales`."""
+    """What a tile's source is compiled for. The last three describe saved activations to `block_scales`."""
 
-    function: str  # an activation, or "norm"
-    dtype: Any  # what the output is rounded to
+    op: str  # "read", "stack", "norm", "activation", "activation_gradient" or "rope_gradient"
+    dtype: Any  # what the tile is rounded to
     arch: int
+    function: str = ""
     gated: bool = False
+    packed: bool = False  # a gated activation's two gradients are the halves of one matrix
     centred: bool = False
     zero_centred: bool = False
+    head_size: int = 0
+    table_width: int = 0
     rule: str = fused.SAVED_CAST.scale
     element: Format = E4M3
     e4m3: Format = E4M3
+
+    @property
+    def tiles(self) -> int:
+        return 2 if self.op == "activation_gradient" and self.gated else 1
+
+
+_prologue = functools.cache(Prologue)
+
+
+def prologue_for(op: str, dtype: torch.dtype, device: torch.device, **options: Any) -> Prologue:
+    return _prologue(op, _DTYPES[dtype], gpu.architecture(device), **options)
 
 
 @triton.jit
@@ -51,18 +80,44 @@ def value_and_slope(x: Tensor, PROLOGUE: tl.constexpr) -> tuple[Tensor, Tensor]:
 
 
 @triton.jit
-def activation_input(
-    x: Tensor, bias: Tensor, pitch: Tensor, row: Tensor, col: Tensor, size: tl.tuple, PART: tl.constexpr
+def _read(x: Tensor, pitch: Tensor, at: tl.tuple, ALIGNED: tl.constexpr) -> Tensor:
+    row, col, rows, cols = at
+    return load_inside(x + row * pitch + col, (row < rows) & (col < cols), ALIGNED).to(tl.float32)
+
+
+@triton.jit
+def _stacked(source: tl.tuple, at: tl.tuple, ALIGNED: tl.constexpr) -> Tensor:
+    """Matrices one under another, such as the weights of q, k and v. Each row picks its matrix."""
+    matrices, tops = source
+    row, _, _, cols = at
+    origin = matrices[0] + row * 0
+    for index in tl.static_range(len(tops)):
+        origin = tl.where(
+            row >= tops[index], matrices[index + 1] - tl.cast(tops[index], tl.int64) * cols, origin
+        )
+    return _read(origin, cols, at, ALIGNED)
+
+
+@triton.jit
+def _activation_input(
+    x: Tensor, bias: Tensor, pitch: Tensor, at: tl.tuple, PART: tl.constexpr, ALIGNED: tl.constexpr
 ) -> Tensor:
-    rows, cols = size
-    values = tl.load(x + row * pitch + col, (row < rows) & (col < cols), 0.0).to(tl.float32)
+    _, col, _, cols = at
+    values = _read(x, pitch, at, ALIGNED)
     if bias is not None:
-        values += tl.load(bias + PART * cols + col, col < cols, 0.0).to(tl.float32)
+        values += load_inside(bias + PART * cols + col, col < cols, ALIGNED).to(tl.float32)
     return values
 
 
 @triton.jit
-def _save(tile: Tensor, saved: tl.tuple, place: tl.tuple, PART: tl.constexpr, PROLOGUE: tl.constexpr) -> None:
+def _save(
+    tile: Tensor,
+    saved: tl.tuple,
+    place: tl.tuple,
+    PART: tl.constexpr,
+    PROLOGUE: tl.constexpr,
+    ALIGNED: tl.constexpr,
+) -> None:
     top, left, rows, cols = place
     codes, scales = saved
     ROWS: tl.constexpr = tile.shape[0]
@@ -72,33 +127,108 @@ def _save(tile: Tensor, saved: tl.tuple, place: tl.tuple, PART: tl.constexpr, PR
     multiplier, stored = block_scales(tl.max(magnitude_bits(blocks), 2), 1.0, PROLOGUE)
     rounded, _ = round_to((blocks * multiplier[:, :, None]).reshape(tile.shape), None, E4M3, PROLOGUE.arch)
     row, height = PART * rows + top + tl.arange(0, ROWS)[:, None], (PART + 1) * rows
-    store_rows(codes, rounded, row, left, height, cols)
-    store_rows(scales, stored, row, left // SAVED_BLOCK, height, tl.cdiv(cols, SAVED_BLOCK))
+    store_rows(codes, rounded, row, left, height, cols, ALIGNED)
+    store_rows(scales, stored, row, left // SAVED_BLOCK, height, tl.cdiv(cols, SAVED_BLOCK), ALIGNED)
 
 
 @triton.jit
 def _activated(
-    source: tl.tuple, place: tl.tuple, row: Tensor, col: Tensor, PROLOGUE: tl.constexpr, WRITE: tl.constexpr
+    source: tl.tuple,
+    place: tl.tuple,
+    at: tl.tuple,
+    PROLOGUE: tl.constexpr,
+    ALIGNED: tl.constexpr,
+    WRITE: tl.constexpr,
 ) -> Tensor:
+    """f(gate + bias) · (up + bias), or f(x + bias)."""
     _, gate, up, bias, pitch, codes, scales = source
-    _, _, rows, cols = place
-    x = activation_input(gate, bias, pitch, row, col, (rows, cols), 0)
+    x = _activation_input(gate, bias, pitch, at, 0, ALIGNED)
     if WRITE and codes is not None:
-        _save(x, (codes, scales), place, 0, PROLOGUE)
+        _save(x, (codes, scales), place, 0, PROLOGUE, ALIGNED)
     y, _ = value_and_slope(x, PROLOGUE)
     if PROLOGUE.gated:
-        x = activation_input(up, bias, pitch, row, col, (rows, cols), 1)
+        x = _activation_input(up, bias, pitch, at, 1, ALIGNED)
         if WRITE and codes is not None:
-            _save(x, (codes, scales), place, 1, PROLOGUE)
+            _save(x, (codes, scales), place, 1, PROLOGUE, ALIGNED)
         y *= x
     return y
 
 
 @triton.jit
-def gain_of(weight: Tensor, col: Tensor, cols: Tensor, PROLOGUE: tl.constexpr) -> Tensor:
+def _saved_input(
+    source: tl.tuple,
+    left: Tensor,
+    at: tl.tuple,
+    PART: tl.constexpr,
+    PROLOGUE: tl.constexpr,
+    ALIGNED: tl.constexpr,
+) -> Tensor:
+    """`first` and `second` are the saved codes and their scales, or else the inputs themselves."""
+    _, first, second, bias, pitch = source
+    row, col, rows, cols = at
+    if first.dtype.element_ty == tl.uint8:
+        BLOCKS: tl.constexpr = col.shape[1] // SAVED_BLOCK
+        saved_row, blocks = PART * rows + row, tl.cdiv(cols, SAVED_BLOCK)
+        block = left // SAVED_BLOCK + tl.arange(0, BLOCKS)[None, :]
+        stored = load_inside(second + saved_row * blocks + block, (row < rows) & (block < blocks), ALIGNED)
+        codes = load_inside(first + saved_row * cols + col, (row < rows) & (col < cols), ALIGNED)
+        values = decode_e4m3(codes, PROLOGUE).reshape(row.shape[0], BLOCKS, SAVED_BLOCK)
+        values = (values * scale_values(stored, PROLOGUE)[:, :, None]).reshape(codes.shape)
+    else:
+        values = _activation_input(second if PART else first, bias, pitch, at, PART, ALIGNED)
+    return values
+
+
+@triton.jit
+def _activation_gradients(
+    source: tl.tuple, left: Tensor, at: tl.tuple, PROLOGUE: tl.constexpr, ALIGNED: tl.constexpr
+) -> tl.tuple:
+    """g · f'(x); or g · up · f'(gate) and g · f(gate), which share one read and one exponential."""
+    incoming = _read(source[0], at[3], at, ALIGNED)
+    value, slope = value_and_slope(_saved_input(source, left, at, 0, PROLOGUE, ALIGNED), PROLOGUE)
+    if PROLOGUE.gated:
+        tiles = incoming * (slope * _saved_input(source, left, at, 1, PROLOGUE, ALIGNED)), incoming * value
+    else:
+        tiles = (incoming * slope,)  # type: ignore[assignment]
+    return tiles
+
+
+@triton.jit
+def _rope_gradient(
+    source: tl.tuple, left: Tensor, at: tl.tuple, PROLOGUE: tl.constexpr, ALIGNED: tl.constexpr
+) -> Tensor:
+    """Gradients side by side, such as those of q, k and v, with RoPE's transpose on the leftmost."""
+    matrices, lefts, widths, tables = source
+    row, col, rows, _ = at
+    chooser = left if ALIGNED else col  # an aligned tile lies in one matrix
+    origin, pitch = matrices[0] + chooser * 0, widths[0] + chooser * 0
+    for index in tl.static_range(1, len(matrices)):
+        origin = tl.where(chooser >= lefts[index - 1], matrices[index] - lefts[index - 1], origin)
+        pitch = tl.where(chooser >= lefts[index - 1], widths[index], pitch)
+    tile = _read(origin, pitch, at, ALIGNED)
+    if tables is not None:
+        HALF: tl.constexpr = PROLOGUE.head_size // 2
+        WIDTH: tl.constexpr = PROLOGUE.table_width
+        cos, sin, odd_period, rotated_cols = tables
+        rotated = chooser < rotated_cols
+        inside = rotated if ALIGNED else rotated & (row < rows)
+        low = col % (2 * HALF) < HALF
+        partner = col + tl.where(low, HALF, -HALF)
+        angle = (row.to(tl.int32) % (odd_period // 2)).to(tl.int64) * WIDTH
+        other = tl.load(origin + row * pitch + partner, inside).to(tl.float32)
+        other *= tl.load(sin + angle + partner % WIDTH, inside).to(tl.float32)
+        own_cos = tl.load(cos + angle + col % WIDTH, inside).to(tl.float32)
+        tile = tl.where(rotated, tl.fma(tile, own_cos, other * tl.where(low, 1.0, -1.0)), tile)
+    return tile
+
+
+@triton.jit
+def gain_of(
+    weight: Tensor, col: Tensor, cols: Tensor, PROLOGUE: tl.constexpr, ALIGNED: tl.constexpr
+) -> Tensor:
     gain = 1.0
     if weight is not None:
-        gain = tl.load(weight + col, col < cols, 0.0).to(tl.float32)
+        gain = load_inside(weight + col, col < cols, ALIGNED).to(tl.float32)
         if PROLOGUE.zero_centred:
             gain += 1.0
     return gain
@@ -106,48 +236,80 @@ def gain_of(weight: Tensor, col: Tensor, cols: Tensor, PROLOGUE: tl.constexpr) -
 
 @triton.jit
 def affine(
-    unit: Tensor, weight: Tensor, bias: Tensor, col: Tensor, cols: Tensor, PROLOGUE: tl.constexpr
+    unit: Tensor,
+    parameters: tl.tuple,
+    col: Tensor,
+    cols: Tensor,
+    PROLOGUE: tl.constexpr,
+    ALIGNED: tl.constexpr,
 ) -> Tensor:
-    gain = gain_of(weight, col, cols, PROLOGUE)
+    weight, bias = parameters
+    gain = gain_of(weight, col, cols, PROLOGUE, ALIGNED)
     # Spelled out, so that a norm rounds alike with the compiler's own contraction on or off.
-    return (
-        unit * gain
-        if bias is None
-        else tl.fma(unit, gain, tl.load(bias + col, col < cols, 0.0).to(tl.float32))
+    if bias is None:
+        y = unit * gain
+    else:
+        y = tl.fma(unit, gain, load_inside(bias + col, col < cols, ALIGNED).to(tl.float32))
+    return y
+
+
+@triton.jit
+def _normed(source: tl.tuple, at: tl.tuple, PROLOGUE: tl.constexpr, ALIGNED: tl.constexpr) -> Tensor:
+    _, x, moments, parameters = source
+    row, col, rows, cols = at
+    values, moments = _read(x, cols, at, ALIGNED), moments + row * 3
+    if PROLOGUE.centred:
+        values = values - load_inside(moments, row < rows, ALIGNED)
+        values = values - load_inside(moments + 1, row < rows, ALIGNED)
+    return affine(
+        values * load_inside(moments + 2, row < rows, ALIGNED), parameters, col, cols, PROLOGUE, ALIGNED
     )
 
 
 @triton.jit
-def _normed(source: tl.tuple, place: tl.tuple, row: Tensor, col: Tensor, PROLOGUE: tl.constexpr) -> Tensor:
-    _, x, moments, weight, bias = source
-    _, _, rows, cols = place
-    values = tl.load(x + row * cols + col, (row < rows) & (col < cols), 0.0).to(tl.float32)
-    if PROLOGUE.centred:
-        values = values - tl.load(moments + row * 3, row < rows) - tl.load(moments + row * 3 + 1, row < rows)
-    return affine(values * tl.load(moments + row * 3 + 2, row < rows), weight, bias, col, cols, PROLOGUE)
+def _as_output(y: Tensor, at: tl.tuple, PROLOGUE: tl.constexpr, ALIGNED: tl.constexpr) -> Tensor:
+    row, col, rows, cols = at
+    rounded = y.to(PROLOGUE.dtype).to(tl.float32)
+    return rounded if ALIGNED else tl.where((row < rows) & (col < cols), rounded, 0.0)
 
 
 @triton.jit
-def source_tile(
-    source: Tensor,
-    place: tl.tuple,
-    ROWS: tl.constexpr,
-    COLS: tl.constexpr,
-    PROLOGUE: tl.constexpr,
-    WRITE: tl.constexpr = False,
-) -> Tensor:
-    """With a prologue, `source` is its output and then its arguments. With `WRITE` it stores what it owes."""
+def source_tiles(
+    source: Tensor, place: tl.tuple, PROLOGUE: tl.constexpr, TILE: tl.constexpr, WRITE: tl.constexpr
+) -> tl.tuple:
+    """One float32 tile, or a gated activation's two gradients. Zeros lie beyond the matrix.
+
+    With `WRITE`, an activation also stores its output and what it saves, if `source` has room for them.
+    """
+    ALIGNED: tl.constexpr = TILE.aligned
+    ROWS: tl.constexpr = TILE.rows
+    COLS: tl.constexpr = TILE.cols
     top, left, rows, cols = place
-    if PROLOGUE is None:
-        tile = load_tile(source, top, left, rows, cols, ROWS, COLS)
-    else:
-        row, col = top + tl.arange(0, ROWS)[:, None], left + tl.arange(0, COLS)[None, :]
-        if PROLOGUE.function == "norm":
-            y = _normed(source, place, row, col, PROLOGUE)
-        else:
-            y = _activated(source, place, row, col, PROLOGUE, WRITE)
-        y = y.to(PROLOGUE.dtype)
+    at = (top + tl.arange(0, ROWS)[:, None], left + tl.arange(0, COLS)[None, :], rows, cols)
+    if PROLOGUE.op == "read":
+        tiles = (_read(source, cols, at, ALIGNED),)
+        if source.dtype.element_ty != PROLOGUE.dtype:
+            tiles = (_as_output(tiles[0], at, PROLOGUE, True),)
+    elif PROLOGUE.op == "stack":
+        tiles = (_stacked(source, at, ALIGNED),)
+    elif PROLOGUE.op == "norm":
+        tiles = (_as_output(_normed(source, at, PROLOGUE, ALIGNED), at, PROLOGUE, ALIGNED),)
+    elif PROLOGUE.op == "rope_gradient":
+        tiles = (_as_output(_rope_gradient(source, left, at, PROLOGUE, ALIGNED), at, PROLOGUE, ALIGNED),)
+    elif PROLOGUE.op == "activation":
+        tiles = (_as_output(_activated(source, place, at, PROLOGUE, ALIGNED, WRITE), at, PROLOGUE, ALIGNED),)
         if WRITE and source[0] is not None:
-            store_rows(source[0], y, row, left, rows, cols)
-        tile = tl.where((row < rows) & (col < cols), y.to(tl.float32), 0.0)
-    return tile
+            store_rows(source[0], tiles[0].to(PROLOGUE.dtype), at[0], left, rows, cols, ALIGNED)
+    else:
+        wide = _activation_gradients(source, left, at, PROLOGUE, ALIGNED)
+        tiles = (_as_output(wide[0], at, PROLOGUE, ALIGNED),)
+        if PROLOGUE.gated:
+            tiles = (tiles[0], _as_output(wide[1], at, PROLOGUE, ALIGNED))  # type: ignore[assignment]
+    return tiles
+
+
+@triton.jit
+def place_of_tile(place: tl.tuple, PART: tl.constexpr, PROLOGUE: tl.constexpr) -> tl.tuple:
+    """Where one of `source_tiles` lies in the matrix that is cast, and that matrix's size."""
+    top, left, rows, cols = place
+    return (top, left + PART * cols, rows, 2 * cols) if PROLOGUE.packed else place

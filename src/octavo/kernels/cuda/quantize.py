@@ -1,230 +1,356 @@
-"""Launches the Triton cast."""
+"""Plans and launches the Triton cast."""
 
+import dataclasses
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from octavo.core.plan import OperandSpec
 from octavo.kernels import reference
-from octavo.kernels.common.fused import ConsumerCast
 from octavo.kernels.common.operands import (
+    FILLED_SLOTS,
     CastRequest,
     CastResult,
     CastState,
-    Operand,
-    Parts,
     Quantized,
     ceil_div,
     round_up,
 )
 from octavo.kernels.cuda import gpu
 from octavo.kernels.cuda.amax import FIRST_BLOCK, amax_kernel
-from octavo.kernels.cuda.launch import launch, zeroed_counters
-from octavo.kernels.cuda.layout import BufferSpec, GemmOperand, gemm_shape, layout_for
-from octavo.kernels.cuda.output_spec import Outputs, OutputSpec, Tile, output_spec
-from octavo.kernels.cuda.prologues import Prologue
-from octavo.kernels.cuda.quantize_kernels import FIRST_TICKET, cast_kernel, recast_kernel
+from octavo.kernels.cuda.counters import zeroed_counters
+from octavo.kernels.cuda.launch import Launcher, launcher, masked_or_not
+from octavo.kernels.cuda.layout import GemmOperand, gemm_shape, layout_for
+from octavo.kernels.cuda.output_spec import OutputSpec, Tile, output_spec
+from octavo.kernels.cuda.prologues import Prologue, prologue_for
+from octavo.kernels.cuda.quantize_kernels import cast_kernel, recast_kernel, transpose_kernel
 from octavo.kernels.runtime.registry import Kernel
 
-# 32 elements a thread leave room for both orientations in registers.
+# 64 elements a thread spread a program's fixed work thin, and keep many loads in flight.
+_LIGHT_TILES = (Tile(64, 128, 4), Tile(128, 128, 8))
+# 32 leave registers for random bits, a Hadamard transform or masks.
 _TILES = (Tile(64, 128, 8), Tile(64, 64, 4), Tile(128, 64, 8), Tile(128, 128, 16), Tile(128, 128, 8))
-_AMAX_TILE = Tile(64, 128, 4)
+_AMAX_TILE = _TRANSPOSE_TILE = Tile(64, 128, 4)
 # A fused op's own arithmetic needs registers too.
+_FUSED_LIGHT_TILES = (Tile(64, 64, 4), Tile(128, 128, 16))
 _FUSED_TILES = (Tile(64, 64, 8), Tile(128, 128, 16))
 _FUSED_FP4_TILE = Tile(64, 64, 4)  # 32 codes a thread fill one 128-bit store
-_FUSED_AMAX_TILE = Tile(32, 128, 8)
-
-FusedCast = Callable[[Tensor, tuple[Any, ...], Prologue], list[Operand]]
+_FUSED_AMAX_TILE = Tile(32, 128, 4)
+_NOT_BYTES = (torch.int8, torch.float8_e4m3fn)
 
 
 def kernels(request: CastRequest, device: torch.device) -> dict[str, Kernel]:
-    arch = gpu.architecture(device)
-    specs = tuple(spec for spec in request.specs if spec.cast)
-    sides = tuple(output_spec(spec, layout_for(spec, request.plain_dtype, arch), arch) for spec in specs)
-    if not sides:
+    specs = output_specs(request, device)
+    if not specs:
         return {}
-    fitting = [tile for tile in _TILES if all(_holds_blocks(tile, side) for side in sides)]
-    offered = fitting[: 2 if any(side.rotate for side in sides) else 3]  # a taller rotation can spill
-    return {str(tile): functools.partial(_cast, specs, sides, tile) for tile in offered}
+    fitting = _fitting(_LIGHT_TILES, specs)[:1] * _is_light(specs) + _fitting(_TILES, specs)
+    offered = list(dict.fromkeys(fitting))[: 2 if any(spec.rotate for spec in specs) else 4]  # or it spills
+    return {str(tile): _CastKernel(tile) for tile in offered}
 
 
-def fused_cast(consumer: ConsumerCast, device: torch.device) -> FusedCast | None:
-    """Casts what a prologue computes from a source, given a tensor of that shape; None if no kernel can."""
-    chosen = _fused_choice(consumer.request, gpu.architecture(device))
-    if chosen is None:
-        return None
-    return lambda like, *made: _cast(
-        consumer.request.specs, *chosen, like, consumer.request, consumer.state, *made
-    )[0]
+@dataclasses.dataclass(frozen=True)
+class _CastKernel:
+    tile: Tile
+
+    def __call__(self, source: Tensor | tuple[Tensor, ...], request: CastRequest, state: CastState) -> Any:
+        parts = source if isinstance(source, tuple) else (source,)
+        heights, first = tuple([len(part) for part in parts]), parts[0]
+        return self.plan(request, heights, first.shape[1], first.device)(source, state)
+
+    def plan(self, request: CastRequest, heights: tuple[int, ...], cols: int, device: torch.device) -> Kernel:
+        """Several `heights` are those of matrices that are cast as one, each under the last."""
+        prologue = prologue_for("stack" if len(heights) > 1 else "read", request.source_dtype, device)
+        plan = CastPlan(request, (sum(heights), cols), device, prologue, self.tile)
+        if len(heights) > 1:
+            plan.tops = tuple([sum(heights[:count]) for count in range(1, len(heights))])
+        return plan if all(spec.cast for spec in request.specs) else functools.partial(_partly, plan)
 
 
-@functools.cache
-def _fused_choice(request: CastRequest, arch: int) -> tuple[tuple[OutputSpec, ...], Tile] | None:
-    if not all(spec.cast for spec in request.specs):
-        return None
-    sides = tuple(
-        output_spec(spec, layout_for(spec, request.plain_dtype, arch), arch) for spec in request.specs
+def _partly(plan: "CastPlan", source: Any, state: CastState, amax: Tensor | None = None) -> CastResult:
+    """Adds the operand that has no cast."""
+    (operands, sums), request = plan(source, state), plan.request
+    x = (torch.cat(source) if plan.tops else source.view(-1, source.shape[-1])).to(request.source_dtype)
+    for index, spec in enumerate(request.specs):
+        if spec.cast is None:
+            plain = request._replace(specs=(spec,), sums_dtype=None)
+            operands.insert(index, reference.reference_cast(x, plain, state)[0][0])
+    return operands, sums
+
+
+def output_specs(
+    request: CastRequest, device: torch.device, may_be_empty: bool = False
+) -> tuple[OutputSpec, ...]:
+    arch = gpu.architecture(device)
+    return tuple(
+        output_spec(spec, layout_for(spec, request.plain_dtype, arch), arch, may_be_empty)
+        for spec in request.specs
+        if spec.cast
     )
+
+
+def takes_amax(specs: Sequence[OutputSpec]) -> bool:
+    """Whether a workspace with the tensor's amax spares the cast its first pass."""
+    early = [spec for spec in specs if spec.needs_first_pass or spec.amax_from == "history"]
+    return bool(early) and all(spec.needs_only_the_tensors_amax for spec in early)
+
+
+def fused_cast(
+    request: CastRequest | None,
+    shape: tuple[int, int],
+    device: torch.device,
+    prologue: Prologue,
+    widths: Sequence[int] = (),
+) -> "CastPlan | None":
+    """A cast of what `prologue` computes, or None if no kernel does both. `widths` lie side by side in it."""
+    if request is None or not request.specs or not all(spec.cast for spec in request.specs):
+        return None
+    specs = output_specs(request, device)
     nibbles = any(
-        side.element.bits == 4 and side.layout.content == "codes" and arch >= gpu.BLACKWELL for side in sides
+        spec.element.bits == 4 and spec.layout.content == "codes" and spec.arch >= gpu.BLACKWELL
+        for spec in specs
     )
-    tiles = (_FUSED_FP4_TILE,) * nibbles + _FUSED_TILES
-    return sides, next(tile for tile in tiles if all(_holds_blocks(tile, side) for side in sides))
+    tiles = _FUSED_LIGHT_TILES if _is_light(specs) else (_FUSED_FP4_TILE,) * nibbles + _FUSED_TILES
+    tile = _fitting(tiles, specs)[0]
+    if prologue.tiles > 1 and any(spec.needs_second_look for spec in specs):
+        return None
+    if prologue.packed and shape[1] % 128:  # a tile or its padding would reach from one half into the other
+        return None
+    return CastPlan(request, shape, device, prologue, tile, widths)
 
 
-def _holds_blocks(tile: Tile, side: OutputSpec) -> bool:
-    rows, cols = (tile.cols, tile.rows) if side.transposed else (tile.rows, tile.cols)
-    return side.amax_from != "tile" or (side.block_rows <= rows and side.block_cols <= cols)
+def _is_light(specs: Sequence[OutputSpec]) -> bool:
+    """Whether one hardware conversion gives each code."""
+    return all(
+        spec.element.nan_code is not None
+        and spec.arch >= gpu.ADA
+        and spec.layout.content == "codes"
+        and spec.amax_from != "grid"
+        and not (spec.stochastic or spec.rotate or spec.needs_second_look)
+        for spec in specs
+    )
 
 
-def _found_length(side: OutputSpec, rows: int, cols: int) -> int:
-    if not (side.needs_first_pass or side.needs_second_look):
-        return 0
-    blocks = {"row": rows, "grid": ceil_div(rows, side.block_rows) * ceil_div(cols, side.block_cols)}
-    return round_up(FIRST_BLOCK.value + blocks.get(side.amax_from, 0), 4)
+def _fitting(tiles: Sequence[Tile], specs: Sequence[OutputSpec]) -> list[Tile]:
+    def holds_blocks(tile: Tile, spec: OutputSpec) -> bool:
+        rows, cols = (tile.cols, tile.rows) if spec.transposed else (tile.rows, tile.cols)
+        return spec.amax_from != "tile" or (spec.block_rows <= rows and spec.block_cols <= cols)
+
+    return [tile for tile in tiles if all(holds_blocks(tile, spec) for spec in specs)]
 
 
-def _share_amax(sides: Sequence[OutputSpec]) -> bool:
-    return len(sides) == 2 and sides[0].salt == sides[1].salt and sides[0].amax_from != "grid"
-
-
-def _register_limit(sides: Sequence[OutputSpec], tile: Tile) -> int:
+def _register_limit(specs: Sequence[OutputSpec], tile: Tile) -> int:
     """128 keeps 512 threads on a multiprocessor. Given no limit, ptxas spills a little to fit more."""
     threads = 32 * tile.warps
-    demanding = any(side.stochastic or side.rotate or side.needs_second_look for side in sides)
+    demanding = any(spec.stochastic or spec.rotate or spec.needs_second_look for spec in specs)
     return min(255, 65536 // threads) if demanding or tile.rows * tile.cols > 32 * threads else 128
 
 
-class _Geometry(NamedTuple):
-    """All that a launch derives from the source's shape; working it out costs as much as the launch."""
-
-    shapes: list[tuple[int, int]]
-    buffer_specs: list[BufferSpec]
-    found_lengths: list[int]  # of the buffers for amaxes that cross tiles; sides with one amax have one
-    first_pass: list[int]  # the sides that need it
-    down: int
-    across: int
-    delayed: bool
-    options: dict[str, Any]
+def _workspace_length(spec: OutputSpec, rows: int, cols: int) -> int:
+    if not (spec.needs_first_pass or spec.needs_second_look):
+        return 0
+    blocks = {"row": rows, "grid": ceil_div(rows, spec.block_rows) * ceil_div(cols, spec.block_cols)}
+    return round_up(FIRST_BLOCK.value + blocks.get(spec.amax_from, 0), 4)
 
 
-@functools.lru_cache(maxsize=4096)
-def _geometry(
-    specs: tuple[OperandSpec, ...], sides: tuple[OutputSpec, ...], tile: Tile, shape: tuple[int, ...]
-) -> _Geometry:
-    shapes = [gemm_shape(shape, spec) for spec in specs]
-    pairs = list(zip(sides, shapes, strict=True))
-    distinct = pairs[:1] if _share_amax(sides) else pairs
-    extents = [side.layout.extent(*size)[:: -1 if side.transposed else 1] for side, size in pairs]
-    down, across = (ceil_div(max(extent[axis] for extent in extents), tile[axis]) for axis in (0, 1))
-    return _Geometry(
-        shapes,
-        [side.layout.buffers(*size) for side, size in pairs],
-        [_found_length(side, *size) for side, size in distinct],
-        [index for index, (side, _) in enumerate(distinct) if side.needs_first_pass],
-        down,
-        across,
-        any(side.amax_from == "history" for side in sides),
-        {
-            "ROWS": tile.rows,
-            "COLS": tile.cols,
-            "num_warps": tile.warps,
-            "maxnreg": _register_limit(sides, tile),
-            "enable_fp_fusion": False,  # it would round once where `reference` rounds twice
-        },
-    )
+class _Launches(NamedTuple):
+    """One way through a cast: in the steady state, or allowing for an empty history."""
+
+    workspace_lengths: list[int]  # outputs that share an amax have one workspace; none, if none needs any
+    first_pass: Launcher | None
+    first_pass_outputs: tuple[int, ...]
+    cast: Launcher
+    second_looks: list[tuple[int, Launcher]]
 
 
-def _found_buffers(lengths: list[int], device: torch.device) -> Sequence[Tensor | None]:
-    """One for each of two sides, cleared in one launch."""
-    if not any(lengths):
-        return None, None
-    zeros = torch.zeros(sum(lengths), dtype=torch.int32, device=device)
-    return (zeros, zeros) if len(lengths) == 1 else zeros.split(lengths)
+class CastPlan:
+    """A cast of one shape: its buffers, grids and kernels. A call allocates and launches."""
 
+    def __init__(
+        self,
+        request: CastRequest,
+        shape: tuple[int, int],
+        device: torch.device,
+        prologue: Prologue,
+        tile: Tile,
+        widths: Sequence[int] = (),
+    ) -> None:
+        self.request, self.device, self._prologue, self._tile = request, device, prologue, tile
+        self._on_gpu = device.type == "cuda"
+        self.tops: tuple[int, ...] = ()
+        self.specs = output_specs(request, device)
+        self.takes_amax = takes_amax(self.specs)
+        self._rows, self._cols = rows, cols = shape
+        self._width = 2 * cols if prologue.packed else cols
+        self._widths = widths or (cols,)
+        self._shapes = [gemm_shape((rows, self._width), spec) for spec in request.specs if spec.cast]
+        pairs = list(zip(self.specs, self._shapes, strict=True))
+        self._outputs = [(*spec.layout.buffers(*size), spec.layout, size) for spec, size in pairs]
+        self._as_bytes = any(
+            part and part[1] in _NOT_BYTES for buffers in self._outputs for part in buffers[:2]
+        )
+        # The tiles must also pass over the outputs' padding.
+        extents = [spec.layout.extent(*size)[:: -1 if spec.transposed else 1] for spec, size in pairs]
+        self._extent = height, width = [max(extent[axis] for extent in extents) for axis in (0, 1)]
+        self._across = ceil_div(cols if prologue.packed else width, tile.cols)
+        self._programs = ceil_div(height, tile.rows) * self._across
+        self._amax_tile = _AMAX_TILE if prologue.op in ("read", "stack") else _FUSED_AMAX_TILE
+        self._amax_across = ceil_div(cols, self._amax_tile.cols)
+        self._amax_programs = ceil_div(rows, self._amax_tile.rows) * self._amax_across
+        self._delayed_slots = sum({1 << spec.slot for spec in self.specs if spec.amax_from == "history"})
 
-def _cast(
-    specs: tuple[OperandSpec, ...],
-    sides: tuple[OutputSpec, ...],
-    tile: Tile,
-    x: Tensor,
-    request: CastRequest,
-    state: CastState,
-    made: tuple[Any, ...] | None = None,
-    prologue: Prologue | None = None,
-) -> CastResult:
-    """With a prologue, `x` gives only the shape, and the kernels compute their tiles from `made`."""
-    device, (rows, cols) = x.device, x.shape
-    shapes, buffer_specs, found_lengths, first_pass, down, across, delayed, options = _geometry(
-        specs, sides, tile, (rows, cols)
-    )
-    if prologue is not None:
-        options = options | {"PROLOGUE": prologue}
-    origin = x if made is None else made
-    found, outputs, operands = _found_buffers(found_lengths, device), [], []
-    for index, side in enumerate(sides):
-        data, scales, tensor_scale = parts = buffer_specs[index].empty(device)
-        outputs.append(Outputs(as_bytes(data), data.shape[1], as_bytes(scales), tensor_scale, found[index]))
-        operands.append(_operand(side, parts, shapes[index]))
-    if first_pass:
-        chosen = [sides[index] for index in first_pass], [found[index] for index in first_pass]
-        _find_amaxes(x, *chosen, origin, prologue)
+    def __call__(self, source: Any, state: CastState, amax: Tensor | None = None) -> CastResult:
+        """`amax` is a workspace that holds the tensor's amax already, if the plan `takes_amax`."""
+        if self.tops:
+            source = source, self.tops
+        launches = self._steady if not self._delayed_slots or self.is_steady(state) else self._guarded
+        workspaces: Sequence[Tensor | None] = None, None
+        if amax is not None and self.takes_amax:
+            workspaces = amax, amax
+        elif launches.workspace_lengths:
+            (workspaces,) = self._first_pass(launches, source, (state,))
+        target, result = self.allocate(state, workspaces)
+        rows, cols, across = self._rows, self._cols, self._across
+        launches.cast(self._programs, source, rows, cols, across, (target,), state.rank)
+        for index, recast in launches.second_looks:
+            recast(self._programs, source, rows, cols, across, target[index], target[2], state.rank)
+        return result
 
-    sums = total = None
-    if request.sums_dtype is not None:
-        total = x.new_empty(cols, dtype=request.sums_dtype)
-        sums = (x.new_empty((ceil_div(rows, tile.rows), cols), dtype=torch.float32), total)
-    counters = zeroed_counters(FIRST_TICKET.value + across, device) if sums or delayed else None
-    source, shared = (
-        (origin, rows, cols, across),
-        ((state.scales, state.amax, state.rng, counters), state.rank),
-    )
-    launch(
-        cast_kernel, down * across, device, *source, *_two(outputs), *shared, sums, *_two(sides), **options
-    )
-    for side, out in zip(sides, outputs, strict=True):
-        if side.needs_second_look:
-            launch(recast_kernel, down * across, device, *source, out, *shared, side, **options)
+    def of_two(self, source: Any, states: Sequence[CastState]) -> list[CastResult]:
+        """For a prologue that computes two matrices, each for a layer of its own."""
+        steady = not self._delayed_slots or all(map(self.is_steady, states))
+        launches, workspaces = self._steady if steady else self._guarded, [(None, None)] * 2
+        if launches.workspace_lengths:
+            workspaces = self._first_pass(launches, source, states)
+        first, second = map(self.allocate, states, workspaces)
+        targets = first[0], second[0]
+        launches.cast(self._programs, source, self._rows, self._cols, self._across, targets, states[0].rank)
+        return [first[1], second[1]]
 
-    for index, spec in enumerate(request.specs):
-        if spec.cast is None:
-            operands.insert(
-                index,
-                reference.reference_cast(x, request._replace(specs=(spec,), sums_dtype=None), state)[0][0],
+    def find_amax(self, source: Any) -> Tensor:
+        """The first pass alone, for a matrix that is cast more than once."""
+        return self._first_pass(self._steady, source, (CastState(),))[0][0]
+
+    def is_steady(self, state: CastState) -> bool:
+        """A captured graph outlives what the host knows, since loading weights empties the histories."""
+        unknown = self._delayed_slots & ~getattr(state.scales, FILLED_SLOTS, 0)
+        for scales in state.sibling_scales:
+            unknown |= self._delayed_slots & ~getattr(scales, FILLED_SLOTS, 0)
+        return not (unknown or (self._on_gpu and torch.cuda.is_current_stream_capturing()))
+
+    def allocate(self, state: CastState, workspaces: Sequence[Tensor | None]) -> tuple[Any, CastResult]:
+        """What the kernel takes as a target, and what that will amount to."""
+        device, empty = self.device, torch.empty
+        outputs: list[Any] = [None, None]
+        operands: list[Any] = []
+        for index, (data_spec, scales_spec, whole_spec, layout, shape) in enumerate(self._outputs):
+            data = empty(data_spec[0], dtype=data_spec[1], device=device)
+            scales = scales_spec and empty(scales_spec[0], dtype=scales_spec[1], device=device)
+            whole = whole_spec and empty((), dtype=torch.float32, device=device)
+            if layout.for_gemm:  # without the constructor, which is a Python function
+                operands.append(tuple.__new__(GemmOperand, (data, scales, whole, layout, shape)))
+            else:
+                operands.append(Quantized(data, scales, whole, layout.cast, shape, axis=1))
+            if self._as_bytes:
+                data, scales = as_bytes(data), as_bytes(scales)
+            outputs[index] = data, data_spec[0][1], scales, whole, workspaces[index]
+        sums = total = None
+        if self.request.sums_dtype is not None:
+            total = empty(self._width, dtype=self.request.sums_dtype, device=device)
+            bands = ceil_div(self._rows, self._tile.rows)
+            partial = empty((bands, self._width), dtype=torch.float32, device=device)
+            sums = partial, total, self._counters()
+        scales, amax, rng, _, sibling_amaxes, sibling_scales = state
+        known = None if scales is None else (scales, *sibling_scales)
+        records = None if amax is None else (amax, *sibling_amaxes)
+        return (*outputs, (known, records, rng), sums), (operands, total)
+
+    def _counters(self) -> Tensor:
+        count = ceil_div(self._extent[1], self._tile.cols)
+        if self._prologue.tiles > 1 and not self._prologue.packed:  # two matrices count at the same time
+            return torch.zeros(count, dtype=torch.int32, device=self.device)
+        return zeroed_counters(count, self.device)
+
+    def _first_pass(self, launches: _Launches, source: Any, states: Sequence[CastState]) -> list[Any]:
+        """Gives each matrix's two workspaces."""
+        lengths, workspaces, targets = launches.workspace_lengths, [], []
+        for state in states:
+            zeros = torch.zeros(sum(lengths), dtype=torch.int32, device=self.device)
+            own = (zeros, zeros) if len(lengths) == 1 else zeros.split_with_sizes(lengths)
+            chosen = launches.first_pass_outputs or (0,)
+            workspaces.append(own)
+            known = None if state.scales is None else (state.scales, *state.sibling_scales)
+            targets.append((known, own[chosen[0]], own[chosen[-1]]))
+        if launches.first_pass is not None:
+            sizes = self._rows, self._cols, self._amax_across
+            launches.first_pass(self._amax_programs, source, *sizes, tuple(targets))
+        return workspaces
+
+    @functools.cached_property
+    def _steady(self) -> _Launches:
+        return self._launches(self.specs)
+
+    @functools.cached_property
+    def _guarded(self) -> _Launches:
+        return self._launches(output_specs(self.request, self.device, may_be_empty=True))
+
+    def _launches(self, specs: tuple[OutputSpec, ...]) -> _Launches:
+        shared = len(specs) == 2 and specs[0].salt == specs[1].salt and specs[0].amax_from != "grid"
+        distinct = specs[:1] if shared else specs
+        lengths = [_workspace_length(spec, *size) for spec, size in zip(distinct, self._shapes, strict=False)]
+        early = tuple([index for index, spec in enumerate(distinct) if spec.needs_first_pass])
+        limit, first_pass = _register_limit(specs, self._tile), None
+        if early:
+            constants = (*[specs[index] for index in early], None)[:2]
+            first_pass = self._launcher(amax_kernel, (*constants, self._prologue), self._amax_tile, 255)
+        return _Launches(
+            lengths if any(lengths) else [],
+            first_pass,
+            early,
+            self._launcher(cast_kernel, (*(*specs, None)[:2], self._prologue), self._tile, limit),
+            [
+                (index, self._launcher(recast_kernel, (spec, self._prologue), self._tile, limit))
+                for index, spec in enumerate(specs)
+                if spec.needs_second_look
+            ],
+        )
+
+    def _launcher(self, kernel: Any, constants: tuple[Any, ...], tile: Tile, registers: int) -> Launcher:
+        def make(aligned: bool) -> Launcher:
+            return launcher(
+                kernel,
+                self.device,
+                *constants,
+                dataclasses.replace(tile, aligned=aligned),
+                num_warps=tile.warps,
+                maxnreg=registers,
+                enable_fp_fusion=False,  # it would round once where `reference` rounds twice
             )
-    return operands, total
+
+        columns_fit = self._extent[1] == self._width and not any(own % tile.cols for own in self._widths)
+        rows_fit = self._extent[0] == self._rows and self._rows % tile.rows == 0
+        return masked_or_not(make, columns_fit and rows_fit, columns_fit)
+
+    @functools.cached_property
+    def can_go_by_rows(self) -> bool:
+        """Whether a kernel that holds whole rows may write the rowwise codes, with `transpose` after it."""
+        first, last = self.specs[0], self.specs[-1]
+        one_scale = len(self.specs) == 2 and first.amax_from == "history" and first.salt == last.salt
+        unpadded = self._extent[1] == self._cols and self.request.sums_dtype is None
+        return one_scale and _is_light(self.specs) and unpadded
+
+    def transpose(self, target: tuple[Any, ...]) -> None:
+        programs, across, launch = self._transposition
+        launch(programs, target[0], target[1], self._rows, self._cols, across)
+
+    @functools.cached_property
+    def _transposition(self) -> tuple[int, int, Launcher]:
+        tile = _TRANSPOSE_TILE
+        across = ceil_div(self._cols, tile.cols)
+        programs = ceil_div(self._extent[0], tile.rows) * across
+        return programs, across, self._launcher(transpose_kernel, (), tile, 128)
 
 
-def _find_amaxes(
-    x: Tensor, sides: list[OutputSpec], found: list[Tensor | None], origin: object, prologue: Prologue | None
-) -> None:
-    height, width, warps = _AMAX_TILE if prologue is None else _FUSED_AMAX_TILE
-    down, across = ceil_div(x.shape[0], height), ceil_div(x.shape[1], width)
-    arguments = (origin, *x.shape, across, *_two(found), *_two(sides), height, width, prologue)
-    # The cast computes the same values again, and must round them alike.
-    options = {} if prologue is None else {"enable_fp_fusion": False, "maxnreg": 128}
-    launch(amax_kernel, down * across, x.device, *arguments, num_warps=warps, **options)
-
-
-def _two(items: Sequence[object]) -> tuple[object, ...]:
-    return (*items, None)[:2]
-
-
-def as_bytes(part: Tensor | None) -> Tensor | None:
-    return (
-        part.view(torch.uint8)
-        if part is not None and part.dtype in (torch.int8, torch.float8_e4m3fn)
-        else part
-    )
-
-
-def _operand(side: OutputSpec, parts: Parts, shape: tuple[int, int]) -> Operand:
-    layout = side.layout
-    return (
-        GemmOperand(*parts, layout, shape)
-        if layout.for_gemm
-        else Quantized(*parts, layout.cast, shape, axis=1)
-    )
+def as_bytes(part: Tensor | None) -> Any:
+    return part.view(torch.uint8) if part is not None and part.dtype in _NOT_BYTES else part

@@ -1,4 +1,8 @@
-"""Triton: the cast. One read of a tile writes both orientations, their scales, the amax and column sums."""
+"""Triton: the cast. One read of a tile writes both orientations, their scales, the amax and column sums.
+
+An output is its data, the data's pitch, its scales, its tensor scale and its amax workspace. A target is one
+matrix's two outputs, its scaling state, and the buffers for its column sums.
+"""
 
 import triton
 import triton.language as tl
@@ -10,6 +14,7 @@ from octavo.kernels.cuda.elements import (
     blackwell_fp4_pairs,
     finite_amax,
     infinity_as_nan,
+    load_inside,
     magnitude_bits,
     nan,
     random_bits,
@@ -19,15 +24,13 @@ from octavo.kernels.cuda.elements import (
     store_codes,
     store_rows,
 )
-from octavo.kernels.cuda.prologues import source_tile
+from octavo.kernels.cuda.prologues import place_of_tile, source_tiles
 from octavo.kernels.cuda.scales import block_scales, divide, guarded_ratio, scale_places, scale_values
 from octavo.kernels.cuda.tiles import oriented, oriented_place, tile_corner
 
-FIRST_TICKET = tl.constexpr(8)  # the counters before it belong to the two sides' delayed scales
-
 
 @triton.jit
-def _block_amax(tile: Tensor, place: tl.tuple, found: Tensor, SPEC: tl.constexpr) -> Tensor:
+def _block_amax(tile: Tensor, place: tl.tuple, workspace: Tensor, SPEC: tl.constexpr) -> Tensor:
     """[rows, blocks]: a square block's amax stands in each of its rows."""
     top, left, rows, cols = place
     ROWS: tl.constexpr = tile.shape[0]
@@ -39,10 +42,10 @@ def _block_amax(tile: Tensor, place: tl.tuple, found: Tensor, SPEC: tl.constexpr
             bands = amax.reshape(ROWS // SPEC.block_rows, SPEC.block_rows, BLOCKS)
             amax = tl.max(bands, 1, keep_dims=True).broadcast_to(bands.shape).reshape(ROWS, BLOCKS)
     elif SPEC.amax_from == "row":
-        amax = tl.load(found + FIRST_BLOCK + row, row < rows, 0)
+        amax = tl.load(workspace + FIRST_BLOCK + row, row < rows, 0)
     else:
         col = left + tl.arange(0, tile.shape[1])[None, :]
-        amax = tl.load(found + grid_index(row, col, cols, SPEC), (row < rows) & (col < cols), 0)
+        amax = tl.load(workspace + grid_index(row, col, cols, SPEC), (row < rows) & (col < cols), 0)
     return amax
 
 
@@ -59,20 +62,21 @@ def _scale_by_blocks(
 ) -> tuple[Tensor, Tensor]:
     """Stores the scales. Gives each element's multiplier and the inverse that is stored for it."""
     top, left, rows, cols = place
+    _, _, scales, whole_scale, workspace = out
     LAYOUT: tl.constexpr = SPEC.layout
     tensor_scale = 1.0
     if SPEC.rule == "e4m3":
-        tensor_scale = guarded_ratio(SPEC.e4m3.largest * SPEC.element.largest, tl.load(out.found))
+        tensor_scale = guarded_ratio(SPEC.e4m3.largest * SPEC.element.largest, tl.load(workspace))
         stored_whole = divide(1.0, tensor_scale) if LAYOUT.for_gemm else tensor_scale
-        tl.store(out.tensor_scale, stored_whole, tl.program_id(0) == 0)
-    multiplier, stored = block_scales(_block_amax(tile, place, out.found, SPEC), tensor_scale, SPEC)
+        tl.store(whole_scale, stored_whole, tl.program_id(0) == 0)
+    multiplier, stored = block_scales(_block_amax(tile, place, workspace, SPEC), tensor_scale, SPEC)
     if LAYOUT.has_scales:
         row = top + tl.arange(0, stored.shape[0])[:, None]
         col = left + tl.arange(0, stored.shape[1])[None, :] * (tile.shape[1] // stored.shape[1])
         index, inside = scale_places(row, col, rows, cols, LAYOUT)
         starts_row = col == 0 if LAYOUT.cols_per_scale == 0 else col % LAYOUT.cols_per_scale == 0
         padded = tl.where((row < rows) & (col < cols), stored, 0)
-        tl.store(out.scales + index, padded, inside & starts_row & (row % LAYOUT.rows_per_scale == 0))
+        tl.store(scales + index, padded, inside & starts_row & (row % LAYOUT.rows_per_scale == 0))
     return _per_element(multiplier, tile.shape[1]), _per_element(scale_values(stored, SPEC), tile.shape[1])
 
 
@@ -81,17 +85,18 @@ def _scaled(
     tile: Tensor, place: tl.tuple, out: tl.tuple, delayed: Tensor, SPEC: tl.constexpr
 ) -> tuple[Tensor, Tensor]:
     """Stores the scales. Gives the values to round, and what undoes their scaling."""
+    _, _, scales, _, workspace = out
     if SPEC.amax_from == "history" or SPEC.amax_from == "none":
         scale = delayed if SPEC.amax_from == "history" else tl.full((), 1.0, tl.float32)
         scaled, unscale = infinity_as_nan(tile) * scale, divide(1.0, scale)
         if SPEC.layout.has_scales:
-            tl.store(out.scales, unscale, tl.program_id(0) == 0)
+            tl.store(scales, unscale, tl.program_id(0) == 0)
     else:
         if SPEC.amax_from == "tensor":
-            multiplier, stored = block_scales(tl.load(out.found), 1.0, SPEC)
+            multiplier, stored = block_scales(tl.load(workspace), 1.0, SPEC)
             unscale = scale_values(stored, SPEC)
             if SPEC.layout.has_scales:
-                tl.store(out.scales, stored, tl.program_id(0) == 0)
+                tl.store(scales, stored, tl.program_id(0) == 0)
         else:
             multiplier, unscale = _scale_by_blocks(tile, place, out, SPEC)
         scaled = tl.where(multiplier > 0, tile * multiplier, 0.0)
@@ -99,9 +104,16 @@ def _scaled(
 
 
 @triton.jit
-def _write_side(
-    tile: Tensor, source_place: tl.tuple, out: tl.tuple, delayed: Tensor, noise: tl.tuple, SPEC: tl.constexpr
+def _write_output(
+    tile: Tensor,
+    source_place: tl.tuple,
+    out: tl.tuple,
+    delayed: Tensor,
+    noise: tl.tuple,
+    SPEC: tl.constexpr,
+    ALIGNED: tl.constexpr,
 ) -> None:
+    data, pitch, _, _, _ = out
     E4M3: tl.constexpr = SPEC.e4m3
     ELEMENT: tl.constexpr = SPEC.element
     LAYOUT: tl.constexpr = SPEC.layout
@@ -120,42 +132,36 @@ def _write_side(
     if LAYOUT.content == "values":
         if not LAYOUT.outer_scaled:
             values = saturate(values * unscale)
-        store_rows(out.data, values.to(out.data.dtype.element_ty), row, left, height, out.pitch)
+        store_rows(data, values.to(data.dtype.element_ty), row, left, height, pitch, ALIGNED)
     elif LAYOUT.content == "e4m3":
-        store_rows(
-            out.data,
-            round_to(values, None, E4M3, SPEC.arch)[0],
-            row,
-            left,
-            height,
-            out.pitch,
-        )
+        store_rows(data, round_to(values, None, E4M3, SPEC.arch)[0], row, left, height, pitch, ALIGNED)
     elif ELEMENT.bits == 4 and SPEC.arch >= 100 and not SPEC.stochastic and not MAY_BE_NAN:
-        store_rows(out.data, blackwell_fp4_pairs(scaled), row, left // 2, height, out.pitch)
+        store_rows(data, blackwell_fp4_pairs(scaled), row, left // 2, height, pitch, ALIGNED)
     else:
-        store_codes(out.data, codes, row, left, height, out.pitch, ELEMENT.bits)
+        store_codes(data, codes, row, left, height, pitch, ELEMENT.bits, ALIGNED)
 
 
 @triton.jit
-def _record(tile: Tensor, record: Tensor, found: Tensor, SPEC: tl.constexpr) -> None:
+def _record(tile: Tensor, records: tl.tuple, workspace: Tensor, SPEC: tl.constexpr) -> None:
     amax = finite_amax(tile)
-    if record is not None:
-        tl.atomic_max(record.to(tl.pointer_type(tl.int32)) + SPEC.slot, amax, sem="relaxed")
+    if records is not None:
+        for index in tl.static_range(len(records)):
+            tl.atomic_max(records[index].to(tl.pointer_type(tl.int32)) + SPEC.slot, amax, sem="relaxed")
     if SPEC.needs_second_look:
-        tl.atomic_max(found, tl.max(magnitude_bits(tile)), sem="relaxed")
-        tl.atomic_max(found + 1, amax, sem="relaxed")
+        tl.atomic_max(workspace, tl.max(magnitude_bits(tile)), sem="relaxed")
+        tl.atomic_max(workspace + 1, amax, sem="relaxed")
 
 
 @triton.jit
-def _sum_columns(tile: Tensor, place: tl.tuple, sums: tl.tuple, counters: Tensor) -> None:
+def _sum_columns(tile: Tensor, place: tl.tuple, sums: tl.tuple) -> None:
     """Each tile leaves its sums, and the last of a strip adds them up: one launch, in a fixed order."""
     top, left, rows, cols = place
-    partial, total = sums
+    partial, total, counters = sums
     col, bands = left + tl.arange(0, tile.shape[1]), tl.cdiv(rows, tile.shape[0])
     if (top < rows) & (left < cols):
         tl.store(partial + top // tile.shape[0] * cols + col, tl.sum(tile, 0), col < cols)
         tl.debug_barrier()  # one thread takes the ticket, after all have stored
-        ticket = counters + FIRST_TICKET + left // tile.shape[1]
+        ticket = counters + left // tile.shape[1]
         if tl.atomic_add(ticket, 1) == bands - 1:
             tl.store(ticket, 0)
             running = tl.zeros((16, tile.shape[1]), tl.float32)
@@ -166,53 +172,60 @@ def _sum_columns(tile: Tensor, place: tl.tuple, sums: tl.tuple, counters: Tensor
             tl.store(total + col, tl.sum(running, 0).to(total.dtype.element_ty), col < cols)
 
 
-@triton.jit(do_not_specialize=["rows", "tiles_across", "rank"])
-def cast_kernel(
-    x: Tensor,
-    rows: Tensor,
-    cols: Tensor,
-    tiles_across: Tensor,
-    first: tl.tuple,
-    second: tl.tuple,
-    state: tl.tuple,
+@triton.jit
+def cast_tile(
+    tile: Tensor,
+    place: tl.tuple,
+    target: tl.tuple,
     rank: Tensor,
-    sums: tl.tuple,
     FIRST: tl.constexpr,
     SECOND: tl.constexpr,
-    ROWS: tl.constexpr,
-    COLS: tl.constexpr,
-    PROLOGUE: tl.constexpr = None,
+    ALIGNED: tl.constexpr,
 ) -> None:
-    known, record, rng, counters = state
+    first, second, state, sums = target
+    known, records, rng = state
     OWN_SCALE: tl.constexpr = (
         SECOND is not None and SECOND.amax_from == "history" and SECOND.salt != FIRST.salt
     )
-    top, left = tile_corner(tl.program_id(0), tiles_across, ROWS, COLS)
-    place = (top, left, rows, cols)
-    tile = source_tile(x, place, ROWS, COLS, PROLOGUE, True)
-    scale = (
-        delayed_scale((x, rows, cols), known, counters, FIRST, PROLOGUE)
-        if FIRST.amax_from == "history"
-        else 1.0
-    )
+    scale = delayed_scale(known, first[4], FIRST) if FIRST.amax_from == "history" else 1.0
     turned = oriented(tile, FIRST)
-    _write_side(turned, place, first, scale, (rng, rank), FIRST)
+    _write_output(turned, place, first, scale, (rng, rank), FIRST, ALIGNED)
     if FIRST.amax_from == "history":
-        _record(turned, record, first.found, FIRST)
+        _record(turned, records, first[4], FIRST)
     if SECOND is not None:
         if OWN_SCALE:
-            scale = delayed_scale((x, rows, cols), known, counters + 4, SECOND, PROLOGUE)
+            scale = delayed_scale(known, second[4], SECOND)
         turned = oriented(tile, SECOND)
-        _write_side(turned, place, second, scale, (rng, rank), SECOND)
+        _write_output(turned, place, second, scale, (rng, rank), SECOND, ALIGNED)
         if OWN_SCALE:
-            _record(turned, record, second.found, SECOND)
+            _record(turned, records, second[4], SECOND)
     if sums is not None:
-        _sum_columns(tile, place, sums, counters)
+        _sum_columns(tile, place, sums)
+
+
+@triton.jit(do_not_specialize=["rows", "tiles_across", "rank"])
+def cast_kernel(
+    source: Tensor,
+    rows: Tensor,
+    cols: Tensor,
+    tiles_across: Tensor,
+    targets: tl.tuple,
+    rank: Tensor,
+    FIRST: tl.constexpr,
+    SECOND: tl.constexpr,
+    PROLOGUE: tl.constexpr,
+    TILE: tl.constexpr,
+) -> None:
+    top, left = tile_corner(tl.program_id(0), tiles_across, TILE.rows, TILE.cols)
+    tiles = source_tiles(source, (top, left, rows, cols), PROLOGUE, TILE, True)
+    for part in tl.static_range(len(tiles)):
+        place = place_of_tile((top, left, rows, cols), part, PROLOGUE)
+        cast_tile(tiles[part], place, targets[part % len(targets)], rank, FIRST, SECOND, TILE.aligned)
 
 
 @triton.jit(do_not_specialize=["rows", "tiles_across", "rank"])
 def recast_kernel(
-    x: Tensor,
+    source: Tensor,
     rows: Tensor,
     cols: Tensor,
     tiles_across: Tensor,
@@ -220,18 +233,42 @@ def recast_kernel(
     state: tl.tuple,
     rank: Tensor,
     SPEC: tl.constexpr,
-    ROWS: tl.constexpr,
-    COLS: tl.constexpr,
-    PROLOGUE: tl.constexpr = None,
+    PROLOGUE: tl.constexpr,
+    TILE: tl.constexpr,
 ) -> None:
     """The second look at a delayed cast. Unless the first one clipped or met a NaN, it reads two numbers."""
-    known, _, rng, _ = state
-    scale, redo = reviewed_scale(known, out.found, SPEC)
+    known, _, rng = state
+    _, _, scales, _, workspace = out
+    scale, redo = reviewed_scale(known, workspace, SPEC)
     if redo:
-        top, left = tile_corner(tl.program_id(0), tiles_across, ROWS, COLS)
+        top, left = tile_corner(tl.program_id(0), tiles_across, TILE.rows, TILE.cols)
         place = (top, left, rows, cols)
-        turned = oriented(source_tile(x, place, ROWS, COLS, PROLOGUE), SPEC)
-        _write_side(turned, place, out, scale, (rng, rank), SPEC)
+        turned = oriented(source_tiles(source, place, PROLOGUE, TILE, False)[0], SPEC)
+        _write_output(turned, place, out, scale, (rng, rank), SPEC, TILE.aligned)
         if SPEC.element.nan_code is None:
             tl.debug_barrier()
-            tl.store(out.scales, nan(), (tl.load(out.found) >= INFINITY) & (tl.program_id(0) == 0))
+            tl.store(scales, nan(), (tl.load(workspace) >= INFINITY) & (tl.program_id(0) == 0))
+
+
+@triton.jit(do_not_specialize=["rows", "tiles_across"])
+def transpose_kernel(
+    rowwise: tl.tuple,
+    columnwise: tl.tuple,
+    rows: Tensor,
+    cols: Tensor,
+    tiles_across: Tensor,
+    TILE: tl.constexpr,
+) -> None:
+    """Finishes a cast with one scale whose rowwise codes a row kernel wrote, and writes both paddings.
+
+    `cols` is a multiple of 16, so only the rows are padded.
+    """
+    ROWS: tl.constexpr = TILE.rows
+    COLS: tl.constexpr = TILE.cols
+    top, left = tile_corner(tl.program_id(0), tiles_across, ROWS, COLS)
+    row, col = top + tl.arange(0, ROWS)[:, None], left + tl.arange(0, COLS)[None, :]
+    codes = load_inside(rowwise[0] + row * cols + col, (row < rows) & (col < cols), TILE.aligned)
+    store_rows(columnwise[0], tl.trans(codes), tl.trans(col), top, cols, columnwise[1], TILE.aligned)
+    if not TILE.aligned:
+        tl.store(rowwise[0] + row * cols + col, codes, (row >= rows) & (row < columnwise[1]) & (col < cols))
+    tl.store(columnwise[2], tl.load(rowwise[2]), tl.program_id(0) == 0)

@@ -1,12 +1,21 @@
-"""Triton: rotary positions in one pass. A program turns some heads of one token."""
+"""Triton: RoPE in one pass. A program turns some heads of one token, and may do so in place.
+
+A problem's width is the sum of its matrices'. With a GEMM to follow, the cast's kernel computes the gradient.
+"""
+
+import itertools
+from typing import Any
 
 import torch
 import triton
 import triton.language as tl
 
-from octavo.kernels.common.operands import ceil_div
-from octavo.kernels.cuda.elements import Tensor
-from octavo.kernels.cuda.launch import launch
+from octavo.kernels.common.fused import Fused, Problem
+from octavo.kernels.common.operands import CastState, ceil_div
+from octavo.kernels.cuda.elements import Tensor, load_inside, store_inside
+from octavo.kernels.cuda.launch import launcher
+from octavo.kernels.cuda.prologues import prologue_for
+from octavo.kernels.cuda.quantize import fused_cast
 
 
 @triton.jit(do_not_specialize=["table_rows"])
@@ -15,49 +24,90 @@ def rotary_kernel(
     y: Tensor,
     tables: tl.tuple,
     table_rows: Tensor,
-    heads: Tensor,
+    pitch: Tensor,
+    ALL_HEADS: tl.constexpr,
     HALF: tl.constexpr,
     TABLE_WIDTH: tl.constexpr,
     TRANSPOSED: tl.constexpr,
     HEADS: tl.constexpr,
     COLS: tl.constexpr,
 ) -> None:
-    groups = tl.cdiv(heads, HEADS)
-    token, col = (tl.program_id(0) // groups).to(tl.int64), tl.arange(0, COLS)[None, :]
-    head = tl.program_id(0) % groups * HEADS + tl.arange(0, HEADS)[:, None]
-    place, inside = (token * heads + head) * (2 * HALF) + col, (head < heads) & (col < HALF)
-    first, second = (
-        tl.load(x + place, inside).to(tl.float32),
-        tl.load(x + place + HALF, inside).to(tl.float32),
-    )
-    low = token % table_rows * TABLE_WIDTH + col
+    ALIGNED: tl.constexpr = ALL_HEADS % HEADS == 0 and COLS == HALF
+    GROUPS: tl.constexpr = (ALL_HEADS + HEADS - 1) // HEADS
+    token, col = tl.program_id(0) // GROUPS, tl.arange(0, COLS)[None, :]
+    head = tl.program_id(0) % GROUPS * HEADS + tl.arange(0, HEADS)[:, None]
+    place, inside = token.to(tl.int64) * pitch + (head * (2 * HALF) + col), (head < ALL_HEADS) & (col < HALF)
+    first = load_inside(x + place, inside, ALIGNED).to(tl.float32)
+    second = load_inside(x + place + HALF, inside, ALIGNED).to(tl.float32)
+    low = (token % table_rows).to(tl.int64) * TABLE_WIDTH + col
     high = low + (TABLE_WIDTH - HALF)
     cos, sin = tables
-    down, up = -tl.load(sin + low, col < HALF).to(tl.float32), tl.load(sin + high, col < HALF).to(tl.float32)
+    down = load_inside(sin + low, col < HALF, ALIGNED).to(tl.float32) * -1.0
+    up = load_inside(sin + high, col < HALF, ALIGNED).to(tl.float32)
     if TRANSPOSED:
         down, up = up, down
-    turned = first * tl.load(cos + low, col < HALF).to(tl.float32) + second * down
-    tl.store(y + place, turned.to(y.dtype.element_ty), inside)
-    turned = second * tl.load(cos + high, col < HALF).to(tl.float32) + first * up
-    tl.store(y + place + HALF, turned.to(y.dtype.element_ty), inside)
+    # Spelled out, so that the cast's kernel rounds the gradient alike.
+    turned = tl.fma(first, load_inside(cos + low, col < HALF, ALIGNED).to(tl.float32), second * down)
+    store_inside(y + place, turned.to(y.dtype.element_ty), inside, ALIGNED)
+    turned = tl.fma(second, load_inside(cos + high, col < HALF, ALIGNED).to(tl.float32), first * up)
+    store_inside(y + place + HALF, turned.to(y.dtype.element_ty), inside, ALIGNED)
 
 
-def forward(x: torch.Tensor, cos: torch.Tensor, sin: torch.Tensor, transposed: bool) -> torch.Tensor:
-    (batch, tokens, heads, width), y = x.shape, torch.empty_like(x)
-    cols = triton.next_power_of_2(width // 2)
-    together = min(triton.next_power_of_2(heads), max(1, 1024 // cols))
-    arguments = (
-        x,
-        y,
-        (cos, sin),
-        len(cos) * tokens,
-        heads,
-        width // 2,
-        cos.shape[2],
-        transposed,
-        together,
-        cols,
-    )
-    programs, warps = batch * tokens * ceil_div(heads, together), min(4, max(1, together * cols // 256))
-    launch(rotary_kernel, programs, x.device, *arguments, num_warps=warps, maxnreg=128)
-    return y
+class _Turn:
+    """The launch for the first `width` columns of a matrix."""
+
+    def __init__(self, problem: Problem, width: int, transposed: bool) -> None:
+        rope = problem.options
+        heads, cols = width // rope.head_size, triton.next_power_of_2(rope.head_size // 2)
+        most = min(triton.next_power_of_2(heads), max(1, 1024 // cols))
+        together = heads & -heads if heads % most and (heads & -heads) * cols >= 256 else most
+        constants = heads, rope.head_size // 2, rope.table_width, transposed, together, cols
+        warps = min(4, max(1, together * cols // 512))
+        self._launch = launcher(rotary_kernel, problem.device, *constants, num_warps=warps, maxnreg=128)
+        self._programs, self._table_width = problem.shape[0] * ceil_div(heads, together), rope.table_width
+
+    def __call__(
+        self, x: torch.Tensor, y: torch.Tensor, cos: torch.Tensor, sin: torch.Tensor
+    ) -> torch.Tensor:
+        self._launch(self._programs, x, y, (cos, sin), cos.numel() // self._table_width, x.shape[1])
+        return y
+
+
+class Forward:
+    """A matrix that holds several is changed in place, and its parts are given as views."""
+
+    def __init__(self, problem: Problem) -> None:
+        self._widths = problem.options.widths
+        self._turn = _Turn(problem, sum(self._widths[: problem.options.rotated]), False)
+
+    def __call__(self, tensors: tuple[Any, ...], states: tuple[CastState, ...]) -> Fused:
+        cos, sin, x = tensors
+        if len(self._widths) == 1:
+            return Fused((self._turn(x, torch.empty_like(x), cos, sin),))
+        return Fused(self._turn(x, x, cos, sin).split_with_sizes(self._widths, 1))
+
+
+class Backward:
+    def __init__(self, problem: Problem) -> None:
+        self._rope, dtype = rope, _ = problem.options, problem.dtypes[2]
+        assert dtype is not None
+        self._turns = [_Turn(problem, width, True) for width in rope.widths[: rope.rotated]]
+        options = {"head_size": rope.head_size, "table_width": rope.table_width}
+        prologue = prologue_for("rope_gradient", dtype, problem.device, **options)
+        request = None if problem.real else problem.request
+        self._cast = fused_cast(request, problem.shape, problem.device, prologue, rope.widths)
+        self._lefts = tuple(itertools.accumulate(rope.widths))[:-1] or None
+        self._rotated_cols = sum(rope.widths[: rope.rotated])
+
+    def __call__(self, tensors: tuple[Any, ...], states: tuple[CastState, ...]) -> Fused:
+        (cos, sin), grads, rope = tensors[:2], tensors[2:], self._rope
+        if self._cast is not None:
+            # The period travels as an odd number, so that Triton compiles for no property of it.
+            tables = (
+                None
+                if cos is None
+                else (cos, sin, cos.numel() // rope.table_width * 2 + 1, self._rotated_cols)
+            )
+            return Fused((), (), [self._cast((grads, self._lefts, rope.widths, tables), states[0])])
+        turned = [turn(g, torch.empty_like(g), cos, sin) for turn, g in zip(self._turns, grads, strict=False)]
+        return Fused((turned[0] if len(grads) == 1 else torch.cat([*turned, *grads[len(turned) :]], 1),))

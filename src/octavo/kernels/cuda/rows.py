@@ -1,21 +1,9 @@
-"""What the fused kernels' launches share."""
+"""The launch options of kernels that give a row to each program."""
 
 import functools
 from typing import Any
 
-import torch
 import triton
-import triton.language as tl
-
-from octavo.kernels.cuda import gpu
-from octavo.kernels.cuda.prologues import Prologue
-
-_DTYPES = {torch.float32: tl.float32, torch.bfloat16: tl.bfloat16, torch.float16: tl.float16}
-_maker = functools.cache(Prologue)
-
-
-def prologue_for(function: str, dtype: torch.dtype, device: torch.device, **options: bool) -> Prologue:
-    return _maker(function, _DTYPES[dtype], gpu.architecture(device), **options)
 
 
 @functools.lru_cache(maxsize=1024)

@@ -9,8 +9,8 @@ from torch import Tensor
 from octavo.core.recipe import Product
 from octavo.kernels.common.operands import ceil_div
 from octavo.kernels.cuda import gpu
-from octavo.kernels.cuda.dequantize import readable
-from octavo.kernels.cuda.launch import launch
+from octavo.kernels.cuda.gemm_plan import Gemm, GemmKernel, GemmProblem
+from octavo.kernels.cuda.launch import launcher
 from octavo.kernels.cuda.layout import PROMOTED_BLOCK, WHOLE, GemmOperand
 from octavo.kernels.cuda.matmul_kernels import Factor, micro_matmul_kernel, scaled_matmul_kernel
 from octavo.kernels.runtime.registry import Kernel
@@ -52,12 +52,16 @@ def configs(promote: bool, arch: int) -> list[Config]:
 def scaled_kernels(product: Product, arch: int) -> dict[str, Kernel]:
     promote = promotes(product, arch)
     return {
-        str(config): functools.partial(_scaled, config, promote, None) for config in configs(promote, arch)
+        str(config): GemmKernel(functools.partial(_scaled, config, promote))
+        for config in configs(promote, arch)
     }
 
 
 def bf16_kernels(plain: torch.dtype, arch: int) -> dict[str, Kernel]:
-    return {str(config): functools.partial(_scaled, config, False, plain) for config in configs(False, arch)}
+    return {
+        str(config): GemmKernel(functools.partial(_scaled, config, False), plain)
+        for config in configs(False, arch)
+    }
 
 
 def micro_configs(arch: int) -> list[Config]:
@@ -67,66 +71,36 @@ def micro_configs(arch: int) -> list[Config]:
 
 
 def micro_kernels(arch: int) -> dict[str, Kernel]:
-    return {str(config): functools.partial(_micro, config) for config in micro_configs(arch)}
+    return {str(config): GemmKernel(functools.partial(_micro, config)) for config in micro_configs(arch)}
 
 
 def _factor(operand: GemmOperand) -> Factor:
     return Factor(operand.typed, None if operand.layout.outer_scaled else operand.scales, operand.outer_scale)
 
 
-def _launch(
-    kernel: object,
-    config: Config,
-    a: GemmOperand,
-    b: GemmOperand,
-    bias: Tensor | None,
-    dtype: torch.dtype,
-    *constants: object,
-) -> Tensor:
-    (m, k), n = a.shape, b.shape[0]
-    out = a.data.new_empty((m, n), dtype=dtype)
-    arguments = (
-        _factor(a),
-        _factor(b),
-        out,
-        None if bias is None else bias.contiguous(),
-        m,
-        n,
-        k,
-        a.layout,
-        b.layout,
-        *constants,
-    )
+def _plan(kernel: object, config: Config, problem: GemmProblem, *constants: object) -> Gemm:
+    a_layout, b_layout, m, n, k, _, dtype, device = problem
+    options = {"num_warps": config.warps, "num_stages": config.stages}
+    launch = launcher(kernel, device, a_layout, b_layout, *constants, **options)
     tiles = ceil_div(m, config.rows) * ceil_div(n, config.cols)
-    launch(kernel, tiles, out.device, *arguments, num_warps=config.warps, num_stages=config.stages)
-    return out
+
+    def gemm(a: GemmOperand, b: GemmOperand, bias: Tensor | None) -> Tensor:
+        out = torch.empty((m, n), dtype=dtype, device=device)
+        launch(tiles, _factor(a), _factor(b), out, None if bias is None else bias.contiguous(), m, n, k)
+        return out
+
+    return gemm
 
 
-def _scaled(
-    config: Config,
-    promote: bool,
-    plain: torch.dtype | None,
-    lhs: GemmOperand,
-    rhs: GemmOperand,
-    product: Product,
-    bias: Tensor | None,
-    dtype: torch.dtype,
-) -> Tensor:
-    a, b = readable(lhs, product, plain), readable(rhs, product, plain)
-    if a.data.dtype == torch.int8 and a.shape[1] > LONGEST_INT32_SUM and not promote:
-        promote, config = True, configs(True, gpu.architecture(a.device))[0]
-    step = PROMOTED_BLOCK // a.data.element_size()
-    return _launch(scaled_matmul_kernel, config, a, b, bias, dtype, promote, config.rows, config.cols, step)
+def _scaled(config: Config, promote: bool, problem: GemmProblem) -> Gemm:
+    if problem.a.gemm_dtype == torch.int8 and problem.k > LONGEST_INT32_SUM and not promote:
+        promote, config = True, configs(True, gpu.architecture(problem.device))[0]
+    step = PROMOTED_BLOCK // problem.a.gemm_dtype.itemsize
+    return _plan(scaled_matmul_kernel, config, problem, promote, config.rows, config.cols, step)
 
 
-def _micro(
-    config: Config,
-    lhs: GemmOperand,
-    rhs: GemmOperand,
-    product: Product,
-    bias: Tensor | None,
-    dtype: torch.dtype,
-) -> Tensor:
-    a, b = readable(lhs, product, None), readable(rhs, product, None)
-    formats = ("e4m3" if side.layout.content == "e4m3" else side.layout.cast.format for side in (a, b))
-    return _launch(micro_matmul_kernel, config, a, b, bias, dtype, *formats)
+def _micro(config: Config, problem: GemmProblem) -> Gemm:
+    formats = (
+        "e4m3" if layout.content == "e4m3" else layout.cast.format for layout in (problem.a, problem.b)
+    )
+    return _plan(micro_matmul_kernel, config, problem, *formats)

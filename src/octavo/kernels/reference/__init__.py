@@ -16,6 +16,7 @@ from octavo.kernels.common.operands import (
     Operand,
     Parts,
     Quantized,
+    Restorer,
     empty_codes,
     empty_scales,
     hadamard_shape,
@@ -54,16 +55,9 @@ def empty_saved(shape: Sequence[int], spec: OperandSpec, device: torch.device) -
     assert spec.cast is not None
     saved = _saved_shape(shape, spec)
     scales, tensor_scale = empty_scales(spec.cast, (1, 1), spec.axis, device)
-    flat = None if scales is None else scales.new_empty(math.prod(scales_shape(spec.cast, saved, spec.axis)))
-    return empty_codes(spec.cast, saved, device), flat, tensor_scale
-
-
-def restore(parts: Parts, shape: Sequence[int], spec: OperandSpec) -> Operand:
-    assert spec.cast is not None
-    (codes, scales, tensor_scale), saved = parts, _saved_shape(shape, spec)
-    if scales is not None:
-        scales = scales.view(scales_shape(spec.cast, saved, spec.axis))
-    return Quantized(codes, scales, tensor_scale, spec.cast, saved, spec.axis)
+    if scales is not None and scales.ndim:
+        scales = scales.new_empty(math.prod(scales_shape(spec.cast, saved, spec.axis)))
+    return empty_codes(spec.cast, saved, device), scales, tensor_scale
 
 
 def to_parts(operand: Operand) -> Parts:
@@ -74,9 +68,14 @@ def empty_parts(shape: Sequence[int], spec: OperandSpec, plain: torch.dtype, dev
     return empty_saved(shape, spec, device)
 
 
-def from_parts(parts: Parts, shape: Sequence[int], spec: OperandSpec, plain: torch.dtype) -> Operand:
-    return restore(parts, shape, spec)
-
-
 def describe(product: Product, dtype: torch.dtype | None, device: torch.device) -> tuple[bool, str]:
     return False, "plain PyTorch, with float32 products"
+
+
+def restorer(shape: Sequence[int], spec: OperandSpec, plain: torch.dtype, device: torch.device) -> Restorer:
+    cast, saved = spec.cast, _saved_shape(shape, spec)
+    assert cast is not None
+    grid = scales_shape(cast, saved, spec.axis)
+    return lambda codes, scales, tensor_scale: Quantized(
+        codes, None if scales is None else scales.view(grid), tensor_scale, cast, saved, spec.axis
+    )

@@ -65,12 +65,12 @@ def _delayed_scale(x: Tensor, cast: Cast, slot: int | None, state: CastState) ->
     """The scale to cast with. Records the largest finite magnitude."""
     assert cast.delayed is not None
     amax = _block_amax(x.nan_to_num(0.0, 0.0, 0.0), cast, 1)
-    if state.amax is not None:
-        state.amax[slot].clamp_(min=amax)
+    for recorded in state.amaxes:
+        recorded[slot].clamp_(min=amax)
     current = float_scale(amax, cast)
-    if state.scales is None:
+    if (scales := state.known_scales) is None:
         return current
-    known = state.scales[slot]
+    known = scales[slot]
     unusable = known == 0
     if cast.delayed.overflow == "rescale":
         unusable = unusable | (amax * known > cast.element.largest)

@@ -19,3 +19,6 @@ def forward(x: Tensor, cos: Tensor, sin: Tensor, transposed: bool) -> Tensor:
         second * cos[..., cos.shape[-1] - half :] + first * high,
     )
     return torch.cat(turned, -1).to(x.dtype)
+
+
+backward = forward  # told to take the transpose

@@ -14,7 +14,7 @@ from torch import Tensor
 from octavo.core.errors import UsageError, require_choice
 from octavo.core.plan import OperandSpec
 from octavo.core.recipe import Product
-from octavo.kernels.common.operands import CastRequest, CastResult, CastState, Operand, Parts
+from octavo.kernels.common.operands import CastRequest, CastResult, CastState, Operand, Parts, Restorer
 
 BACKENDS = ("reference", "cpu", "cuda")
 
@@ -39,9 +39,6 @@ class Backend(Protocol):
     def empty_saved(self, shape: Sequence[int], spec: OperandSpec, device: torch.device) -> Parts:
         """Tensors like those that a matrix of `shape` is kept in for backward, with flat scales."""
 
-    def restore(self, parts: Parts, shape: Sequence[int], spec: OperandSpec) -> Operand:
-        """The operand that was kept in `parts`, whose scales have been flattened."""
-
     def to_parts(self, operand: Operand) -> Parts:
         """A forward operand as tensors of its own, so that it can pass from one op to others."""
 
@@ -50,10 +47,10 @@ class Backend(Protocol):
     ) -> Parts:
         """Tensors like those that `to_parts` gives, with flat scales."""
 
-    def from_parts(
-        self, parts: Parts, shape: Sequence[int], spec: OperandSpec, plain: torch.dtype
-    ) -> Operand:
-        """The operand that was handed over in `parts`, whose scales have been flattened."""
+    def restorer(
+        self, shape: Sequence[int], spec: OperandSpec, plain: torch.dtype, device: torch.device
+    ) -> Restorer:
+        """Makes an operand of its saved parts, or of those that `to_parts` gave. The scales may be flat."""
 
     def describe(self, product: Product, dtype: torch.dtype | None, device: torch.device) -> tuple[bool, str]:
         """Whether the hardware multiplies the GEMM's codes itself, and in a phrase what it runs on."""

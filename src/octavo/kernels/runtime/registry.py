@@ -8,7 +8,7 @@ import functools
 import warnings
 from collections.abc import Callable, Hashable, Iterator, Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeVar, cast
 
 import torch
 
@@ -18,6 +18,8 @@ from octavo.kernels.runtime.timer import benchmark
 from octavo.kernels.runtime.timings import load_seconds, store_seconds
 
 Kernel = Callable[..., Any]
+Planner = TypeVar("Planner", bound=Kernel)
+_MOST_PLANS = 4096  # of one op; each new token count adds a few
 _ROUNDS = 5
 _WORTH_A_CHANGE = 0.98  # a candidate must beat the shipped kernel by more than noise
 
@@ -66,6 +68,7 @@ class Measurement:
 
 
 _resolved: dict[Hashable, Kernel] = {}
+_planners: list[Any] = []
 _choices: dict[str, str] = {}
 _verdicts: dict[tuple[str, str, torch.device, str], Verdict] = {}
 _table: dict[str, Measurement] | None = None
@@ -73,12 +76,41 @@ _checking_all = False
 _epoch = 0
 
 
-def run(key: Hashable, describe: Callable[[], Entry], *arguments: Any) -> Any:
-    """`key` is quick to hash, and settles everything in the site that `describe` gives."""
+def lookup(key: Hashable, describe: Callable[[], Entry]) -> Kernel:
+    """The kernel for a kind of call. `key` is quick to hash, and settles all that `describe` gives.
+
+    A kernel may have a `plan` method, which does beforehand whatever follows from the operands' shapes.
+    """
     kernel = _resolved.get(key)
     if kernel is None:
-        kernel = _resolved[key] = _resolve(describe(), arguments)
-    return kernel(*arguments)
+        entry = describe()
+        if _table is not None and len(entry.kernels) > 1:  # timing needs a call's arguments
+            return functools.partial(_run_the_fastest, key, entry)
+        kernel = _resolved[key] = _resolve(entry, ())
+    return kernel
+
+
+def run(key: Hashable, describe: Callable[[], Entry], *arguments: Any) -> Any:
+    return lookup(key, describe)(*arguments)
+
+
+def _run_the_fastest(key: Hashable, entry: Entry, *arguments: Any) -> Any:
+    if key not in _resolved:
+        _resolved[key] = _resolve(entry, arguments)
+        _forget_plans()  # so that they are made again, around the kernel itself
+    return _resolved[key](*arguments)
+
+
+def _forget_plans() -> None:
+    for cached in _planners:
+        cached.cache_clear()
+
+
+def planner(function: Planner) -> Planner:
+    """Remembers a function's plans, until a choice or a measurement may change their kernels."""
+    cached = functools.lru_cache(maxsize=_MOST_PLANS)(function)
+    _planners.append(cached)
+    return cast(Planner, cached)
 
 
 def resolved(key: Hashable) -> Kernel | None:
@@ -95,6 +127,7 @@ def _resolve_anew() -> None:
     global _epoch
     _epoch += 1
     _resolved.clear()
+    _forget_plans()
 
 
 def use_choices(choices: Mapping[str, str]) -> None:

@@ -5,7 +5,6 @@ from typing import Any
 import torch
 from torch import Tensor
 
-import octavo.ops.activation  # noqa: F401  (registers the ops)
 from octavo.core.errors import TensorError, require_choice
 from octavo.kernels.common.fused import FUNCTIONS
 from octavo.nn.autograd import refuse_second_derivative
@@ -19,6 +18,7 @@ from octavo.nn.fused.feeding import (
     outputs,
     require_floats,
 )
+from octavo.ops import activation as activation_ops
 
 GATED = {"swiglu": "silu", "geglu": "gelu", "geglu_tanh": "gelu_tanh", "reglu": "relu", "sreglu": "srelu"}
 ACTIVATIONS = (*FUNCTIONS, *GATED)
@@ -35,7 +35,7 @@ class _ActivationFunction(torch.autograd.Function):
         handover: Handover | None,
     ) -> tuple[Tensor, ...]:
         (_, gated, compact), backend = how, backend_for(x)
-        codes, scales, y, *parts = torch.ops.octavo.activation_forward_v1(
+        codes, scales, y, *parts = activation_ops.forward(
             x, up, bias, *how, backend, *op_arguments(handover, x)
         )
         ctx.save_for_backward(*((codes, scales, None) if compact else (x, up, bias)))
@@ -49,7 +49,7 @@ class _ActivationFunction(torch.autograd.Function):
         refuse_second_derivative()
         if g is None:
             return (None,) * 5
-        grad, grad_up = torch.ops.octavo.activation_backward_v1(g, *ctx.saved_tensors, *ctx.options)
+        grad, grad_up = activation_ops.backward(g, *ctx.saved_tensors, *ctx.options)
         grad_bias = None
         if ctx.bias_dtype is not None:
             sums = torch.promote_types(g.dtype, torch.float32)

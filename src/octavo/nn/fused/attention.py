@@ -7,13 +7,13 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-import octavo.ops.attention  # noqa: F401  (registers the ops)
 from octavo.core.errors import TensorError, UsageError
 from octavo.kernels.common.sdpa import stock_attention
 from octavo.kernels.runtime.backends import backend_name
 from octavo.nn.autograd import refuse_second_derivative
 from octavo.nn.fused.feeding import require_floats
 from octavo.nn.fused.softmax import check_mask, softmax
+from octavo.ops import attention as attention_ops
 
 
 class Attending(NamedTuple):
@@ -29,25 +29,25 @@ class _Fp8Function(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, how: Attending) -> Tensor:
-        backend, cast = backend_name(q.device), torch.ops.octavo.attention_cast_v1
+        backend, cast = backend_name(q.device), attention_ops.cast
         parts = [*cast(q, True, backend), *cast(k, True, backend), *cast(v, False, backend)]
         ctx.save_for_backward(mask, *parts)
         ctx.how, ctx.backend = how, backend
-        return torch.ops.octavo.attention_forward_v1(parts, mask, how.scale, how.causal, q.dtype, backend)
+        return attention_ops.forward(parts, mask, how.scale, how.causal, q.dtype, backend)
 
     @staticmethod
     def backward(ctx: Any, g: Tensor) -> tuple[Tensor | None, ...]:
         refuse_second_derivative()
         mask, *parts = ctx.saved_tensors
         options = (mask, ctx.how.scale, ctx.how.causal, ctx.backend)
-        return *torch.ops.octavo.attention_backward_v1(g, parts, *options), None, None
+        return *attention_ops.backward(g, parts, *options), None, None
 
 
 def _rounded(x: Tensor, by_row: bool) -> Tensor:
     """The values of x's codes, with x's own gradient."""
     backend = backend_name(x.device)
-    parts = torch.ops.octavo.attention_cast_v1(x.detach(), by_row, backend)
-    return torch.ops.octavo.attention_values_v1(*parts, x.dtype, backend) + (x - x.detach())
+    parts = attention_ops.cast(x.detach(), by_row, backend)
+    return attention_ops.values(*parts, x.dtype, backend) + (x - x.detach())
 
 
 def _with_probabilities(

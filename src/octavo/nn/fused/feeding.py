@@ -7,7 +7,6 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-import octavo.ops.prequantize  # noqa: F401  (registers the op)
 from octavo.core.errors import TensorError
 from octavo.kernels.runtime.backends import backend_name
 from octavo.nn.autograd import LAYER_DTYPES
@@ -16,6 +15,7 @@ from octavo.nn.layer import RecipeLayer
 from octavo.nn.linear import LinearForward
 from octavo.nn.linear_maps import SubclassLinearForward, TransposedLinearForward
 from octavo.nn.scaling import Scaling
+from octavo.ops.prequantize import cast_input
 
 _ONE_MAP = (LinearForward, SubclassLinearForward, TransposedLinearForward)
 
@@ -150,9 +150,7 @@ def shared(x: Tensor, feeding: Feeding) -> Tensor:
     handover = hand_over(feeding, x, x.dtype)
     if handover is None:
         return x
-    parts = torch.ops.octavo.cast_input_v1(
-        as_rows(x.detach()), backend_name(x.device), *op_arguments(handover, x)
-    )
+    parts = cast_input(as_rows(x.detach()), backend_name(x.device), *op_arguments(handover, x))
     return handover.attach(x.view_as(x), parts)
 
 

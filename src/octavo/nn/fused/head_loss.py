@@ -11,6 +11,7 @@ from torch.utils.checkpoint import checkpoint
 from octavo.core.errors import TensorError, UsageError, require_choice
 from octavo.nn.autograd import output_dtype, refuse_second_derivative
 from octavo.nn.fused.feeding import backend_for, require_floats
+from octavo.ops import cross_entropy as cross_entropy_ops
 from octavo.ops.cross_entropy import chunk_rows
 
 
@@ -28,7 +29,7 @@ class _HeadLossFunction(torch.autograd.Function):
     def forward(
         ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None, target: Tensor, options: tuple[Any, ...]
     ) -> Tensor:
-        losses, *grads = torch.ops.octavo.head_loss_v1(x, weight, bias, target, *options, backend_for(x))
+        losses, *grads = cross_entropy_ops.head_loss(x, weight, bias, target, *options, backend_for(x))
         ctx.save_for_backward(*grads)
         ctx.dtypes = [
             part.dtype if part is not None and wanted else None

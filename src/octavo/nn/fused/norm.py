@@ -6,7 +6,6 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-import octavo.ops.norm  # noqa: F401  (registers the ops)
 from octavo.core.errors import TensorError
 from octavo.nn.autograd import refuse_second_derivative
 from octavo.nn.fused.feeding import (
@@ -19,6 +18,7 @@ from octavo.nn.fused.feeding import (
     outputs,
     require_floats,
 )
+from octavo.ops import norm as norm_ops
 
 
 class NormKind(NamedTuple):
@@ -42,7 +42,7 @@ class _NormFunction(torch.autograd.Function):
     ) -> tuple[Tensor, ...]:
         eps, centred, zero_centred, dtype, compact = options
         backend = backend_for(x)
-        total, moments, saved, y, *parts = torch.ops.octavo.norm_forward_v1(
+        total, moments, saved, y, *parts = norm_ops.forward(
             x, residual, weight, bias, *options, backend, *op_arguments(handover, x)
         )
         ctx.save_for_backward(saved if compact else x if residual is None else total, moments, weight)
@@ -62,9 +62,8 @@ class _NormFunction(torch.autograd.Function):
         grad = g_total = rest[-1] if ctx.summed else None
         grads: list[Tensor | None] = [None, None]
         if g is not None:
-            grad, sums = torch.ops.octavo.norm_backward_v1(g, g_total, *ctx.saved_tensors, *ctx.options)
-            # Copies, since an optimizer may take a gradient's memory for its own.
-            grads = [dtype and sums[index].to(dtype, copy=True) for index, dtype in enumerate(ctx.dtypes)]
+            grad, *sums = norm_ops.backward(g, g_total, *ctx.saved_tensors, *ctx.options, *ctx.dtypes)
+            grads = [dtype and own for dtype, own in zip(ctx.dtypes, sums, strict=True)]
         return grad, grad if ctx.summed else None, *grads, None, None
 
 
@@ -80,10 +79,8 @@ def normalise(
     _check(x, residual, weight, bias, kind.shape)
     if residual is not None and residual.dtype != x.dtype:
         x, residual = x + residual, None
-    dtype, axes = _output_dtype(x, weight, kind.dtype_rule), len(kind.shape)
-    eps = (
-        torch.finfo(torch.promote_types(x.dtype, torch.float32)).eps if kind.eps is None else float(kind.eps)
-    )
+    dtype = norm_dtype(x.dtype, None if weight is None else weight.dtype, kind.dtype_rule, x.device)
+    eps, axes = epsilon(kind, x.dtype), len(kind.shape)
     differentiated = any(part is not None and part.requires_grad for part in (x, residual, weight, bias))
     compact = feeding.compact and differentiated and torch.is_grad_enabled() and x.dtype != torch.float64
     handover = hand_over(feeding, x, dtype) if axes == 1 else None
@@ -104,12 +101,17 @@ def _as_vector(parameter: Tensor, x: Tensor) -> Tensor:
     return flat.float() if flat.dtype == torch.float64 and x.dtype != torch.float64 else flat
 
 
-def _output_dtype(x: Tensor, weight: Tensor | None, rule: str) -> torch.dtype:
-    if rule == "torch" and x.is_cuda and torch.is_autocast_enabled("cuda"):
-        return torch.promote_types(x.dtype, torch.float32)
+def norm_dtype(x: torch.dtype, weight: torch.dtype | None, rule: str, device: torch.device) -> torch.dtype:
+    """The output's, from those of the input and the weight."""
+    if rule == "torch" and device.type == "cuda" and torch.is_autocast_enabled("cuda"):
+        return torch.promote_types(x, torch.float32)
     if weight is None or rule in ("torch", "input"):
-        return x.dtype
-    return weight.dtype if rule == "weight" else torch.promote_types(x.dtype, weight.dtype)
+        return x
+    return weight if rule == "weight" else torch.promote_types(x, weight)
+
+
+def epsilon(kind: NormKind, dtype: torch.dtype) -> float:
+    return torch.finfo(torch.promote_types(dtype, torch.float32)).eps if kind.eps is None else float(kind.eps)
 
 
 def _check(

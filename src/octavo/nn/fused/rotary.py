@@ -5,9 +5,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-import octavo.ops.rotary  # noqa: F401  (registers the op)
 from octavo.nn.autograd import refuse_second_derivative
 from octavo.nn.fused.feeding import backend_for, is_plain
+from octavo.ops.rotary import rotary
 
 
 class _RotaryFunction(torch.autograd.Function):
@@ -15,12 +15,12 @@ class _RotaryFunction(torch.autograd.Function):
     def forward(ctx: Any, x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
         ctx.backend = backend_for(x)
         ctx.save_for_backward(cos, sin)
-        return torch.ops.octavo.rotary_v1(x, cos, sin, False, ctx.backend)
+        return rotary(x, cos, sin, False, ctx.backend)
 
     @staticmethod
     def backward(ctx: Any, g: Tensor) -> tuple[Tensor | None, ...]:
         refuse_second_derivative()
-        return torch.ops.octavo.rotary_v1(g, *ctx.saved_tensors, True, ctx.backend), None, None
+        return rotary(g, *ctx.saved_tensors, True, ctx.backend), None, None
 
 
 def can_rotate(x: Tensor, cos: Tensor, sin: Tensor) -> bool:

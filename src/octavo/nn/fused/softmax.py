@@ -5,11 +5,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-import octavo.ops.softmax  # noqa: F401  (registers the ops)
 from octavo.core.errors import TensorError
 from octavo.kernels.common.sdpa import hiding
 from octavo.nn.autograd import refuse_second_derivative
 from octavo.nn.fused.feeding import backend_for, require_floats
+from octavo.ops import softmax as softmax_ops
 
 
 class _SoftmaxFunction(torch.autograd.Function):
@@ -18,7 +18,7 @@ class _SoftmaxFunction(torch.autograd.Function):
         ctx: Any, x: Tensor, mask: Tensor | None, scale: float, causal: bool, dtype: torch.dtype
     ) -> Tensor:
         backend = backend_for(x)
-        y = torch.ops.octavo.softmax_forward_v1(x, mask, scale, causal, dtype, backend)
+        y = softmax_ops.forward(x, mask, scale, causal, dtype, backend)
         ctx.save_for_backward(y)
         ctx.options = (scale, causal, x.dtype, backend)
         return y
@@ -27,7 +27,7 @@ class _SoftmaxFunction(torch.autograd.Function):
     def backward(ctx: Any, g: Tensor) -> tuple[Tensor | None, ...]:
         refuse_second_derivative()
         return (
-            torch.ops.octavo.softmax_backward_v1(g, *ctx.saved_tensors, *ctx.options),
+            softmax_ops.backward(g, *ctx.saved_tensors, *ctx.options),
             None,
             None,
             None,

@@ -1,0 +1,40 @@
+"""The counters that the programs of one launch share."""
+
+from concurrent.futures import ThreadPoolExecutor
+
+import torch
+from torch import Tensor
+
+from octavo.kernels.runtime.backends import is_capturing
+
+_STREAMS, _COUNTERS = 32, 4096
+_tables: dict[torch.device, Tensor] = {}
+_rows: dict[tuple[torch.device, int], Tensor] = {}
+
+
+def _new_table(device: torch.device) -> Tensor:
+    table = torch.zeros((_STREAMS, _COUNTERS), dtype=torch.int32, device=device)
+    if device.type == "cuda":
+        torch.cuda.synchronize(device)  # once, so that every stream finds its row cleared
+    return table
+
+
+def zeroed_counters(count: int, device: torch.device) -> Tensor:
+    """Int32 zeros that the kernel must leave as zeros, which saves a launch to clear them.
+
+    Kernels on one stream take turns, so each stream has its own. A captured graph may be replayed on any.
+    """
+    on_gpu = device.type == "cuda"
+    if count > _COUNTERS or is_capturing(device):
+        return torch.zeros(count, dtype=torch.int32, device=device)
+    stream = (device, torch._C._cuda_getCurrentRawStream(device.index) if on_gpu else 0)
+    if stream not in _rows:
+        taken = sum(owner == device for owner, _ in _rows)
+        if taken == _STREAMS:
+            return torch.zeros(count, dtype=torch.int32, device=device)
+        if device not in _tables:
+            # On a thread of its own, since torch.compile may be lending this one a CUDA graph's memory pool.
+            with ThreadPoolExecutor(1) as elsewhere:
+                _tables[device] = elsewhere.submit(_new_table, device).result()
+        _rows[stream] = _tables[device][taken]
+    return _rows[stream]

@@ -1,0 +1,289 @@
+"""A pre-norm transformer layer as two autograd nodes, one on each side of attention."""
+
+import functools
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from octavo.core.plan import plan_for
+from octavo.kernels.common.fused import Activation, Norm
+from octavo.kernels.runtime import registry
+from octavo.kernels.runtime.backends import backend_name
+from octavo.nn.autograd import refuse_second_derivative
+from octavo.nn.fused.activation import GATED
+from octavo.nn.fused.norm import NormKind, epsilon, norm_dtype
+from octavo.nn.scaling import Scaling
+from octavo.ops.half_block import AfterAttention, BeforeAttention, LayerPlan, NormProblem, Pass, Siblings
+from octavo.ops.library import are_plain, as_one_op
+from octavo.ops.linear import plan_linear
+
+# The seven linear layers are q, k, v, o, gate, up and down. These read one input each.
+_SIBLINGS = ((0, 1, 2), (3,), (4, 5), (6,))
+_DTYPES = (torch.float32, torch.bfloat16, torch.float16)
+
+
+class Options(NamedTuple):
+    """How a layer is built, apart from its tensors."""
+
+    norms: tuple[NormKind, NormKind]
+    activation: str
+    compact: tuple[bool, bool, bool]  # for the two norms and the activation
+    merged: tuple[bool, bool]  # q, k and v; gate and up
+    head_size: int
+
+
+class _Facts(NamedTuple):
+    shape: torch.Size
+    dtype: torch.dtype
+    device: torch.device
+    requires_grad: bool
+
+
+class _BeforeFunction(torch.autograd.Function):
+    """It passes x on, so that the gradient along the residual path comes back here, to the norm."""
+
+    @staticmethod
+    def forward(ctx: Any, step: "LayerStep", x: Tensor, *tensors: Any) -> tuple[Tensor, ...]:
+        plan, rows = step.plan.before, x.view(step.plan.before.shape)
+        if step.plan.takes_amaxes:
+            step.amaxes = as_one_op(step.plan.weight_amaxes, *step.weights)
+        forward = functools.partial(plan.forward, step.state_of(0, "forward"))
+        q, k, v, moments, normed, *codes = as_one_op(forward, rows, *tensors)
+        if step.tracked:
+            weights = () if plan.consumers.first.keeps_weight_cast else tensors[4:7]
+            ctx.save_for_backward(
+                normed if plan.compact else rows, moments, tensors[0], *tensors[2:4], *codes, *weights
+            )
+            ctx.run = functools.partial(plan.backward, step.state_of(0, "backward"))
+        leading = (*x.shape[:-1], -1)
+        return x, q.view(leading), k.view(leading), v.view(leading)
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
+        refuse_second_derivative()
+        rows = [grad.flatten(0, -2) for grad in grads]
+        grad_x, for_gain, for_shift, *rest = as_one_op(ctx.run, *rows, *ctx.saved_tensors)
+        return None, grad_x.view_as(grads[0]), for_gain, for_shift, None, None, *rest
+
+
+class _AfterFunction(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, step: "LayerStep", mixed: Tensor, x: Tensor, *tensors: Any) -> Tensor:
+        plan, rows = step.plan.after, mixed.flatten(0, -2)
+        forward = functools.partial(plan.forward, step.state_of(1, "forward"))
+        y, amax, normed, moments, first, second, *codes = as_one_op(
+            forward, rows, x.view(plan.shape), *tensors
+        )
+        if step.tracked:
+            saved = [normed, moments, tensors[0], first, second]
+            for gemms, weights in (
+                (plan.o, tensors[2:3]),
+                (plan.consumers, tensors[3:5]),
+                (plan.down, tensors[5:6]),
+            ):
+                kept = gemms.first.keeps_weight_cast
+                made = 3 * gemms.first.keeps_codes + gemms.saved_weights * kept
+                saved += *[rows] * (gemms.saved_input == 1), *codes[:made], *(() if kept else weights)
+                del codes[:made]
+            ctx.save_for_backward(*saved)
+            ctx.run = functools.partial(plan.backward, step.state_of(1, "backward"), amax)
+        return y.resize_(x.shape)  # a view that is made in here could not be changed in place
+
+    @staticmethod
+    def backward(ctx: Any, g: Tensor) -> tuple[Tensor | None, ...]:
+        refuse_second_derivative()
+        grad_mixed, grad_x, *rest = as_one_op(ctx.run, g.flatten(0, -2), *ctx.saved_tensors)
+        return None, grad_mixed.view(*g.shape[:-1], -1), grad_x.view_as(g), *rest
+
+
+class LayerStep:
+    """One call of one layer: `before`, the caller's attention, and then `after`."""
+
+    def __init__(
+        self,
+        plan: LayerPlan,
+        scalings: Sequence[Scaling],
+        training: bool,
+        tensors: Sequence[Any],
+    ) -> None:
+        """`tensors` are the two norms' weight and bias, the seven weights, and their biases."""
+        self.plan, self._scalings, self._training = plan, scalings, training
+        self._norms, self.weights, self._biases = tensors[:4], tensors[4:11], tensors[11:18]
+        self.amaxes: Sequence[Tensor | None] = plan.no_amaxes
+        self.tracked = plan.before.consumers.first.input_grad
+
+    def before(self, x: Tensor, cos: Tensor | None, sin: Tensor | None) -> tuple[Tensor, ...]:
+        """Gives x, for `after`, and q, k and v."""
+        biases = _gemm_biases(self.plan.before.consumers, self._biases[:3])
+        return _BeforeFunction.apply(self, x, *self._norms[:2], cos, sin, *self.weights[:3], *biases)
+
+    def fits(self, mixed: Tensor, x: Tensor) -> bool:
+        """Whether attention gave what `after` is planned for."""
+        problem = self.plan.after.o.first.problem
+        like = (*x.shape[:-1], problem.in_features), problem.x_dtype, problem.device
+        return (mixed.shape, mixed.dtype, mixed.device) == like and are_plain(mixed)
+
+    def after(self, mixed: Tensor, x: Tensor) -> Tensor:
+        o, *gate_up, down = self._biases[3:]
+        biases = o, *_gemm_biases(self.plan.after.consumers, gate_up), down
+        return _AfterFunction.apply(self, mixed.contiguous(), x, *self._norms[2:], *self.weights[3:], *biases)
+
+    def state_of(self, half: int, direction: str) -> Pass:
+        plan, training = self.plan.after if half else self.plan.before, self._training
+        o, down, count = self._scalings[3], self._scalings[6], len(self.plan.before.consumers.plans)
+        first, *others = self._scalings[4:6] if half else self._scalings[:3]
+        if plan.consumers.merged:
+            states = [shared := first.cast_state(direction, training, others, True)]
+        else:
+            states = [scaling.cast_state(direction, training) for scaling in (first, *others)]
+            shared = first.cast_state(direction, training, others)
+        if half:
+            states = [o.cast_state(direction, training), *states, down.cast_state(direction, training)]
+        return Pass(states, self.amaxes[count:] if half else self.amaxes, training, shared)
+
+
+def _gemm_biases(gemms: Siblings, biases: Sequence[Any]) -> Sequence[Any]:
+    if not gemms.merged:
+        return biases
+    return (None if biases[0] is None else torch.cat(list(biases)),)
+
+
+def layer_step(
+    x: Tensor,
+    tables: Sequence[Tensor | None],
+    norms: Sequence[Tensor | None],
+    layers: Sequence[Any],
+    options: Options,
+) -> LayerStep | None:
+    """None where the two nodes would not do what the modules do, which must then run one by one.
+
+    `tables` are RoPE's cosines and sines, or Nones. `norms` is each norm's weight and bias.
+    """
+    weights = [layer._parameters.get("weight") for layer in layers]
+    tensors = (*norms, *weights, *[layer._parameters.get("bias") for layer in layers], *tables, x)
+    if not are_plain(*tensors) or [own for own in tensors if own is not None and not own.is_contiguous()]:
+        return None
+    device, scalings = x.device, [layer._scalings[0] for layer in layers]
+    plan = _plan_layer(
+        tuple(
+            [own if own is None else (own.shape, own.dtype, own.device, own.requires_grad) for own in tensors]
+        ),
+        tuple([(own.recipe_json, own.keeps_codes, own.keeps_weight_cast) for own in scalings]),
+        options,
+        backend_name(device),
+        torch.is_grad_enabled(),
+        torch.get_autocast_dtype(device.type) if torch.is_autocast_enabled(device.type) else None,
+    )
+    training = layers[0].training
+    if plan is None or len({layer.training for layer in layers}) > 1:
+        return None
+    if scalings[0].tensors:
+        scalings = [layer._scaling_for(weight) for layer, weight in zip(layers, weights, strict=True)]
+    return LayerStep(plan, scalings, training, tensors)
+
+
+@registry.planner
+def _plan_layer(
+    tensors: tuple[Any, ...],
+    scalings: tuple[tuple[str, bool, bool], ...],
+    options: Options,
+    backend: str,
+    grad: bool,
+    autocast: torch.dtype | None,
+) -> LayerPlan | None:
+    facts: list[Any] = [own and _Facts(*own)._replace(requires_grad=grad and own[3]) for own in tensors]
+    norms, weights, biases, (cos, sin, x) = facts[:4], facts[4:11], facts[11:18], facts[18:]
+    recipe, dtype = scalings[0][0], autocast or x.dtype
+    if not _is_one_layer(facts, options) or not _agree(weights, biases, scalings):
+        return None
+    norm_dtypes = [
+        norm_dtype(x.dtype, gain and gain.dtype, kind.dtype_rule, x.device)
+        for gain, kind in zip(norms[::2], options.norms, strict=True)
+    ]
+    if not autocast and {*norm_dtypes, weights[0].dtype, cos.dtype if cos else dtype} != {dtype}:
+        return None
+    if torch.promote_types(x.dtype, dtype) != x.dtype or (
+        cos and not _tables_fit(cos, sin, x, weights, options)
+    ):
+        return None
+    tracked = any(own and own.requires_grad for own in facts)
+    if tracked and not (x.requires_grad or weights[0].requires_grad):  # a gradient would be made in vain
+        return None
+
+    def gemms(members: tuple[int, ...], x_dtype: torch.dtype, merged: bool = False) -> Siblings:
+        weight, bias = weights[members[0]], biases[members[0]]
+        heights = tuple([weights[index].shape[0] for index in members])
+        common = (recipe, backend, x.device, x.shape[:-1].numel(), weight.shape[1])
+        dtypes = (x_dtype, weight.dtype, bias and bias.dtype, dtype)
+        needs_grad = (tracked, weight.requires_grad, bool(bias and bias.requires_grad))
+        parts = [heights] if merged else [(height,) for height in heights]
+        return Siblings(
+            [plan_linear(*common, own, *dtypes, needs_grad, *scalings[members[0]][1:]) for own in parts]
+        )
+
+    def norm(index: int) -> NormProblem:
+        kind, (gain, shift) = options.norms[index], norms[2 * index : 2 * index + 2]
+        compact = options.compact[index] and tracked
+        return NormProblem(
+            Norm(epsilon(kind, x.dtype), kind.centred, kind.zero_centred, norm_dtypes[index], compact),
+            (gain and gain.dtype, shift and shift.dtype),
+            tuple([own.dtype if own and own.requires_grad else None for own in (gain, shift)]),  # type: ignore[arg-type]
+        )
+
+    qkv, gate_up = (
+        gemms(_SIBLINGS[2 * index], norm_dtypes[index], options.merged[index]) for index in (0, 1)
+    )
+    rope = cos and (options.head_size, cos.shape[-1], cos.dtype)
+    how = Activation(GATED[options.activation], True, options.compact[2] and tracked)
+    later = gemms(_SIBLINGS[1], dtype), gate_up, gemms(_SIBLINGS[3], dtype)
+    return LayerPlan(
+        BeforeAttention(norm(0), qkv, x.dtype, rope), AfterAttention(norm(1), later, x.dtype, how)
+    )
+
+
+def _is_one_layer(facts: list[Any], options: Options) -> bool:
+    """Whether the tensors have the shapes of a layer, on one device."""
+    norms, weights, biases, x = facts[:4], facts[4:11], facts[11:18], facts[-1]
+    given = [own for own in facts if own]
+    if any(own.device != x.device or own.dtype not in _DTYPES or 0 in own.shape for own in given):
+        return False
+    if len(x.shape) != 3 or not all(weight and len(weight.shape) == 2 for weight in weights):
+        return False
+    width, (q, k, v, _, ffn, _, _) = x.shape[2], (weight.shape[0] for weight in weights)
+    shapes = [(q, width), (k, width), (v, width), (width, q), (ffn, width), (ffn, width), (width, ffn)]
+    return (
+        [weight.shape for weight in weights] == shapes
+        and all(not bias or bias.shape == shape[:1] for bias, shape in zip(biases, shapes, strict=True))
+        and all(shape == (width,) for shape in [own.shape for own in (*options.norms, *norms) if own])
+    )
+
+
+def _agree(weights: list[Any], biases: list[Any], scalings: tuple[tuple[str, bool, bool], ...]) -> bool:
+    """Whether all layers cast all their operands by one recipe, and siblings are alike."""
+    specs = plan_for(scalings[0][0])
+    operands = (specs.x_forward, specs.w_forward, specs.g_for_input, specs.w_for_input, specs.g_for_weight)
+    if not all(spec.cast for spec in (*operands, specs.x_for_weight)) or specs.dtype is not None:
+        return False
+    kinds = [
+        (weight.requires_grad, bias and (bias.dtype, bias.requires_grad), scaling)
+        for weight, bias, scaling in zip(weights, biases, scalings, strict=True)
+    ]
+    return (
+        len({(weight.dtype, scaling[0]) for weight, scaling in zip(weights, scalings, strict=True)}) == 1
+        and all(len({kinds[index] for index in members}) == 1 for members in _SIBLINGS)
+        and all(keeps_codes for index, (_, keeps_codes, _) in enumerate(scalings) if index != 3)
+    )
+
+
+def _tables_fit(cos: _Facts, sin: _Facts | None, x: _Facts, weights: list[Any], options: Options) -> bool:
+    size, (batch, tokens, _) = options.head_size, x.shape
+    return (
+        cos == sin
+        and not cos.requires_grad
+        and size > 0
+        and size % 2 == weights[0].shape[0] % size == weights[1].shape[0] % size == 0
+        and cos.shape[:-1] in ((1, tokens), (batch, tokens))
+        and cos.shape[-1] in (size, size // 2)
+    )
