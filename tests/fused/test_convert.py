@@ -205,7 +205,6 @@ def test_fused_models_copy_pickle_save_and_revert(tmp_path):
 
 
 def test_the_first_pass_may_be_a_checkpointed_one():
-    forward_with_fused_rotary.cache_clear()
     stock = tiny_model("Llama")
     model = octavo.convert(copy.deepcopy(stock), "fp32", fuse=True)
     model.gradient_checkpointing_enable()

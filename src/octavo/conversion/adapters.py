@@ -8,6 +8,7 @@ from torch import nn
 from torch.nn.utils import parametrize
 
 from octavo.conversion.linear_subclasses import equivalent_mixin
+from octavo.conversion.wrappers import runs_class_forward
 from octavo.nn.autograd import LAYER_DTYPES
 from octavo.nn.convolution import ConvolutionForward
 from octavo.nn.experts import ExpertsForward
@@ -38,7 +39,7 @@ class Adapter:
             known = (getattr(base, method), getattr(self.mixin, method, None))
             if getattr(type(module), method) not in known:
                 return f"{type(module).__name__} has its own {method}"
-        if "forward" in vars(module) and not is_accelerate_hooked(module):
+        if not runs_class_forward(module):
             return "its forward was replaced on the instance"
         if parametrize.is_parametrized(module):
             return "its weight is parametrized"
@@ -77,11 +78,6 @@ def adapter_for(module: nn.Module) -> Adapter | None:
         if plain and (mixin := equivalent_mixin(cls, module._parameters.get("bias") is not None)):
             return Adapter(adapter.base, mixin, replaces=())
     return adapter
-
-
-def is_accelerate_hooked(module: nn.Module) -> bool:
-    inner = getattr(vars(module).get("_old_forward"), "__func__", None)
-    return "_hf_hook" in vars(module) and inner is type(module).forward
 
 
 def _weight_refusal(module: nn.Module, name: str) -> str | None:

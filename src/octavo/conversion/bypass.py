@@ -14,7 +14,7 @@ _NOT_VALUES = ("dtype", "device", "shape", "size", "ndim", "dim", "numel", "requ
 def bypassed_children(cls: type) -> frozenset[str]:
     """It follows the methods that `forward` uses. Code without source shows nothing."""
     read, called = set(), set()
-    for tree in _methods_used(cls):
+    for tree in _methods_used(getattr(cls, "_stock_class", cls)):
         inspected = {
             node.value
             for node in ast.walk(tree)

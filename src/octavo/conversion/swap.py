@@ -5,7 +5,8 @@ from typing import Any
 
 from torch import nn
 
-from octavo.conversion.adapters import is_accelerate_hooked, qualified_name
+from octavo.conversion.adapters import qualified_name
+from octavo.conversion.wrappers import redirect
 from octavo.nn.layer import RecipeLayer
 from octavo.nn.linear import Linear
 
@@ -64,7 +65,7 @@ def class_without(module: nn.Module) -> type[nn.Module] | None:
 
 
 def set_class(module: nn.Module, cls: type[nn.Module]) -> None:
-    hooked = is_accelerate_hooked(module)
+    former = type(module).forward
     module.__class__ = cls
-    if hooked:
-        vars(module)["_old_forward"] = cls.forward.__get__(module)
+    if cls.forward is not former:
+        redirect(module, former, cls.forward)

@@ -11,7 +11,8 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from octavo.conversion.fusion.module import FusedModule, Unfit, stock_class
-from octavo.conversion.fusion.rotary import forward_with_fused_rotary
+from octavo.conversion.fusion.reads import Reads
+from octavo.conversion.fusion.rotary import forward_with_fused_rotary, rotary_functions
 from octavo.nn import functional
 from octavo.nn.attention import Attention
 
@@ -30,6 +31,11 @@ _FUSED_ATTENTION_NAMES = {"scaled_dot_product_attention", "ALL_ATTENTION_FUNCTIO
 class Found(NamedTuple):
     input_name: str
     fp8: bool
+    forward: Callable[..., Any] | None = None  # the class's own, with the fused RoPE op
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A rebuilt function cannot be pickled, and the copy's own probe makes it again."""
+        return Found, (self.input_name, self.fp8)
 
 
 class _Fp8Products(TorchFunctionMode):
@@ -49,16 +55,29 @@ class _Fp8Products(TorchFunctionMode):
 class AttentionForward(FusedModule):
     kind = "attention"
 
+    @staticmethod
+    def examine(module: Any, before: Found) -> tuple[Found, None]:
+        names = list(inspect.signature(stock_class(module).forward).parameters)
+        if len(names) < 2:
+            raise Unfit("its forward takes no input")
+        return Found(names[1], before.fp8, forward_with_fused_rotary(stock_class(module))), None
+
+    @staticmethod
+    def reads(module: Any) -> Reads:
+        reads = Reads(module, stock_class(module), called=module._modules, helpers=False)
+        for function in rotary_functions(stock_class(module)).values():
+            reads.enter(function)
+        return reads
+
     def forward(self, *args: Any, **kwargs: Any) -> Any:
-        name, fp8 = self._fusion.found
+        name, fp8, _ = self._fusion.found
         x, compiling = args[0] if args else kwargs.get(name), torch.compiler.is_compiling()
         if isinstance(x, Tensor):
             x = self._fusion.shared_input(self, x)
             args, kwargs = ((x, *args[1:]), kwargs) if args else (args, {**kwargs, name: x})
         # The compiler fuses the rotation itself.
-        forward = (
-            not compiling and forward_with_fused_rotary(self._stock_class)
-        ) or self._stock_class.forward
+        fusion = None if compiling else self.fusion_for(x)
+        forward = (fusion and fusion.found.forward) or self._stock_class.forward
         if not fp8:
             return forward(self, *args, **kwargs)
         with _Fp8Products() as products:
@@ -85,10 +104,3 @@ def uses_fused_attention(module: nn.Module) -> bool:
     body = inspect.unwrap(stock_class(module).forward)
     implementation = getattr(getattr(module, "config", None), "_attn_implementation", None) or "sdpa"
     return implementation == "sdpa" and bool(_FUSED_ATTENTION_NAMES & set(body.__code__.co_names))
-
-
-def examine_attention(module: nn.Module, fp8: bool) -> Found:
-    names = list(inspect.signature(stock_class(module).forward).parameters)
-    if len(names) < 2:
-        raise Unfit("its forward takes no input")
-    return Found(names[1], fp8 and uses_fused_attention(module))

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from octavo.conversion.fusion.module import FusedModule, Fusion, Unfit, stand_in, stock_class
 from octavo.conversion.fusion.probe import agree, random_values
+from octavo.conversion.fusion.reads import Reads
 from octavo.nn.fused.feeding import is_plain, is_unwatched
 from octavo.nn.fused.head_loss import Loss, head_loss, recomputed_loss
 
@@ -22,7 +23,8 @@ class Found(NamedTuple):
     arguments: tuple[str, ...]
     output: type
     fields: tuple[str, ...]
-    loss_function: object = None  # the one that was set on the model when it was probed
+    loss_function: object = None  # released pickles have a value here
+    own_arguments: tuple[str, ...] = ()  # those that the model does not pass on to its body
 
 
 class LossForward(FusedModule):
@@ -31,16 +33,31 @@ class LossForward(FusedModule):
     config: Any
     base_model: Any
 
+    @staticmethod
+    def examine(module: Any, before: Any) -> tuple[Found, None]:
+        return examine_loss(module), None
+
+    @staticmethod
+    def reads(module: Any) -> Reads:
+        # The fused loss reads these whether the model's own code does or not.
+        also = ("final_logit_softcapping", "output_router_logits")
+        return Reads(module, stock_class(module), called=module._modules, also=also)
+
     def forward(self, *args: Any, **kwargs: Any) -> Any:
-        head, names, output, fields, probed = self._fusion.found
-        given = dict(zip(names, args, strict=False)) | kwargs
-        labels, keep = given.pop("labels", None), given.pop("logits_to_keep", 0)
-        if labels is None or not self.training or len(given) + 2 < len(args) + len(kwargs):
+        names = self._fusion.found.arguments
+        if not self.training or (dict(zip(names, args, strict=False)) | kwargs).get("labels") is None:
             return self._stock_class.forward(self, *args, **kwargs)
-        replaced = getattr(self, "_loss_function", None) is not probed
-        if replaced or not (isinstance(keep, int) and keep == 0) or _has_router_loss(self.config, given):
+        fusion = self.fusion_for(None)
+        head, names, output, fields, _, own_arguments = self._fusion.found
+        given = dict(zip(names, args, strict=False)) | kwargs
+        if len(given) < len(args) + len(kwargs) or given.get("labels") is None:
+            return self._stock_class.forward(self, *args, **kwargs)
+        labels, keep = given.pop("labels"), given.pop("logits_to_keep", 0)
+        special = not (isinstance(keep, int) and keep == 0) or _has_router_loss(self.config, given)
+        if fusion is None or special or any(given.get(name) is not None for name in own_arguments):
             warnings.warn(
-                "With logits_to_keep, a router loss or a new loss_function, fuse_loss keeps the logits.",
+                "With logits_to_keep, an argument of the model's own, a router loss, a new loss_function or "
+                "another change to how the loss is computed, fuse_loss keeps the logits.",
                 stacklevel=1,
             )
             return self._stock_class.forward(self, *args, **kwargs)
@@ -90,8 +107,9 @@ def is_causal_model(module: nn.Module) -> bool:
 class _Body(nn.Module):
     """Stands for the model beneath the head, and for that model's output, whose other fields are None."""
 
-    def forward(self, *_: object, inputs_embeds: Tensor, **__: object) -> "_Output":
-        return _Output([inputs_embeds])
+    def forward(self, *args: object, **kwargs: Any) -> "_Output":
+        self.positional, self.keywords = len(args), tuple(kwargs)
+        return _Output([kwargs["inputs_embeds"]])
 
 
 class _Output(list[Tensor]):
@@ -108,10 +126,11 @@ def examine_loss(model: Any) -> Found:
         raise Unfit("its loss includes the routers'")
     parameters = list(inspect.signature(stock_class(model).forward).parameters.values())[1:]
     names = tuple(own.name for own in parameters if own.kind is own.POSITIONAL_OR_KEYWORD)
+    body = _Body()
     try:
         classes = model.config.vocab_size
         children = {
-            model.base_model_prefix: _Body(),
+            model.base_model_prefix: body,
             name: nn.Linear(_PROBE_WIDTH, classes, dtype=torch.float64),
         }
         x, labels = (
@@ -121,8 +140,9 @@ def examine_loss(model: Any) -> Found:
         stock = stand_in(model)
         stock._modules.update(children)
         output = type(stock(inputs_embeds=x, labels=labels, return_dict=True))
+        passed = {*names[: body.positional], *body.keywords, "labels", "logits_to_keep", "return_dict"}
         fields = tuple(field.name for field in dataclasses.fields(output))
-        found = Found(name, names, output, fields, getattr(model, "_loss_function", None))
+        found = Found(name, names, output, fields, None, tuple(own for own in names if own not in passed))
     except Exception as error:
         raise Unfit(f"its forward pass cannot be probed ({type(error).__name__})") from error
     fused = stand_in(model, LossForward, Fusion(found))

@@ -1,14 +1,17 @@
 """Gated feed-forward blocks, and the activations between two plain layers."""
 
-import copy
 import inspect
 from collections.abc import Callable
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from octavo.conversion.fusion.module import FusedModule, Fusion, Unfit, stand_in, stock_class
+from octavo.conversion.fusion.guard import Inputs
+from octavo.conversion.fusion.inputs import fitting_inputs
+from octavo.conversion.fusion.module import FusedModule, Fusion, Unfit, only_input, stand_in, stock_class
 from octavo.conversion.fusion.probe import agree, spread_input
+from octavo.conversion.fusion.reads import Reads
 from octavo.kernels.common.fused import FUNCTIONS
 from octavo.nn.fused.activation import GATED, activate
 from octavo.nn.fused.feeding import feeding_for, is_plain, quantises
@@ -20,11 +23,15 @@ _PROBE_WIDTH = 24
 class ActivationForward(FusedModule):
     kind = "activation"
 
+    @staticmethod
+    def examine(module: Any, before: Any) -> tuple[str, Inputs]:
+        return examine_activation(module)
+
     def forward(self, *args: Tensor, **kwargs: Tensor) -> Tensor:
-        (x,) = (*args, *kwargs.values())
-        if not is_plain(x) or x.ndim == 0:
-            return self._stock_class.forward(self, x)
-        return activate(x, None, None, self._fusion.found, self._fusion.feeding(self))
+        x = only_input(args, kwargs)
+        if (fusion := self.fusion_for(x)) is None:
+            return self._stock_class.forward(self, *args, **kwargs)
+        return activate(x, None, None, fusion.found, fusion.feeding(self))
 
 
 class GatedForward(FusedModule):
@@ -34,17 +41,25 @@ class GatedForward(FusedModule):
     up_proj: nn.Module
     down_proj: nn.Module
 
+    @staticmethod
+    def examine(module: Any, before: Any) -> tuple[str, Inputs]:
+        return examine_gated_mlp(module)
+
+    @staticmethod
+    def reads(module: Any) -> Reads:
+        return Reads(module, stock_class(module), called=GATED_LAYERS)
+
     def forward(self, *args: Tensor, **kwargs: Tensor) -> Tensor:
-        (x,) = (*args, *kwargs.values())
-        x = self._fusion.shared_input(self, x)
-        if any(_has_hooks(child) for name, child in self.named_children() if name not in GATED_LAYERS):
-            return self._stock_class.forward(self, x)
+        x = only_input(args, kwargs)
+        if (fusion := self.fusion_for(x)) is None:
+            return self._stock_class.forward(self, *args, **kwargs)
+        x = fusion.shared_input(self, x)
         gate, up = self.gate_proj(x), self.up_proj(x)
-        if not is_plain(gate, up):
-            return self.down_proj(_STOCK[GATED[self._fusion.found]](gate) * up)
+        if not is_plain(gate, up) or gate.shape != up.shape:
+            return self.down_proj(_STOCK[GATED[fusion.found]](gate) * up)
         down = base_layer(self.down_proj)
-        feeding = feeding_for([down], self._fusion.compact and quantises(down), only=down is self.down_proj)
-        return self.down_proj(activate(gate, up, None, self._fusion.found, feeding))
+        feeding = feeding_for([down], fusion.compact and quantises(down), only=down is self.down_proj)
+        return self.down_proj(activate(gate, up, None, fusion.found, feeding))
 
 
 _STOCK: dict[str, Callable[[Tensor], Tensor]] = {
@@ -70,48 +85,49 @@ def _require_one_input(module: nn.Module) -> None:
         raise Unfit("its forward takes more than the input")
 
 
-def _has_hooks(module: nn.Module) -> bool:
-    hooks = (
-        module._forward_pre_hooks,
-        module._forward_hooks,
-        module._backward_pre_hooks,
-        module._backward_hooks,
-    )
-    return any(len(own) for own in hooks)
+def _clone(module: nn.Module) -> nn.Module:
+    """With clones for children too, so that their mode can follow the probe's."""
+    clone = stand_in(module)
+    for name, child in module._modules.items():
+        if child is not None and name not in GATED_LAYERS:
+            if "forward" in vars(child):
+                raise Unfit(f"the forward of its {name} was replaced on the instance")
+            clone._modules[name] = _clone(child)
+    return clone
+
+
+def _in_its_mode(module: nn.Module, x: Tensor) -> Tensor:
+    return module.train(module.training)(x)
 
 
 def _holds_tensors(module: nn.Module) -> bool:
     return any(True for tensors in (module.parameters(), module.buffers()) for _ in tensors)
 
 
-def examine_gated_mlp(module: nn.Module) -> str:
+def examine_gated_mlp(module: nn.Module) -> tuple[str, Inputs]:
     _require_one_input(module)
     others = [child for name, child in module.named_children() if name not in GATED_LAYERS]
     if module._parameters or module._buffers or any(map(_holds_tensors, others)):
         raise Unfit("it holds more than three layers and an activation")
-    if any(map(_has_hooks, others)):
-        raise Unfit("its activation has hooks, which the fused op would pass by")
     layers = {name: nn.Linear(_PROBE_WIDTH, _PROBE_WIDTH, dtype=torch.float64) for name in GATED_LAYERS}
-    # Copies, so that their mode can follow the probe's.
-    children = {
-        name: copy.deepcopy(child).train() for name, child in module.named_children() if child in others
-    }
-    stock, x = stand_in(module), spread_input(_PROBE_WIDTH)
-    stock._modules.update(layers | children)
+    stock, x = _clone(module), spread_input(_PROBE_WIDTH)
+    stock._modules.update(layers)
     for name in GATED:
         fused = stand_in(module, GatedForward, Fusion(name))
-        fused._modules.update(layers)
-        if agree(stock, fused, x, [layer.weight for layer in layers.values()]):
-            return name
+        fused._modules.update(stock._modules)
+        if agree(stock, fused, x, [layer.weight for layer in layers.values()], _in_its_mode):
+            return name, fitting_inputs(stock, (_PROBE_WIDTH,), GatedForward.reads(module))
     raise Unfit("on a probe it differs from every gated activation that Octavo fuses")
 
 
-def examine_activation(module: nn.Module) -> str:
+def examine_activation(module: nn.Module) -> tuple[str, Inputs]:
     _require_one_input(module)
     if _holds_tensors(module):
         raise Unfit("it has parameters")
-    x = spread_input(_PROBE_WIDTH)
+    stock, x = _clone(module), spread_input(_PROBE_WIDTH)
     for name in FUNCTIONS:
-        if agree(stand_in(module), stand_in(module, ActivationForward, Fusion(name)), x):
-            return name
+        fused = stand_in(module, ActivationForward, Fusion(name))
+        fused._modules.update(stock._modules)
+        if agree(stock, fused, x, call=_in_its_mode):
+            return name, fitting_inputs(stock, (_PROBE_WIDTH,), ActivationForward.reads(module))
     raise Unfit("on a probe it differs from every activation that Octavo fuses")

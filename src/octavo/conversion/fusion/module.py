@@ -1,16 +1,23 @@
 """What every fused module is: its old self, with a mixin's forward pass and a note of what was found."""
 
+import contextlib
 import functools
-from dataclasses import dataclass
+import inspect
+from dataclasses import dataclass, replace
 from typing import Any, ClassVar
 
 import torch
 from torch import Tensor, nn
+from torch.nn.utils import parametrize
 
+from octavo.conversion.fusion.guard import Guard, Inputs
+from octavo.conversion.fusion.probe import probing
+from octavo.conversion.fusion.reads import Absent, Reads
 from octavo.conversion.swap import rewrapped, split_off_fsdp
 from octavo.nn.fused.feeding import Feeding, exposed, feeding_for, quantises, shared
 
 REFUSAL_ATTRIBUTE = "_octavo_not_fused"
+_MOST_PROBES = 16  # a module that changes at every step must not be probed at every step
 
 
 class Unfit(Exception):
@@ -40,8 +47,97 @@ class FusedModule(nn.Module):
     """A mixin that goes before the class whose forward pass it replaces."""
 
     kind: ClassVar[str]
+    weight_names: ClassVar[tuple[str, ...]] = ()  # the parameters that the fused op reads
     _stock_class: ClassVar[Any]
     _fusion: Fusion
+    _octavo_guard: Guard | None = None
+
+    @staticmethod
+    def examine(module: Any, before: Any) -> tuple[Any, Inputs | None]:
+        """Probes a module for `Fusion.found` and the inputs that it holds for, or raises `Unfit`."""
+        raise NotImplementedError
+
+    @staticmethod
+    def reads(module: Any) -> Reads:
+        """What the verdict of `examine` depends on."""
+        return Reads(module, stock_class(module))
+
+    def fusion_for(self, x: Any, eager: bool = False) -> Fusion | None:
+        """The fusion, if it computes what the module's own code would on `x`; else that code must run.
+
+        A module that has changed is probed again, and then has a new `Fusion`. Compiled code cannot probe,
+        and gets None. Hooks and wrappers on the module itself, and the layers that it calls, are not judged.
+        It runs in every step, so while nothing changed it calls no Python function but the one that asks for
+        torch.compile, which a caller that knows the answer saves with `eager`.
+        """
+        guard, attributes = self._octavo_guard, self.__dict__
+        if guard is None:
+            return self._probe_again(x)
+        if not eager and torch.compiler.is_dynamo_compiling():
+            if not guard.holds_by_paths(self):
+                return None
+        else:
+            for name, value in guard.own:
+                if attributes.get(name, Absent) is not value:
+                    return self._probe_again(x)
+            for owner, name, value in guard.attributes:
+                if getattr(owner, name, Absent) is not value:
+                    return self._probe_again(x)
+            for table, name, value in guard.entries:
+                if table.get(name, Absent) is not value:
+                    return self._probe_again(x)
+            for live, copy in guard.lists:
+                if live != copy:
+                    return self._probe_again(x)
+            if any(guard.hooks):
+                return None
+        for name, shape in guard.shapes:
+            weight = self._parameters.get(name)
+            if weight is None:  # pruning and DataParallel make it a plain attribute
+                weight = attributes.get(name)
+            if getattr(weight, "shape", None) != shape:
+                return self._probe_again(x)
+            if hasattr(weight, "placements"):  # sequence parallelism's DTensors know how to norm themselves
+                return None
+        if guard.inputs is not None:
+            ranks, dtypes, ending = guard.inputs
+            if not isinstance(x, Tensor) or x.is_nested or x.layout != torch.strided:
+                return None
+            if x.ndim not in ranks or x.dtype not in dtypes or hasattr(x, "placements"):
+                return None
+            for axis, size in ending:
+                if x.shape[axis] != size:
+                    return None
+        return self._fusion if guard.refusal is None else None
+
+    def _probe_again(self, x: Any) -> Fusion | None:
+        if torch.compiler.is_compiling():
+            return None
+        probes = 0 if self._octavo_guard is None else self._octavo_guard.probes + 1
+        if probes >= _MOST_PROBES:
+            self._octavo_guard = Guard(refusal="it changes too often to be probed each time")
+            return None
+        try:
+            found, guard = examined(self, type(self), self._fusion.found, probes)
+            self._fusion = replace(self._fusion, found=found)
+        except Unfit as reason:
+            guard = Guard(self, self.reads(self), self.weight_names, None, str(reason), probes)
+        self._octavo_guard = guard
+        return self.fusion_for(x)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        self._octavo_guard = None
+        # The first call may be a compiled one, which cannot probe. In a cycle, a part may be unbuilt yet.
+        with contextlib.suppress(AttributeError, KeyError):
+            self._probe_again(None)
+
+
+def examined(module: nn.Module, mixin: type[FusedModule], before: Any, probes: int = 0) -> tuple[Any, Guard]:
+    """What a probe finds, and the guard that tells for how long it is true. It may raise `Unfit`."""
+    with probing():
+        found, inputs = mixin.examine(module, before)
+    return found, Guard(module, mixin.reads(module), mixin.weight_names, inputs, None, probes)
 
 
 @functools.cache
@@ -51,13 +147,19 @@ def _fused_class(original: Any, mixin: Any) -> type[nn.Module]:
     def __reduce_ex__(self: nn.Module, protocol: int) -> tuple[Any, ...]:
         return _blank_module, (original, mixin), self.__getstate__()
 
-    def forward(self: FusedModule, *args: Any, **kwargs: Any) -> Any:
+    def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
+        if not isinstance(self, mixin):  # a caller kept this function, and the module was reverted since
+            return type(self).forward(self, *args, **kwargs)
         return mixin.forward(self, *args, **kwargs)
 
     # torch.compile counts recompilations by code object, so each class gets its own.
     forward.__code__ = forward.__code__.replace(co_name=f"{original.__name__}_forward")
+    functools.update_wrapper(forward, original.forward, updated=())
+    # Accelerate takes its wrapper off by following `__wrapped__` to the end, which would undo the fusion.
+    del vars(forward)["__wrapped__"]
+    vars(forward)["__signature__"] = inspect.signature(original.forward)
     namespace = {
-        "forward": functools.update_wrapper(forward, original.forward, updated=()),
+        "forward": forward,
         "__reduce_ex__": __reduce_ex__,
         "__module__": original.__module__,
         "_stock_class": original,
@@ -70,6 +172,12 @@ def _blank_module(original: type, mixin: type) -> nn.Module:
     return object.__new__(_fused_class(original, mixin))
 
 
+def only_input(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """None for a call with more or fewer arguments than one, which no fused op takes."""
+    given = (*args, *kwargs.values())
+    return given[0] if len(given) == 1 else None
+
+
 def stock_class(module: nn.Module) -> Any:
     """Without fusion, and without FSDP's wrapper."""
     return module._stock_class if isinstance(module, FusedModule) else split_off_fsdp(type(module))[1]
@@ -79,7 +187,11 @@ def class_for(module: nn.Module, mixin: type | None) -> type[nn.Module]:
     if mixin is None and not isinstance(module, FusedModule):
         return type(module)
     stock = stock_class(module)
-    return rewrapped(module, stock if mixin is None else _fused_class(stock, mixin))
+    cls = stock if mixin is None else _fused_class(stock, mixin)
+    if isinstance(module, FusedModule) and parametrize.is_parametrized(module):
+        # its weights are properties of a class of its own
+        return type(type(module).__name__, (cls,), dict(vars(type(module))))
+    return rewrapped(module, cls)
 
 
 def stand_in(module: nn.Module, mixin: type | None = None, fusion: Fusion | None = None) -> Any:
@@ -87,7 +199,7 @@ def stand_in(module: nn.Module, mixin: type | None = None, fusion: Fusion | None
     stock = stock_class(module)
     twin = object.__new__(stock if mixin is None else _fused_class(stock, mixin))
     vars(twin).update(vars(module))
-    vars(twin).update(vars(nn.Module()), _fusion=fusion)
+    vars(twin).update(vars(nn.Module()), _fusion=fusion, _octavo_guard=Guard())
     for table in ("_parameters", "_buffers", "_modules"):
         vars(twin)[table].update(vars(module)[table])
     for name in ("forward", "_old_forward", "_hf_hook", "_compiled_call_impl"):

@@ -7,9 +7,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from octavo.conversion.fusion.module import FusedModule, Fusion, Unfit, stand_in, stock_class
+from octavo.conversion.fusion.guard import Inputs
+from octavo.conversion.fusion.inputs import fitting_inputs
+from octavo.conversion.fusion.module import FusedModule, Fusion, Unfit, only_input, stand_in, stock_class
 from octavo.conversion.fusion.probe import agree, random_values, spread_input
-from octavo.nn.fused.feeding import is_plain
+from octavo.conversion.fusion.reads import Reads
 from octavo.nn.fused.norm import NormKind, normalise
 from octavo.nn.norm import FusedNorm
 
@@ -21,15 +23,24 @@ _DTYPE_RULES = {(False, True): "input", (False, False): "wider", (True, False): 
 
 class NormForward(FusedModule):
     kind = "norm"
+    weight_names = ("weight", "bias")
+
+    @staticmethod
+    def examine(module: Any, before: Any) -> tuple[Any, Inputs]:
+        return examine_norm(module)
+
+    @staticmethod
+    def reads(module: Any) -> Reads:
+        return Reads(module, stock_class(module), called=NormForward.weight_names, also=_EPSILON_NAMES)
 
     def forward(self, *args: Tensor, **kwargs: Tensor) -> Tensor:
-        (x,) = (*args, *kwargs.values())
+        x = only_input(args, kwargs)
+        if (fusion := self.fusion_for(x)) is None:
+            return self._stock_class.forward(self, *args, **kwargs)
         weight, bias = getattr(self, "weight", None), getattr(self, "bias", None)
-        if not is_plain(x, weight, bias):  # sequence parallelism's DTensors know how to norm themselves
-            return self._stock_class.forward(self, x)
-        epsilon_name, kind = self._fusion.found
+        epsilon_name, kind = fusion.found
         kind = NormKind(kind.shape, getattr(self, epsilon_name), *kind[2:])
-        return normalise(x, None, weight, bias, kind, self._fusion.feeding(self))[0]
+        return normalise(x, None, weight, bias, kind, fusion.feeding(self))[0]
 
 
 def is_norm(module: nn.Module) -> bool:
@@ -37,7 +48,7 @@ def is_norm(module: nn.Module) -> bool:
     return (named or isinstance(module, _TORCH_NORMS)) and not isinstance(module, FusedNorm)
 
 
-def examine_norm(module: nn.Module) -> tuple[str, NormKind]:
+def examine_norm(module: nn.Module) -> tuple[tuple[str, NormKind], Inputs]:
     if module._modules or module._buffers or not set(module._parameters) <= {"weight", "bias"}:
         raise Unfit("it holds more than a weight and a bias")
     if len(inspect.signature(stock_class(module).forward).parameters) != 2:
@@ -55,7 +66,9 @@ def examine_norm(module: nn.Module) -> tuple[str, NormKind]:
         kind = NormKind(tuple(shape), None, centred, zero_centred)
         fused = _with(stand_in(module, NormForward, Fusion((epsilon_name, kind))), parameters)
         if agree(stock, fused, x, list(parameters.values())):
-            return epsilon_name, kind._replace(dtype_rule=_dtype_rule(stock, x))
+            ending = tuple(enumerate(kind.shape, -len(kind.shape)))
+            inputs = fitting_inputs(stock, kind.shape, NormForward.reads(module))._replace(ending=ending)
+            return (epsilon_name, kind._replace(dtype_rule=_dtype_rule(stock, x))), inputs
     raise Unfit("on a probe it differs from LayerNorm and RMSNorm")
 
 

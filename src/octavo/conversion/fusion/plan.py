@@ -2,17 +2,17 @@
 
 import collections
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from torch import nn
 
-from octavo.conversion.adapters import is_accelerate_hooked
 from octavo.conversion.fusion import attention, links, loss, mlps, norms
-from octavo.conversion.fusion.module import REFUSAL_ATTRIBUTE, FusedModule, Fusion, Unfit, class_for
-from octavo.conversion.fusion.probe import probing
+from octavo.conversion.fusion.guard import Guard
+from octavo.conversion.fusion.module import REFUSAL_ATTRIBUTE, FusedModule, Fusion, Unfit, class_for, examined
 from octavo.conversion.swap import set_class
+from octavo.conversion.wrappers import runs_class_forward
 from octavo.core.plan import plan_for
 from octavo.nn.layer import RecipeLayer
 from octavo.nn.state import named_modules
@@ -29,12 +29,11 @@ class Wishes(NamedTuple):
 
 @dataclass(frozen=True)
 class Candidate:
-    """A module that looks fusable. `examine` probes it, or raises `Unfit`."""
+    """A module that looks fusable."""
 
     names: list[str]
     module: nn.Module
     mixin: type[FusedModule]
-    examine: Callable[[Any], Any]
     readers: tuple[nn.Module, ...] = ()
 
 
@@ -43,6 +42,7 @@ class Verdict:
     candidate: Candidate
     fusion: Fusion | None
     reason: str | None = None  # why it is not fused, or not as far as was asked
+    guard: Guard | None = None
 
 
 @dataclass(frozen=True)
@@ -65,32 +65,35 @@ def candidates(model: nn.Module, wishes: Wishes) -> Iterator[Candidate]:
         found = functools.partial(Candidate, names, module)
         alone = len(names) == 1  # a shared module has other readers in other places
         if wishes.loss and loss.is_causal_model(module):
-            yield found(loss.LossForward, loss.examine_loss)
+            yield found(loss.LossForward)
         elif not wishes.blocks:
             continue
         elif norms.is_norm(module):
-            yield found(norms.NormForward, norms.examine_norm, after_norm.get(module, ()) * alone)
+            yield found(norms.NormForward, after_norm.get(module, ()) * alone)
         elif mlps.is_gated_mlp(module):
-            yield found(mlps.GatedForward, mlps.examine_gated_mlp, links.input_readers(module))
+            yield found(mlps.GatedForward, links.input_readers(module))
         elif module in after_activation:
-            yield found(mlps.ActivationForward, mlps.examine_activation, after_activation[module] * alone)
+            yield found(mlps.ActivationForward, after_activation[module] * alone)
         elif attention.projections(module):
-            examine = functools.partial(attention.examine_attention, fp8=wishes.fp8_attention)
-            yield found(attention.AttentionForward, examine, links.input_readers(module))
+            yield found(attention.AttentionForward, links.input_readers(module))
 
 
 def judge(candidate: Candidate, wishes: Wishes) -> Verdict:
     module = candidate.module
-    if "forward" in vars(module) and not is_accelerate_hooked(module):
+    # A wrapper that came after an earlier fusion holds the fused forward.
+    if not isinstance(module, candidate.mixin) and not runs_class_forward(module):
         return Verdict(candidate, None, "its forward was replaced on the instance")
     try:
-        with probing():
-            found = candidate.examine(module)
+        fp8 = wishes.fp8_attention and candidate.mixin is attention.AttentionForward
+        asked = attention.Found("", fp8 and attention.uses_fused_attention(module))
+        found, guard = examined(module, candidate.mixin, asked)
     except Unfit as reason:
         return Verdict(candidate, None, str(reason))
     lacking = isinstance(found, attention.Found) and wishes.fp8_attention and not found.fp8
     reason_text = 'FP8 products need attn_implementation="sdpa"' if lacking else None
-    return Verdict(candidate, Fusion(found, candidate.readers, wishes.compact, wishes.merge), reason_text)
+    return Verdict(
+        candidate, Fusion(found, candidate.readers, wishes.compact, wishes.merge), reason_text, guard
+    )
 
 
 def shortfalls(verdicts: list[Verdict], wishes: Wishes, excused: str) -> Iterator[tuple[str, bool]]:
@@ -125,10 +128,11 @@ def commit(model: nn.Module, verdicts: list[Verdict]) -> None:
         verdict, attributes = by_module.get(module), vars(module)
         if isinstance(module, FusedModule):
             del attributes["_fusion"]
+            attributes.pop("_octavo_guard", None)
         set_class(module, class_for(module, verdict.candidate.mixin if verdict and verdict.fusion else None))
         attributes.pop(REFUSAL_ATTRIBUTE, None)
         if verdict and verdict.fusion:
-            attributes["_fusion"] = verdict.fusion
+            attributes.update(_fusion=verdict.fusion, _octavo_guard=verdict.guard)
         if verdict and verdict.reason:
             attributes[REFUSAL_ATTRIBUTE] = (verdict.candidate.mixin.kind, verdict.reason)
         for scaling in module._scalings if isinstance(module, RecipeLayer) else ():
@@ -161,7 +165,9 @@ def describe_fusion(model: nn.Module) -> list[FusedSummary]:
     for name, module in named_modules(model):
         kind, reason = vars(module).get(REFUSAL_ATTRIBUTE, (None, None))
         if isinstance(module, FusedModule):
-            rows.append(FusedSummary(name, module.kind, True, reason))
+            module.fusion_for(None)  # it may have changed since its last call
+            refusal = module._octavo_guard.refusal if module._octavo_guard else None
+            rows.append(FusedSummary(name, module.kind, refusal is None, refusal or reason))
         elif reason:
             rows.append(FusedSummary(name, kind, False, reason))
     return rows

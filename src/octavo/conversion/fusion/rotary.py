@@ -86,20 +86,26 @@ def _rebuilt(function: Any, scope: dict[str, Any]) -> Function:
     return rebuilt
 
 
-@functools.cache
+def rotary_functions(cls: type[nn.Module]) -> dict[str, Function]:
+    """Those that the class's `forward` calls, as they are now."""
+    body = inspect.unwrap(cls.forward)
+    if not isinstance(body, types.FunctionType):
+        return {}
+    used = body.__globals__.keys() & body.__code__.co_names
+    return {name: body.__globals__[name] for name in _FORMS if name in used}
+
+
 def forward_with_fused_rotary(cls: type[nn.Module]) -> Function | None:
     """None unless the class calls a rotary function that the fused op equals on a probe."""
-    body = inspect.unwrap(cls.forward)
-    for name in _FORMS.keys() & body.__code__.co_names & body.__globals__.keys():
-        stock, (replacement, shape, call) = body.__globals__[name], _FORMS[name]
+    for name, stock in rotary_functions(cls).items():
+        replacement, shape, call = _FORMS[name]
         fused = functools.partial(replacement, stock)
         with probing():
-            tables = random_values(*shape), random_values(*shape)
-            same = agree(
-                _Turning(call, stock, tables), _Turning(call, fused, tables), random_values(2, 3, 5, 8)
-            )
+            tables, x = (random_values(*shape), random_values(*shape)), random_values(2, 3, 5, 8)
+            same = agree(_Turning(call, stock, tables), _Turning(call, fused, tables), x, modes=[True])
+        scope = _Overlay(inspect.unwrap(cls.forward).__globals__, **{name: fused})
         try:
-            return _rebuilt(cls.forward, _Overlay(body.__globals__, **{name: fused})) if same else None
+            return _rebuilt(cls.forward, scope) if same else None
         except (AttributeError, TypeError, ValueError):  # a decorator that is not a plain closure
             return None
     return None

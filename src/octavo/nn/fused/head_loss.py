@@ -30,7 +30,7 @@ class _HeadLossFunction(torch.autograd.Function):
         ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None, target: Tensor, options: tuple[Any, ...]
     ) -> Tensor:
         losses, *grads = cross_entropy_ops.head_loss(x, weight, bias, target, *options, backend_for(x))
-        ctx.save_for_backward(*grads)
+        ctx.save_for_backward((target != options[0]).any(), *grads)
         ctx.dtypes = [
             part.dtype if part is not None and wanted else None
             for part, wanted in zip((x, weight, bias), options[-1], strict=True)
@@ -40,7 +40,9 @@ class _HeadLossFunction(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, g: Tensor) -> tuple[Tensor | None, ...]:
         refuse_second_derivative()
-        pairs = zip(ctx.saved_tensors, ctx.dtypes, strict=True)
+        counted, *grads = ctx.saved_tensors
+        # A caller that divides by a count of zero sends infinity. As in PyTorch, it reaches no ignored row.
+        g, pairs = g.where(counted, 0), zip(grads, ctx.dtypes, strict=True)
         return *(dtype and (grad.to(g.dtype) * g).to(dtype) for grad, dtype in pairs), None, None
 
 

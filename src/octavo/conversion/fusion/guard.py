@@ -1,0 +1,72 @@
+"""What a probe's verdict rests on, in the form that is quickest to check before each call."""
+
+from collections.abc import Collection
+from typing import Any, NamedTuple
+
+import torch
+from torch import nn
+
+from octavo.conversion.fusion.reads import HOOKS, PLAIN, Absent, Key, Path, Reads
+
+_EVERYWHERE = nn.modules.module
+_GLOBAL_HOOKS = [f"_global{name}" for name in HOOKS]
+
+
+class Inputs(NamedTuple):
+    """The inputs on which a module's own code was seen to compute what the fused op does."""
+
+    ranks: tuple[int, ...]
+    dtypes: tuple[torch.dtype, ...]
+    ending: tuple[tuple[int, int], ...] = ()  # axes, counted from the end, and their sizes
+
+
+class Guard:
+    """It never changes. With no `reads` it always holds, as a probe's own clone needs."""
+
+    def __init__(
+        self,
+        module: nn.Module | None = None,
+        reads: Reads | None = None,
+        weights: Collection[str] = (),
+        inputs: Inputs | None = None,
+        refusal: str | None = None,
+        probes: int = 0,
+    ) -> None:
+        self.inputs, self.refusal, self.probes = inputs, refusal, probes
+        # FSDP and Accelerate swap weights for every pass, so only their shapes count.
+        self.shapes = tuple((name, getattr(_weight(module, name), "shape", None)) for name in weights)
+        self.own = tuple(reads.own.items()) if reads else ()
+        self.entries = tuple(reads.entries.values()) if reads else ()
+        self.attributes = tuple(reads.attributes.values()) if reads else ()
+        self.lists = tuple(reads.lists) if reads else ()
+        self.paths = tuple(reads.paths.items()) if reads else ()
+        hooks = dict(reads.hooks) if reads else {}
+        if hooks:  # a child that is passed by would miss the hooks on all modules too
+            hooks |= {(_EVERYWHERE, name): getattr(_EVERYWHERE, name) for name in _GLOBAL_HOOKS}
+        self.hooks, self.hook_paths = tuple(hooks.values()), tuple(hooks)
+
+    def holds_by_paths(self, module: nn.Module) -> bool:
+        """For torch.compile, which makes each read a guard of its own."""
+        for path, expected in self.paths:
+            value = _follow(module, path)
+            if not (value == expected if isinstance(expected, (*PLAIN, tuple, list)) else value is expected):
+                return False
+        return all(len(_follow(module, path)) == 0 for path in self.hook_paths)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A copy or a pickle gets None, as its tables are others and its classes may be."""
+        return type(None), ()
+
+
+def _weight(module: Any, name: str) -> object:
+    weight = module._parameters.get(name)
+    return vars(module).get(name) if weight is None else weight
+
+
+def _follow(module: nn.Module, path: Path) -> Any:
+    value = module if path[0] is None else path[0]
+    for step in path[1:]:
+        value = value.get(step.key, Absent) if isinstance(step, Key) else getattr(value, step, Absent)
+        if value is Absent:
+            break
+    return value

@@ -1,0 +1,77 @@
+"""Finds the ranks and types of input on which a module's own code does what it did on the probe."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
+
+from octavo.conversion.fusion.guard import Inputs
+from octavo.conversion.fusion.module import Unfit
+from octavo.conversion.fusion.probe import random_values
+from octavo.conversion.fusion.reads import Reads
+
+_LEADING_AXES = ((), (12,), (4, 3), (2, 2, 3), (2, 1, 2, 3), (1, 2, 2, 1, 3))
+_TOLERANCES = {torch.float64: 2e-5, torch.float32: 0.1, torch.bfloat16: 0.1, torch.float16: 0.1}
+_MAGNITUDES = (3e-3, 1.0, 1.0, 30.0)  # an epsilon still counts, and a square fits float16
+_VALUES = {"__bool__", "__float__", "__int__", "item", "tolist", "numpy", "equal", "allclose"}
+_TRAITS = {"shape", "size", "__len__", "numel", "stride", "is_contiguous", "device", "is_cuda", "is_cpu"}
+
+
+class _Questions(TorchFunctionMode):
+    """Records what code asks about any tensor's values, or about a tensor that comes from the input."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.asked: set[str] = set()
+
+    def __torch_function__(
+        self, function: Callable[..., Any], types: object, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        name = getattr(function, "__name__", "")
+        name = function.__self__.__name__ if name == "__get__" else name  # type: ignore[attr-defined]
+        if name in _VALUES or (args and isinstance(args[0], Tensor) and args[0].requires_grad):
+            self.asked.add(name)
+        return function(*args, **kwargs or {})
+
+
+def fitting_inputs(stock: nn.Module, shape: tuple[int, ...], reads: Reads) -> Inputs:
+    """`stock` is a probe's clone, which matched on three axes in float64. This changes its parameters.
+
+    Ranks and types are few, so each is tried. Code that may branch on sizes or values is unfit.
+    """
+    if reads.tensors:
+        raise Unfit(f"its code reads the tensor {reads.tensors[0]!r}, which may change unseen")
+    rows = torch.stack([(random_values(3, *shape) + 0.5) * size for size in _MAGNITUDES]).bfloat16().double()
+    stock.double().requires_grad_(False)
+    modes = (True, False) if reads.branches else (True,)
+    with _Questions() as questions:
+        for training in modes:
+            expected = stock.train(training)(rows.clone().requires_grad_() * 1).detach().flatten(0, 1)
+    if asked := questions.asked & (_VALUES | _TRAITS if reads.branches else _VALUES):
+        raise Unfit(f"its code may branch on its input ({min(asked)}), so no probe speaks for all inputs")
+
+    def matches(x: Tensor, wanted: Tensor) -> bool:
+        try:
+            results = [stock.train(training)(x.clone()) for training in modes]
+        except Exception:  # the module's own code will raise it again, for the user
+            return False
+        limits, wanted = _TOLERANCES[x.dtype] * wanted.flatten(1).norm(dim=1), wanted.flatten(1)
+        return all(
+            (y.shape, y.dtype) == (x.shape, x.dtype)
+            and bool(((y.reshape(wanted.shape) - wanted).norm(dim=1) <= limits).all())
+            for y in results
+        )
+
+    ranks = [
+        len(axes) + len(shape)
+        for axes in _LEADING_AXES
+        if (matches(rows.view(*axes, *shape), expected) if axes else matches(rows[1, 0], expected[3:4]))
+    ]
+    dtypes = []
+    for dtype in _TOLERANCES:
+        stock.to(dtype)
+        if matches(rows.to(dtype), expected):
+            dtypes.append(dtype)
+    return Inputs(tuple(ranks), tuple(dtypes))

@@ -1,0 +1,262 @@
+"""Finds what a module's own code reads besides its input: attributes, children, methods and globals."""
+
+import contextlib
+import dis
+import functools
+import inspect
+import sys
+from collections.abc import Collection, Iterator
+from types import BuiltinFunctionType, CodeType, FunctionType, MethodType, ModuleType
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+PLAIN = (bool, int, float, str, torch.dtype, type(None))
+HOOKS = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
+_MODULE_STATE = frozenset(vars(nn.Module()))  # `training` is among it, and a probe runs in both modes
+_DEEPEST = 6
+
+Path = tuple[Any, ...]  # a root, which is None for the fused module, and then steps from it
+
+
+class Absent:
+    """The value of a name that is not set."""
+
+
+class Key(NamedTuple):
+    """A step of a path that looks into a dict. Any other step is an attribute's name."""
+
+    key: Any
+
+
+class _Code(NamedTuple):
+    names: frozenset[str]
+    on_self: frozenset[str]
+    strings: frozenset[str]
+    branches: bool
+
+
+@functools.cache
+def _read_code(code: CodeType) -> _Code:
+    first, steps = code.co_varnames[:1] if code.co_argcount else (), list(_instructions(code))
+    on_self = {
+        step.argval
+        for before, step in zip(steps, steps[1:], strict=False)  # noqa: RUF007
+        if step.opname in ("LOAD_ATTR", "LOAD_METHOD")
+        and before.opname.startswith(("LOAD_FAST", "LOAD_DEREF", "STORE_FAST_LOAD"))
+        and (before.argval[-1:] if isinstance(before.argval, tuple) else (before.argval,)) == first
+    }
+    names = frozenset(step.argval for step in steps if step.opcode in dis.hasname)
+    strings = frozenset(own.argval for own in steps if own.opname == "LOAD_CONST" and type(own.argval) is str)
+    by_string = frozenset(filter(str.isidentifier, strings if names & {"getattr", "hasattr"} else ()))
+    return _Code(
+        names | by_string,
+        by_string | on_self,
+        strings,
+        any("JUMP" in step.opname or step.opname in ("COMPARE_OP", "CONTAINS_OP") for step in steps),
+    )
+
+
+def _instructions(code: CodeType) -> Iterator[dis.Instruction]:
+    yield from (step for step in dis.get_instructions(code) if step.opname != "EXTENDED_ARG")
+    for inner in code.co_consts:
+        if isinstance(inner, CodeType):
+            yield from _instructions(inner)
+
+
+def _is_plain(value: object) -> bool:
+    return all(map(_is_plain, value)) if isinstance(value, tuple | list) else isinstance(value, PLAIN)
+
+
+class Reads:
+    """Each finding is listed twice: as a table's entry, for eager code, and as a path, for torch.compile.
+
+    A path ends in a constant, a function or a class. So layers that are built alike share compiled code.
+    `called` names the children that the fused route calls too, whose insides therefore do not matter.
+    Without `helpers`, global functions are noted and not entered.
+    """
+
+    def __init__(
+        self,
+        module: nn.Module,
+        cls: type,
+        called: Collection[str] = (),
+        also: Collection[str] = (),
+        helpers: bool = True,
+    ) -> None:
+        # The module's own table is not held, as that would be a cycle.
+        self.own: dict[str, Any] = {}
+        self.entries: dict[tuple[int, Any], tuple[dict[Any, Any], Any, Any]] = {}
+        self.attributes: dict[tuple[int, str], tuple[object, str, Any]] = {}
+        self.lists: list[tuple[list[Any], list[Any]]] = []
+        self.paths: dict[Path, Any] = {}
+        self.hooks: dict[Path, dict[int, Any]] = {}
+        self.tensors: list[str] = []
+        self.branches = False
+        self._names, self._strings = set(also), set(also)
+        self._dicts: list[tuple[Path, dict[Any, Any]]] = []
+        self._seen: set[object] = set()
+        self._helpers = helpers
+        self._module((None,), module, cls, called)
+        self._read_dicts()
+
+    def enter(self, function: Any) -> None:
+        """Add a global function that `helpers=False` left out, and those that it calls."""
+        self._helpers = True
+        self._function(function)
+        self._read_dicts()
+
+    def _read_dicts(self) -> None:
+        while self._dicts:
+            path, table = self._dicts.pop()
+            for key in sorted(self._strings & table.keys()):
+                self.entries[id(table), key] = table, key, table[key]
+                self._value((*path, Key(key)), table[key])
+
+    def _module(self, path: Path, module: nn.Module, cls: type, called: Collection[str] = ()) -> None:
+        methods = self._method(cls, "forward") - {"forward"}
+        children, done = module._modules, {*_MODULE_STATE, *called, "forward"}
+        # An attribute may be a function that reads further ones.
+        while names := sorted((self._names | methods) - done):
+            done.update(names)
+            for name in names:
+                if name in children:
+                    self.entries[id(children), name] = children, name, children[name]
+                    self._value((*path, name), children[name])
+                elif name in vars(module) or (name in methods and name not in module._parameters):
+                    self._instance_attribute(path, module, name)
+
+    def _instance_attribute(self, path: Path, owner: object, name: str) -> None:
+        table = vars(owner)
+        value = table.get(name, Absent)
+        if len(path) == 1:
+            self.own[name] = value
+        else:
+            self.entries[id(table), name] = table, name, value
+        if value is not Absent:
+            self._value((*path, name), value)
+        elif not hasattr(type(owner), name):
+            self.paths[*path, name] = Absent
+
+    def _method(self, cls: type, name: str) -> set[str]:
+        """Notes a class's attribute. Gives the names that its code may look up on the instance."""
+        owners = [base for base in cls.__mro__ if name in vars(base) and base not in (nn.Module, object)]
+        found = {name}
+        for index, base in enumerate(owners):
+            value = vars(base)[name]
+            if not isinstance(value, property | classmethod):
+                self._attribute(base if index else cls, name)
+            function = getattr(value, "fget", None) or getattr(value, "__func__", value)
+            if not isinstance(function, FunctionType) or (code := self._function(function)) is None:
+                break
+            for other in sorted(code.on_self - found):
+                found.add(other)
+                if (cls, other) not in self._seen:
+                    self._seen.add((cls, other))
+                    found |= self._method(cls, other)
+            if "super" not in code.names:
+                break
+        return found
+
+    def _attribute(self, owner: Any, name: str) -> None:
+        if (id(owner), name) not in self.attributes:
+            value = getattr(owner, name)
+            self.attributes[id(owner), name] = owner, name, value
+            if isinstance(value, FunctionType):
+                self.paths[owner, name] = value
+            else:
+                self._value((owner, name), value)
+
+    def _function(self, function: Any) -> _Code | None:
+        body = inspect.unwrap(function)
+        if not isinstance(body, FunctionType):
+            return None
+        code, source = _read_code(body.__code__), sys.modules.get(body.__globals__.get("__name__", ""))
+        self._names |= code.names
+        self._strings |= code.strings
+        if body not in self._seen:
+            self._seen.add(body)
+            self.branches |= code.branches
+            for cell in body.__closure__ or ():
+                with contextlib.suppress(ValueError):  # a variable that is not set
+                    if isinstance(held := cell.cell_contents, FunctionType):
+                        self._function(held)
+                    elif isinstance(held, PLAIN):
+                        self.attributes[id(cell), "cell_contents"] = cell, "cell_contents", held
+            if source is not None and vars(source) is body.__globals__:
+                self._globals(source, code.names, True, set())
+            else:  # code that `exec` made has no module to start a path from
+                for name in code.names & body.__globals__.keys():
+                    self.entries[id(body.__globals__), name] = body.__globals__, name, body.__globals__[name]
+        return code
+
+    def _globals(self, source: ModuleType, names: frozenset[str], is_own: bool, seen: set[object]) -> None:
+        seen.add(source)
+        in_torch = source.__name__.partition(".")[0] == "torch"
+        for name in sorted(names & vars(source).keys()):
+            value = vars(source)[name]
+            if isinstance(value, ModuleType):
+                if value not in seen:
+                    self._globals(value, names, False, seen)
+            elif isinstance(value, FunctionType):
+                self._attribute(source, name)
+                if self._helpers and not in_torch and not _is_torchs(value):
+                    self._function(value)
+            elif is_own and not isinstance(value, type):
+                self._attribute(source, name)
+
+    def _value(self, path: Path, value: Any) -> None:
+        if _is_plain(value):
+            self.paths[path] = list(value) if isinstance(value, list) else value
+            if isinstance(value, list):
+                self.lists.append((value, list(value)))
+            elif isinstance(value, str):
+                self._strings.add(value)
+        elif isinstance(value, FunctionType | BuiltinFunctionType | type):
+            self.paths[path] = value
+            if isinstance(value, FunctionType) and not _is_torchs(value):
+                self._function(value)
+        elif isinstance(value, Tensor):
+            self.tensors.append(str(path[-1]))
+        elif isinstance(value, dict):
+            self._dicts.append((path, value))
+        elif len(path) > _DEEPEST:
+            return
+        elif isinstance(value, MethodType):
+            self._value((*path, "__func__"), value.__func__)
+        elif isinstance(value, functools.partial):
+            self._strings |= value.keywords.keys()
+            for part in ("func", "args", "keywords"):
+                self._value((*path, part), getattr(value, part))
+        elif isinstance(value, nn.Module):
+            self._child(path, value)
+        elif path[0] is None and hasattr(value, "__dict__"):
+            self._settings(path, value)
+
+    def _child(self, path: Path, child: nn.Module) -> None:
+        cls = type(child)
+        self.attributes[id(child), "__class__"] = child, "__class__", cls
+        self.paths[*path, "__class__"] = cls
+        self.entries[id(vars(child)), "forward"] = vars(child), "forward", vars(child).get("forward", Absent)
+        self.hooks |= {(*path, name): vars(child)[name] for name in HOOKS}
+        if isinstance(child, nn.Sequential | nn.ModuleList):
+            self._names |= child._modules.keys()
+            self.entries[id(child._modules), None] = child._modules, str(len(child)), Absent
+        self._module(path, child, getattr(cls, "_stock_class", cls))
+
+    def _settings(self, path: Path, owner: object) -> None:
+        """An object such as a model's configuration."""
+        for name in sorted(self._names):
+            if isinstance(getter := getattr(getattr(type(owner), name, None), "fget", None), FunctionType):
+                self._names |= _read_code(getter.__code__).on_self
+        for name in sorted(self._names):
+            default = getattr(type(owner), name, Absent)
+            if name in vars(owner) or _is_plain(default) or (default is Absent and name in self._strings):
+                self._instance_attribute(path, owner, name)
+                if name not in vars(owner) and default is not Absent:
+                    self.paths[*path, name] = default
+
+
+def _is_torchs(function: FunctionType) -> bool:
+    return function.__globals__.get("__name__", "").partition(".")[0] == "torch"
