@@ -57,6 +57,8 @@ def float32_matmul(a: Tensor, b: Tensor, precision: str = "ieee") -> Tensor:
                 switch.fp32_precision = "none"  # what was read may only have been inherited
                 if switch.fp32_precision != before:
                     switch.fp32_precision = before
+        if a.is_cpu and has_bf16_instructions():  # another thread's GEMM may set the switch to BF16
+            return torch.mm(a, b, out=result)
     return torch.mm(a, b, out=result)  # autocast leaves `out=` calls alone
 
 

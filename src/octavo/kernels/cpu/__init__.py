@@ -7,8 +7,9 @@ import torch
 from octavo.core.plan import OperandSpec
 from octavo.kernels import reference
 from octavo.kernels.common import precision
-from octavo.kernels.common.operands import Dense, Operand, Parts, Restorer, hadamard_shape
-from octavo.kernels.cpu.dense import as_dense
+from octavo.kernels.common.operands import Operand, Parts, Restorer, hadamard_shape
+from octavo.kernels.cpu.bf16_range import bounds_from_scales
+from octavo.kernels.cpu.dense import Rounded, as_dense
 from octavo.kernels.cpu.matmul import describe
 
 reference_cast, reference_gemm, values = reference.reference_cast, reference.reference_gemm, reference.values
@@ -38,4 +39,7 @@ def empty_parts(shape: Sequence[int], spec: OperandSpec, plain: torch.dtype, dev
 def restorer(shape: Sequence[int], spec: OperandSpec, plain: torch.dtype, device: torch.device) -> Restorer:
     if spec.keep:
         return reference.restorer(shape, spec, plain, device)
-    return lambda values, scale, _: Dense(values, spec.axis, None if scale is None else scale.view(-1, 1))
+    bounds = None if spec.cast is None else bounds_from_scales(spec.cast, None)
+    return lambda values, scale, _: Rounded(
+        values, spec.axis, None if scale is None else scale.view(-1, 1), bounds
+    )

@@ -1,5 +1,7 @@
 """GEMMs of rounded values: in BF16 instructions where the CPU has them, else in float32."""
 
+from dataclasses import dataclass
+
 import torch
 from torch import Tensor
 
@@ -7,18 +9,27 @@ from octavo.core.cast import Cast
 from octavo.core.recipe import Product
 from octavo.kernels.common.operands import Dense, Operand, Quantized
 from octavo.kernels.common.precision import float32_matmul, scale_follows_gemm
+from octavo.kernels.cpu.bf16_range import Bounds, bounds_from_scales, sums_are_exact
 from octavo.kernels.cpu.dequantize import dequantize
 from octavo.kernels.cpu.launch import Kernel, Share, worker_count
 from octavo.kernels.cpu.simd import F32, F64, LANES, Array, Value, constant, loop
+
+
+@dataclass(frozen=True, eq=False)
+class Rounded(Dense):
+    """Values whose bounds are known without reading them."""
+
+    bounds: Bounds | None = None
 
 
 def rounded_operand(
     values: Tensor, cast: Cast, scales: Tensor | None, tensor_scale: Tensor | None, axis: int
 ) -> Dense:
     """Wrap values that lack the scale that follows the GEMM."""
+    bounds = bounds_from_scales(cast, scales)
     if tensor_scale is not None:
-        return Dense(values, axis, tensor_scale.reciprocal())
-    return Dense(values, axis, scales if scale_follows_gemm(cast) else None)
+        return Rounded(values, axis, tensor_scale.reciprocal(), bounds)
+    return Rounded(values, axis, scales if scale_follows_gemm(cast) else None, bounds)
 
 
 def as_dense(operand: Operand) -> Dense:
@@ -53,6 +64,9 @@ def matmul(
     precision: str, lhs: Operand, rhs: Operand, product: Product, bias: Tensor | None, dtype: torch.dtype
 ) -> Tensor:
     a, b = as_dense(lhs), as_dense(rhs)
+    if precision == "bf16" and (product.lhs or product.rhs):  # a baseline keeps PyTorch's own sums
+        a_bounds, b_bounds = getattr(a, "bounds", None), getattr(b, "bounds", None)
+        precision = precision if sums_are_exact(a.values, a_bounds, b.values, b_bounds) else "ieee"
     sums = float32_matmul(
         a.values if a.axis == 1 else a.values.T, b.values if b.axis == 0 else b.values.T, precision
     )

@@ -1,6 +1,7 @@
 """Grouped GEMMs: the plain GEMM of each group's rows, without their padding."""
 
 import functools
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -38,4 +39,4 @@ def _part(whole: Dense, window: Window, group_scales: Tensor | None, group: int)
     scale = whole.scale if group_scales is None else group_scales[group]
     if scale is not None and scale.numel() > 1:
         scale = scale.view(-1)[window[0]]
-    return Dense(whole.values[window if whole.axis == 1 else window[::-1]], whole.axis, scale)
+    return replace(whole, values=whole.values[window if whole.axis == 1 else window[::-1]], scale=scale)

@@ -1,0 +1,98 @@
+"""Whether BF16 instructions give a GEMM's float32 sums.
+
+They flush subnormal inputs and sums to zero, and round the largest float32, which a saturated value is, to
+infinity. Bounds from an operand's format and scales clear most GEMMs; only the others have their values read.
+"""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from octavo.core.cast import Cast
+from octavo.core.formats import E4M3
+from octavo.kernels.common.operands import ceil_div
+from octavo.kernels.common.precision import scale_follows_gemm
+from octavo.kernels.cpu.elements import INFINITY, Floats, float_of, magnitude_bits
+from octavo.kernels.cpu.launch import Kernel, Share, worker_count
+from octavo.kernels.cpu.simd import (
+    I32,
+    I64,
+    LANES,
+    Value,
+    Variable,
+    constant,
+    largest_lane,
+    loop,
+    maximum,
+    minimum,
+    where,
+)
+
+_SMALLEST_NORMAL, _LARGEST = torch.finfo(torch.bfloat16).tiny, torch.finfo(torch.bfloat16).max
+_SPAN = 4096
+
+
+class Bounds(NamedTuple):
+    """All of an operand's values are whole multiples of a power of two that is `quantum` or more."""
+
+    quantum: float
+    largest: float
+
+
+def bounds_from_scales(cast: Cast, scales: Tensor | None) -> Bounds | None:
+    """For values that hold their block scales, and not the scale that follows the GEMM."""
+    element = cast.element
+    if cast.scale == "none" or scale_follows_gemm(cast):
+        low = high = 1.0
+    elif cast.scale == "e4m3":
+        low, high = 2.0 ** (E4M3.min_exponent - E4M3.mantissa_bits), E4M3.largest
+    elif scales is None or scales.numel() == 0:
+        return None
+    elif cast.scale.startswith("e8m0"):
+        exponents = scales.view(torch.uint8).numpy()
+        low, high = 2.0 ** (int(exponents.min()) - 127), 2.0 ** (int(exponents.max()) - 127)
+    else:
+        factors = scales.numpy()
+        low, high = float(factors.min()), float(factors.max())
+    return Bounds(low * 2.0 ** (element.min_exponent - element.mantissa_bits), high * element.largest)
+
+
+@Kernel
+def _smallest(variant: tuple[()], share: Share, values: Value, length: Value) -> Value:
+    """How far below infinity's bits those of the smallest magnitude lie, zeros apart.
+
+    A finite value that BF16 would round to infinity counts as the smallest of all.
+    """
+    source, farthest = Floats(values, torch.float32), Variable(constant(0, I32).splat())
+
+    def take(index: Value, count: Value | None) -> None:
+        bits = magnitude_bits(source.load(index, count))
+        below = where(bits > 0, constant(INFINITY, I32).splat() - bits, 0)
+        farthest.set(maximum(farthest.get(), where((below > 0) & (below < 1 << 16), INFINITY, below)))
+
+    end = minimum(share.last * _SPAN, length)
+    for index in loop(share.first * _SPAN, end & -LANES, LANES):
+        take(index, None)
+    take(end & -LANES, end % LANES)
+    return largest_lane(farthest.get()).to(I64)
+
+
+def _quantum_of(values: Tensor) -> float:
+    """Zero if BF16 instructions would misread a value."""
+    values = values.T if values.T.is_contiguous() else values.contiguous()
+    length = values.numel()
+    tasks = ceil_div(length, _SPAN)
+    smallest = float_of(INFINITY - _smallest((), tasks, worker_count(tasks, length), values, length))
+    return smallest * 2.0**-8 if smallest >= _SMALLEST_NORMAL else 0.0
+
+
+def sums_are_exact(a: Tensor, a_bounds: Bounds | None, b: Tensor, b_bounds: Bounds | None) -> bool:
+    """Every partial sum is a multiple of the two quanta's product, so none is subnormal if that is not."""
+    if a.numel() == 0 or b.numel() == 0:
+        return True
+    known = [
+        own.quantum if own and own.quantum >= _SMALLEST_NORMAL and own.largest <= _LARGEST else None
+        for own in (a_bounds, b_bounds)
+    ]
+    return (known[0] or _quantum_of(a)) * (known[1] or _quantum_of(b)) >= _SMALLEST_NORMAL
