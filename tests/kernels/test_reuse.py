@@ -2,9 +2,11 @@
 
 import contextlib
 import functools
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
+from torch.optim.optimizer import register_optimizer_step_post_hook
 from torch.utils.checkpoint import checkpoint
 
 import octavo
@@ -64,3 +66,38 @@ def test_nothing_outlives_the_scope():
         raise KeyError
     layer.weight.data.neg_()
     assert torch.equal(layer(batch(0)), -before)
+
+
+def in_another_thread(function):
+    with ThreadPoolExecutor(1) as pool:
+        return pool.submit(function).result()
+
+
+def test_another_thread_may_open_a_scope_or_a_monitor_during_a_step():
+    stack, layer = contextlib.ExitStack(), layers.layer("fp8-delayed")
+    openers = [octavo.reuse_weight_casts, lambda: octavo.Monitor(layer)]
+
+    def open_one(*_):
+        in_another_thread(lambda: stack.enter_context(openers[0]()))
+        openers.reverse()
+
+    # PyTorch notices a change to its table only if another hook is still to come.
+    with (
+        register_optimizer_step_post_hook(open_one),
+        register_optimizer_step_post_hook(lambda *_: None),
+        stack,
+    ):
+        for _ in openers:
+            layers.sgd(layer).step()
+
+
+def test_a_scope_outlives_that_of_another_thread(monkeypatch):
+    layer, other = layers.layer("fp8", bias=False), octavo.reuse_weight_casts()
+    layer(batch(0))
+    in_another_thread(other.__enter__)
+    with octavo.reuse_weight_casts():
+        in_another_thread(lambda: other.__exit__(None, None, None))
+        shapes = cpu_casts(monkeypatch)
+        layer(batch(0))
+        layer(batch(0))
+    assert shapes.count((32, 48)) == 1

@@ -244,3 +244,41 @@ def test_an_odd_layer_does_not_disturb_other_optimizers():
     emptied.weight, before = None, copy.deepcopy(normed.state_dict())
     layers.sgd(nn.Linear(1, 1)).step()
     assert_all_same(normed.state_dict(), before)
+
+
+@pytest.mark.parametrize("training", [False, True])
+@pytest.mark.parametrize("through_data", [False, True])
+def test_an_ema_copy_that_is_stepped_gets_current_scaling(through_data, training):
+    model, _ = layers.warmed()
+    ema, current = copy.deepcopy(model).train(training).requires_grad_(False), layers.mlp("fp8")
+    for _ in range(2):
+        for _ in range(3):
+            for mean, now in zip(ema.parameters(), model.parameters(), strict=True):
+                (mean.data if through_data else mean).lerp_(now.data * 20, 0.1)
+            octavo.step(ema)
+        current.load_state_dict(ema.state_dict())
+        assert_same_bits(ema(batch(0)), current(batch(0)))
+
+
+def test_a_step_by_hand_after_an_optimizers_keeps_the_history():
+    (model, optimizer), (expected, other) = layers.warmed(), layers.warmed()
+    for step in range(3):
+        layers.train(model, optimizer, [step])
+        octavo.step(model)
+        layers.train(expected, other, [step])
+    assert_all_same(octavo.scaling_state(model), octavo.scaling_state(expected))
+
+
+@pytest.mark.parametrize("by_hand", [False, True])
+def test_training_on_in_eval_mode_meets_no_stale_scale(by_hand):
+    layer = identity()
+    feed(layer, [1])
+    layer.eval().weight.grad = -99 * torch.eye(16)
+    if by_hand:
+        layer.weight.data -= layer.weight.grad
+        octavo.step(layer)
+        layer.weight.data *= 1.001
+        octavo.step(layer)
+    else:
+        torch.optim.SGD(layer.parameters(), 1.0).step()
+    assert relative_error(layer(ramp(1)), ramp(100)) < 0.05

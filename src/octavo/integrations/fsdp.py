@@ -11,9 +11,9 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 from torch.distributed.fsdp import FSDPModule
+from torch.distributed.fsdp._fully_shard import _fsdp_api
 from torch.distributed.fsdp._fully_shard._fsdp_param import FSDPParam, ShardedState
 from torch.nn.functional import pad
-from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from octavo.core.cast import Cast
 from octavo.core.errors import UsageError
@@ -24,8 +24,11 @@ from octavo.nn.linear_maps import SubclassLinearForward, TransposedLinearForward
 from octavo.nn.shards import local_part
 from octavo.nn.state import first_names
 from octavo.ops import fsdp_gather
+from octavo.ops.step_hooks import after_step
 
 _CAST_THEIR_WEIGHT_WHOLE = (LinearForward, SubclassLinearForward, TransposedLinearForward)
+# An FSDP that has this record wants it for an uneven weight's packed codes, whose shape is not the shard's.
+_AllGatherInput = getattr(_fsdp_api, "AllGatherInput", None)
 
 
 def gather_weights_in_8_bits(model: nn.Module) -> list[str]:
@@ -130,7 +133,7 @@ class _Sender:
 
     def fsdp_pre_all_gather(
         self, mesh: Any, outer_size: Any, outer_stride: Any, module: Any, policy: Any
-    ) -> tuple[tuple[Tensor], Any]:
+    ) -> tuple[tuple[Any], Any]:
         sent, decoding = self.piece(), None
         if (use := _weight_use(self.shard)) and use.cast:  # the layer may have been reverted since
             factors = self._scales.factors_for(self)
@@ -141,7 +144,7 @@ class _Sender:
         outputs = self.shard.all_gather_outputs
         if outputs and (outputs[0].dtype, outputs[0].numel()) != (sent.dtype, sent.numel() * mesh.size(-1)):
             outputs.clear()
-        return (sent,), decoding
+        return (sent if _AllGatherInput is None else _AllGatherInput(sent, dim=0),), decoding
 
     def fsdp_post_all_gather(
         self, gathered: tuple[Tensor], decoding: Any, dtype: torch.dtype, *, out: Tensor | None = None
@@ -213,5 +216,5 @@ def _stamp(shard: Any) -> object:
 @functools.cache
 def _optimizer_steps() -> Counter[str]:
     steps = Counter[str]()
-    register_optimizer_step_post_hook(lambda *_: steps.update(count=1))
+    after_step.add(lambda *_: steps.update(count=1))
     return steps

@@ -5,15 +5,18 @@ import itertools
 import threading
 import weakref
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.nn.modules.module import register_module_module_registration_hook
-from torch.optim.optimizer import register_optimizer_step_post_hook
 
-from octavo.nn.delayed import advance
+from octavo.nn.delayed import advance, forget_if_idle
+from octavo.nn.shards import local_part
+from octavo.ops.step_hooks import after_step
+
+_UNSEEN = torch.empty(0, device="cpu")
 
 
 @dataclass
@@ -23,16 +26,19 @@ class _Watch:
     order: int  # ranks must reduce their layers in one order
     optimizer: weakref.ref[torch.optim.Optimizer] | None = None
     weight_stamps: Sequence[tuple[int, int] | None] = ()
+    trained: bool = False  # an optimizer has stepped it since `octavo.step` last did
+    # The norms of its model's parameters at the last `octavo.step`. None if it trained up to that step.
+    norms: Tensor | None = field(default_factory=lambda: _UNSEEN)
 
 
 _watches: weakref.WeakKeyDictionary[Any, _Watch] = weakref.WeakKeyDictionary()
-_watches_lock = threading.Lock()
+_watches_lock = threading.RLock()  # while it is held, no other thread can revert a watched layer
 _orders = itertools.count()
 
 
 def watch(layer: nn.Module) -> None:
-    _install_hooks()
     with _watches_lock:
+        _listen_to_steps()
         _watches[layer] = _Watch(next(_orders))
     accept_weight(layer)
 
@@ -48,10 +54,47 @@ def own_weights(layer: Any) -> list[Tensor | None]:
 
 
 def step_layers(layers: Sequence[Any]) -> None:
+    _advance(layers, [scaling for layer in layers for scaling in layer._scalings])
+
+
+def _advance(layers: Sequence[Any], scalings: Sequence[Any]) -> None:
     with torch.no_grad():
-        advance([scaling for layer in layers for scaling in layer._scalings])
-    for layer in layers:
-        accept_weight(layer)
+        advance(scalings)
+    with _watches_lock:
+        for layer in layers:
+            accept_weight(layer)
+
+
+def notice_update(model: nn.Module, layers: Sequence[Any]) -> None:
+    """Before a step by hand: an amax history that no pass keeps up with the weights is emptied.
+
+    An EMA copy runs no training pass, and a write through `.data` leaves no trace but the values.
+    """
+    entries = {layer: entry for layer in layers if layer._scaling.slots and (entry := _watches.get(layer))}
+    scalings = [scaling for layer in entries for scaling in layer._scalings]
+    norms = None
+    if any(own.ran for own in scalings) or any(entry.trained for entry in entries.values()):
+        forget_if_idle([own for layer in entries if not layer.training for own in layer._scalings])
+    elif entries:
+        norms, before = _norms(model, scalings[0].device), next(iter(entries.values())).norms
+        if any(map(own_weights_changed, entries)) or (before is not None and before.shape != norms.shape):
+            forget_if_idle(scalings, together=True)
+        elif before is not None:
+            forget_if_idle(scalings, (norms != before.to(norms.device)).any(), together=True)
+    for entry in entries.values():
+        entry.trained, entry.norms = False, norms
+    for scaling in scalings:
+        scaling.ran = False
+
+
+def _norms(model: nn.Module, device: torch.device) -> Tensor:
+    parts = [local_part(own, own).detach() for own in model.parameters() if not nn.parameter.is_lazy(own)]
+    norms = [
+        torch.linalg.vector_norm(own, dtype=torch.promote_types(own.dtype, torch.float32)).to(device)
+        for own in parts
+        if own.is_floating_point() and own.element_size() > 1 and not own.is_meta
+    ]
+    return torch.stack(norms) if norms else _UNSEEN
 
 
 def accept_weight(layer: nn.Module) -> None:
@@ -87,9 +130,8 @@ def _stamp(weight: Tensor | None) -> tuple[int, int] | None:
 
 
 @functools.cache
-def _install_hooks() -> None:
-    register_optimizer_step_post_hook(torch.compiler.disable(_after_optimizer_step))
-    register_module_module_registration_hook(_before_replacing_child)
+def _listen_to_steps() -> None:
+    after_step.add(torch.compiler.disable(_after_optimizer_step))
 
 
 def _before_replacing_child(parent: nn.Module, name: str, child: nn.Module | None) -> None:
@@ -102,22 +144,32 @@ def _before_replacing_child(parent: nn.Module, name: str, child: nn.Module | Non
                 start_afresh(layer)
 
 
+# On import, since PyTorch's table must not change while another thread builds a module.
+register_module_module_registration_hook(_before_replacing_child)
+
+
 def _after_optimizer_step(optimizer: torch.optim.Optimizer, *_: object) -> None:
     with _watches_lock:
-        watched = sorted(_watches.items(), key=lambda item: item[1].order)
-    if not watched:
-        return
+        due = _layers_due(optimizer) if _watches else []
+        scalings = [scaling for layer in due for scaling in layer._scalings]
+    if due:
+        _advance(due, scalings)
+
+
+def _layers_due(optimizer: torch.optim.Optimizer) -> list[Any]:
+    watched = sorted(_watches.items(), key=lambda item: item[1].order)
     trained = {id(parameter) for group in optimizer.param_groups for parameter in group["params"]}
     due = []
     for layer, entry in watched:
         if not (weights := [weight for weight in own_weights(layer) if weight is not None]):
             continue
         if any(id(weight) in trained for weight in weights):
-            entry.optimizer = weakref.ref(optimizer)
+            entry.optimizer, entry.trained = weakref.ref(optimizer), True
             due.append(layer)
             if not layer.training:  # its backward passes did not count, so the step must
                 for scaling in layer._scalings:
                     scaling.advance_backward_stream()
+                forget_if_idle(layer._scalings)
         elif not any(weight.requires_grad for weight in weights) or (
             entry.optimizer is not None and entry.optimizer() is None
         ):
@@ -125,17 +177,16 @@ def _after_optimizer_step(optimizer: torch.optim.Optimizer, *_: object) -> None:
             if own_weights_changed(layer):
                 start_afresh(layer)
             due.append(layer)
-    step_layers(due)
+    return due
 
 
 def scalings_stepped_by(optimizer: torch.optim.Optimizer) -> list[Any]:
     """The state of the layers that `optimizer` trains, and of those that nothing trains."""
-    with _watches_lock:
-        layers = list(_watches)
     trained = {id(parameter) for group in optimizer.param_groups for parameter in group["params"]}
     scalings: list[Any] = []
-    for layer in layers:
-        training = [weight for weight in own_weights(layer) if weight is not None and weight.requires_grad]
-        if not training or any(id(weight) in trained for weight in training):
-            scalings += layer._scalings
+    with _watches_lock:
+        for layer in list(_watches):
+            training = [own for own in own_weights(layer) if own is not None and own.requires_grad]
+            if not training or any(id(weight) in trained for weight in training):
+                scalings += layer._scalings
     return scalings

@@ -50,6 +50,24 @@ def discard_amaxes(layers: Sequence[Scaling], found_inf: Tensor) -> None:
         torch._foreach_mul_(recorded, (found_inf.reshape(()) == 0).to(device, torch.float32))
 
 
+def forget_if_idle(
+    layers: Sequence[Scaling], condition: Tensor | None = None, together: bool = False
+) -> None:
+    """Empty the history of each layer that recorded no amax, or of all if `together` none did.
+
+    The device decides, since a compiled or captured pass leaves no trace on the host.
+    """
+    groups = [[own.delayed_scales()] for own in layers if own.slots]
+    for group in _by_device(layers).values() if together else groups:
+        keep = torch.cat([amax for own in group for amax in (own.forward_amax, own.backward_amax)]).any()
+        if condition is not None:
+            keep |= ~condition.to(keep.device)
+        state = [tensor.data for own in group for tensor in (own.scales, *own.histories)]
+        torch._foreach_mul_(state, keep.float())
+    for layer in layers:
+        layer.scales_were_replaced()
+
+
 def follow_loss_scale(layers: Sequence[Scaling], ratio: Tensor) -> None:
     """Gradients will be `ratio` times as large from now on, so their histories and scales are made to fit."""
     for device, group in _by_device(layers).items():

@@ -35,8 +35,10 @@ class RecipeLayer(nn.Module):
         return self._scalings[0].recipe
 
     def _attach(self, *scalings: Scaling) -> None:
-        self._scalings = scalings
         clock.unwatch(self)
+        self._scalings = scalings
+        for scaling in scalings:
+            scaling.ran = False  # a copy has run no pass of its own
         if scalings[0].follows_steps:
             clock.watch(self)
 
@@ -50,7 +52,10 @@ class RecipeLayer(nn.Module):
         if scaling.tensors:
             # FSDP and Accelerate move parameters without calling `.to()` on the module.
             scaling.move_to(weight.device)
-            if not torch.compiler.is_compiling() and clock.weight_changed(self, weight, index):
+            if torch.compiler.is_compiling():
+                return scaling
+            scaling.ran |= self.training
+            if clock.weight_changed(self, weight, index):
                 if not self.training:  # an evaluation, perhaps with borrowed weights, must leave no trace
                     return scaling.without_scales()
                 clock.start_afresh(self)

@@ -29,6 +29,7 @@ class Scaling:
 
     resets = 0  # counts the times that the scales were replaced other than by a step
     keeps_weight_cast = False  # backward reads codes that forward made, and not the weight
+    ran = False  # an eager training pass has run since the last `octavo.step`, which then reads no weight
 
     def __init__(self, recipe: Recipe, seed: int, device: torch.device) -> None:
         self.recipe, self.recipe_json = recipe, recipe.to_json()

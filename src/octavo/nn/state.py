@@ -53,8 +53,13 @@ def recipe_layers(model: nn.Module) -> dict[RecipeLayer, str]:
 
 
 def step(model: nn.Module) -> None:
-    """Move each recorded amax into its history and set the scales, as an optimizer's step does."""
-    clock.step_layers(list(recipe_layers(model)))
+    """Move each recorded amax into its history and set the scales, as an optimizer's step does.
+
+    If the weights changed and no training pass ran, as in an EMA copy, the histories are emptied.
+    """
+    layers = list(recipe_layers(model))
+    clock.notice_update(model, layers)
+    clock.step_layers(layers)
 
 
 def is_ordinary_linear(module: nn.Module) -> bool:

@@ -1,18 +1,22 @@
 """The scope in which a weight is cast once for all micro-batches."""
 
 import contextlib
+import threading
+from collections import Counter
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any, TypeVar
 
 from torch import Tensor
-from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from octavo.kernels.common.operands import CastRequest, CastState
 from octavo.kernels.runtime.backends import is_capturing
+from octavo.ops.step_hooks import after_step
 
 # Each entry holds the storages whose identities are in its key, so that those cannot pass to others.
 _casts: dict[Hashable, tuple[Any, object]] | None = None
 Made = TypeVar("Made")
+_open_scopes = Counter[int]()  # by thread
+_scopes_lock = threading.Lock()
 
 
 @contextlib.contextmanager
@@ -23,21 +27,28 @@ def reuse_weight_casts() -> Iterator[None]:
     inside it: nothing can see such a write. It holds for all threads.
     """
     global _casts
-    if _casts is not None:
-        yield
-        return
-    _casts = {}
-    hook = register_optimizer_step_post_hook(lambda *_: drop_weight_casts())
+    thread = threading.get_ident()
+    with _scopes_lock:
+        _open_scopes[thread] += 1
+        _casts = {} if _casts is None else _casts
+    listener = after_step.add(lambda *_: drop_weight_casts())
     try:
         yield
     finally:
-        hook.remove()
-        _casts = None
+        listener.remove()
+        with _scopes_lock:
+            _open_scopes[thread] -= 1
+            if _open_scopes[thread] == 0:  # this thread may now write through `.data`
+                del _open_scopes[thread]
+                _casts = {} if _open_scopes else None
 
 
 def drop_weight_casts() -> None:
+    """The table is replaced and not cleared, as another thread may be reading it."""
+    global _casts
     if _casts is not None:
-        _casts.clear()
+        with _scopes_lock:
+            _casts = None if _casts is None else {}
 
 
 def is_reusing() -> bool:

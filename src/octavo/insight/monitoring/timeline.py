@@ -5,12 +5,12 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
-from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 from torch.utils.hooks import RemovableHandle
 
 from octavo.insight.monitoring.hooks import Guard, Hook
 from octavo.insight.operands import tensors_in
 from octavo.kernels.runtime.backends import is_distributed
+from octavo.ops.step_hooks import Listener, after_step, before_step
 
 PHASES = ("data", "forward", "backward", "communication", "optimizer", "other")
 MOST_MARKS = 2**14  # a loop that never calls `step` must not fill the memory
@@ -48,7 +48,7 @@ class Timeline:
         self._add("other")
         self._unclaimed = True
 
-    def attach(self, model: nn.Module) -> list[RemovableHandle]:
+    def attach(self, model: nn.Module) -> list[RemovableHandle | Listener]:
         def hook(function: Any) -> Any:
             return Hook(self.guard, function)
 
@@ -56,8 +56,8 @@ class Timeline:
             model.register_forward_pre_hook(hook(self._forward_begins), with_kwargs=True, prepend=True),
             # Before FSDP's, so that its wait at the end of backward comes after our mark.
             model.register_forward_hook(hook(self._forward_ends), prepend=True),
-            register_optimizer_step_pre_hook(hook(self._optimizer_begins)),
-            register_optimizer_step_post_hook(hook(lambda *_: self._enter(None))),
+            before_step.add(hook(self._optimizer_begins)),
+            after_step.add(hook(lambda *_: self._enter(None))),
         ]
 
     def hold(self, phase: str) -> None:
