@@ -64,7 +64,7 @@ def _weight(module: Any, name: str) -> object:
 
 
 def _follow(module: nn.Module, path: Path) -> Any:
-    value = module if path[0] is None else path[0]
+    value: Any = module if path[0] is None else path[0]
     for step in path[1:]:
         value = value.get(step.key, Absent) if isinstance(step, Key) else getattr(value, step, Absent)
         if value is Absent:
