@@ -293,3 +293,9 @@ def test_a_nan_that_has_spread_is_not_pinned_on_the_first_layer():
 
     (finding,), _ = train(model, batches())
     assert "reached 3 layers, and may have begun in another" in finding.message
+
+
+@pytest.mark.parametrize(("repeatable", "sampled"), [(False, [3, 4, 6, 10]), (True, [4, 8, 10])])
+def test_a_repeatable_monitor_samples_the_same_steps_wherever_it_starts(repeatable, sampled):
+    _, records = train(mlp(), noise(8), first_step=3, every=10, repeatable=repeatable)
+    assert [record["step"] for record in records if "layers" in record] == sampled

@@ -13,7 +13,7 @@ from typing import Any, Self
 import torch
 from torch import Tensor, nn
 
-from octavo.core.errors import UsageError, reason, require_choice, require_integer
+from octavo.core.errors import UsageError, reason, require_choice, require_flag, require_integer
 from octavo.insight.arguments import require_number
 from octavo.insight.cost.cards import peak_flops_of
 from octavo.insight.findings import Finding, worst_first
@@ -53,6 +53,7 @@ class Monitor:
 
     Every step is timed. Layers and the machine are read at steps 1, 2, 4 and 8 and then each `every` steps.
     Each step's record goes to the JSON Lines file `log`, the folder `tensorboard` and `callback`.
+    With `repeatable`, a step's number alone says whether it is read, so a resumed run reads the same ones.
     """
 
     read = staticmethod(log.read_log)
@@ -68,10 +69,12 @@ class Monitor:
         first_step: int = 1,
         flops_per_token: float | None = None,
         peak_flops: float | None = None,
+        repeatable: bool = False,
     ) -> None:
         named_modules(model)
         require_integer("every", every, 1, 10**9)
         require_integer("first_step", first_step, 0, 10**12)
+        require_flag("repeatable", repeatable)
         for name, number in (("flops_per_token", flops_per_token), ("peak_flops", peak_flops)):
             if number is not None:
                 require_number(name, number, 1)
@@ -82,6 +85,7 @@ class Monitor:
             raise UsageError(f"callback must be a function that takes one record, not {callback!r}.")
         self._model, self._places, self._callback = model, (log, tensorboard), callback
         self._every, self._first, self._number = every, first_step, first_step
+        self._repeatable = repeatable
         self._flops_per_token, self._peak_flops = flops_per_token, peak_flops
         self._findings: dict[tuple[str, str | None], Finding] = {}
         self._faults: set[str] = set()
@@ -175,12 +179,13 @@ class Monitor:
                 self._complain('GPU readings need pip install ".[monitor]" in a clone', "extra")
 
     def _prepare_step(self) -> None:
-        taken = self._number - self._first + 1
+        taken = self._number if self._repeatable else self._number - self._first + 1
+        suspicious = self._trends.suspicious and not self._repeatable
         if self._sample:
             self._sample.stop()
         self._sample = None
-        if taken in EARLY_SAMPLES or self._number % self._every == 0 or self._trends.suspicious:
-            histograms = taken == 1 or self._sampled % HISTOGRAM_EVERY == len(EARLY_SAMPLES)
+        if taken in EARLY_SAMPLES or self._number % self._every == 0 or suspicious:
+            histograms = self._sampled == 0 or self._sampled % HISTOGRAM_EVERY == len(EARLY_SAMPLES)
             self._sampled += 1
             self._sample = Sample(
                 convertible(self._model), self._guard, hooks=self._hooks_run, histograms=histograms
