@@ -1,5 +1,6 @@
 import json
 import re
+import sys
 from pathlib import Path
 
 import pytest
@@ -179,3 +180,34 @@ def test_an_unusable_model_is_refused_in_one_line(train, spoil, message):
     assert re.search(message, train("--model base --out run").refusal)
     assert not Path("run").exists()
     assert not Path("ran").exists()
+
+
+def test_shards_get_the_stored_weights_whatever_type_the_configuration_names(train):
+    model = transformers.AutoModelForCausalLM.from_config(
+        transformers.LlamaConfig(**SHAPE, intermediate_size=64)
+    )
+    model.save_pretrained("base")
+    configure(dtype="bfloat16")
+    train("--model base --recipe fp32 --steps 1 --lr 1e-30 --parallel fsdp --out run")
+    torch.testing.assert_close(
+        load_file("run/model/model.safetensors"), load_file(WEIGHTS), rtol=0, atol=1e-20
+    )
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="it reads the process's mappings in /proc")
+def test_the_weights_to_shard_stay_mapped_from_their_file():
+    weights = dict(HuggingFace("base").first_weights())
+    lines = [
+        line for line in Path("/proc/self/maps").read_text().splitlines() if str(WEIGHTS.resolve()) in line
+    ]
+    mapped = [range(*(int(end, 16) for end in line.split()[0].split("-"))) for line in lines]
+    assert all(any(weight.data_ptr() in span for span in mapped) for weight in weights.values())
+
+
+def test_bf16_weights_train_alike_whole_and_sharded(train):
+    line = "--model base --weights bf16 --fuse --defer-metrics --lr 0.01 --json --out"
+    whole, sharded = train(f"{line} whole").json, train(f"{line} sharded --parallel fsdp").json
+    assert sharded["val_loss"] == pytest.approx(whole["val_loss"], rel=1e-3)
+    assert {weight.dtype for weight in load_file("sharded/model/model.safetensors").values()} == {
+        torch.bfloat16
+    }

@@ -106,6 +106,7 @@ def test_compare_gives_what_single_runs_give(octavo, in_process):
     assert (row["gap"], row["gap_spread"]) == pytest.approx((statistics.mean(gaps), statistics.stdev(gaps)))
     assert row["step_seconds"] > 0
     assert has_the_fields_of("comparison-v1.json", result)
+    assert has_the_fields_of("comparison-v2.json", result)
     assert octavo(line + " --resume").json == result == json.loads(Path("c/comparison.json").read_text())
     assert "was started with --lr" in octavo(line + " --resume --lr 0.5").refusal
 

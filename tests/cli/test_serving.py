@@ -5,6 +5,7 @@ import torch
 from safetensors.torch import load_file
 
 from octavo.training.model import SIZES, ByteLlama
+from octavo.training.trained import open_model
 from tests.support.checks import relative_error
 
 transformers = pytest.importorskip("transformers")
@@ -59,3 +60,10 @@ def test_a_run_exports_as_a_llama_that_stock_transformers_continues_alike(octavo
 )
 def test_a_mistake_is_one_line(octavo, line, words):
     assert words in octavo(line).refusal
+
+
+@pytest.mark.parametrize("flags", ["", "--parallel fsdp"])
+def test_a_run_with_bf16_weights_is_opened_with_them(train, flags):
+    train(f"--steps 1 --weights bf16 --fuse --merge-projections --out run {flags}")
+    opened = open_model("run", torch.device("cpu"), None).model
+    assert opened.lm_head.weight.equal(load_file("run/model/model.safetensors")["lm_head.weight"].float())

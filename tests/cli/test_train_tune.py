@@ -59,3 +59,26 @@ def test_a_lost_or_changed_plan_is_refused(octavo, train, stopwatch, edit, messa
     edit(record)
     Path("run/run.json").write_text(json.dumps(record))
     assert message in octavo("train --resume --out run").refusal
+
+
+@pytest.mark.parametrize(
+    ("flags", "tried"),
+    [
+        ("", {"fused keeping", "keeping"}),
+        ("--no-fuse", {"keeping"}),
+        ("--parallel fsdp", set()),
+        ("--reuse-weight-casts --accumulate 2", set()),
+    ],
+)
+def test_it_tries_fusing_and_keeping_casts_only_where_the_run_allows(
+    train, stopwatch, monkeypatch, flags, tried
+):
+    monkeypatch.setattr("octavo.tuning.headroom.spare_bytes", lambda device: 2**30)
+    assert train(f"--tune --steps 1 --json {flags}").json["coverage"] == 1
+    [candidates] = stopwatch.races
+    assert {name for name in candidates if "keeping" in name} == tried
+
+
+def test_the_warning_names_the_type_that_unconverted_layers_run_in(train, stopwatch):
+    stopwatch.cost = lambda layer: 2
+    assert "so the model trains in BF16" in train("--tune --steps 1 --autocast").stderr

@@ -62,3 +62,20 @@ def test_a_failed_allocation_is_explained_and_other_errors_pass():
         torch.empty(2**60, dtype=torch.uint8)
     with pytest.raises(RuntimeError, match="negative"), memory.explaining_exhaustion():
         torch.empty(-1)
+
+
+def test_the_estimate_follows_the_weights_autocast_and_reused_casts(monkeypatch):
+    monkeypatch.setattr(memory, "free_host_bytes", lambda: 2**40)
+    source = BuiltIn(SIZES["tiny"])
+
+    def estimate(**flags):
+        return 2**40 - memory.require_room(source, Options(accumulate=2, **flags), torch.device("cpu"))
+
+    model = source.outline()
+    matrices = [weight for weight in model.layers.parameters() if weight.ndim == 2]
+    saved = Options.batch_size * Options.seq_len * sum(sum(weight.shape) for weight in matrices)
+    assert estimate() - estimate(autocast=True) == 2 * saved
+    assert estimate(autocast=True) - estimate(weights="bf16") == 4 * sum(
+        p.numel() for p in model.parameters()
+    )
+    assert estimate(reuse_weight_casts=True) - estimate() == 2 * sum(weight.numel() for weight in matrices)

@@ -1,6 +1,7 @@
 import pytest
 import torch
 
+from octavo.training.builtin import BuiltIn
 from octavo.training.model import NORM_EPS, SIZES, VOCABULARY, ByteLlama
 
 
@@ -24,3 +25,11 @@ def test_logits_equal_those_of_the_transformers_llama():
     )
     tokens = torch.randint(VOCABULARY, (2, 37))
     torch.testing.assert_close(ours(tokens), theirs(tokens).logits)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_a_model_built_a_weight_at_a_time_has_the_constructor_s_draws(dtype):
+    torch.manual_seed(3)
+    expected = ByteLlama(SIZES["tiny"]).to(dtype).state_dict()
+    torch.manual_seed(3)
+    torch.testing.assert_close(BuiltIn(SIZES["tiny"]).build(dtype).state_dict(), expected, rtol=0, atol=0)

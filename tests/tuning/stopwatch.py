@@ -27,14 +27,13 @@ class FakeStopwatch:
         self.races = []
 
     def __call__(self, rivals, device, rounds):
-        passes = {name: [self._watch(work) for _ in range(2)] for name, work in rivals.items()}
+        passes, timings = {}, {}
         self.races.append(passes)
-        return {
-            name: Timing(
-                [sum(self.cost(layer) if recipe else 1 for layer, recipe, *_ in last.calls)] * rounds
-            )
-            for name, (_, last) in passes.items()
-        }
+        for name, work in rivals.items():  # a layer's cost is asked while it has this candidate's form
+            passes[name] = [self._watch(work) for _ in range(2)]
+            seconds = sum(self.cost(layer) if recipe else 1 for layer, recipe, *_ in passes[name][-1].calls)
+            timings[name] = Timing([seconds] * rounds)
+        return timings
 
     def _watch(self, work):
         seen = Pass()
@@ -52,12 +51,13 @@ class FakeStopwatch:
 def install(monkeypatch):
     """Kernels are raced too: there the shipped one always wins."""
     stopwatch = FakeStopwatch()
-    monkeypatch.setattr("octavo.tuning.contest.race", stopwatch)
+    monkeypatch.setattr("octavo.tuning.contest.benchmark", stopwatch)
     monkeypatch.setattr(
-        "octavo.kernels.selection.race", lambda rivals, *_, **__: dict.fromkeys(rivals, Timing([1.0]))
+        "octavo.kernels.runtime.registry.benchmark",
+        lambda rivals, *_, **__: dict.fromkeys(rivals, Timing([1.0])),
     )
-    monkeypatch.setattr("octavo.kernels.selection.load_seconds", lambda *_: {})
-    monkeypatch.setattr("octavo.kernels.selection.store_seconds", lambda *_: None)
-    monkeypatch.setattr("octavo.kernels.selection._choices", {})
-    monkeypatch.setattr("octavo.kernels.selection._resolved", {})
+    monkeypatch.setattr("octavo.kernels.runtime.registry.load_seconds", lambda *_: {})
+    monkeypatch.setattr("octavo.kernels.runtime.registry.store_seconds", lambda *_: None)
+    monkeypatch.setattr("octavo.kernels.runtime.registry._choices", {})
+    monkeypatch.setattr("octavo.kernels.runtime.registry._resolved", {})
     return stopwatch

@@ -84,7 +84,7 @@ def edited(**changes):
         ("", "not JSON"),
         ('{"format": "octavo tun', "cut short"),
         ("[1]", "not a plan"),
-        (edited(version=3), "version 3.*upgrade"),
+        (edited(version=4), "version 4.*upgrade"),
         (edited(recipes=[]), "damaged"),
         (edited(recipes=[{"version": 1}]), "not a recipe"),
         (edited(layers=[]), "damaged"),

@@ -39,7 +39,7 @@ def test_small_layers_where_fp8_is_slower_are_reported_and_left_in_bf16(stopwatc
 )
 def test_only_a_clear_and_steady_gain_counts(monkeypatch, samples, recipe):
     timings = {"plain": Timing([1.0] * 7), "converted": Timing(samples)}
-    monkeypatch.setattr("octavo.tuning.contest.race", lambda *_: timings)
+    monkeypatch.setattr("octavo.tuning.contest.benchmark", lambda *_: timings)
     layer = nn.Linear(8, 8)
     assert recipes(octavo.tune(layer, torch.ones(8)).apply(layer)) == {"": recipe}
 
@@ -232,7 +232,9 @@ def test_hugging_face_blocks_are_timed_once_with_a_cache_that_does_not_grow(caps
 def test_the_fastest_kernel_is_used_once_the_plan_is_applied(monkeypatch, capsys):
     ran = []
     kernels = {name: lambda name=name: ran.append(name) for name in ("shipped", "quick")}
-    site = registry.Site("op", "variant", "small", torch.device("cpu"), kernels, print, lambda _: None, False)
+    site = registry.Entry(
+        "op", "variant", "small", torch.device("cpu"), kernels, print, lambda _: None, False
+    )
     monkeypatch.setattr(registry, "_verdicts", {})
     monkeypatch.setattr(
         registry,
@@ -250,9 +252,9 @@ def test_the_fastest_kernel_is_used_once_the_plan_is_applied(monkeypatch, capsys
 
 
 def test_the_real_timer_gives_a_plan_that_trains(monkeypatch, capsys, device):
-    monkeypatch.setattr("octavo.tuning.contest.race", benchmark)
+    monkeypatch.setattr("octavo.tuning.contest.benchmark", benchmark)
     monkeypatch.setattr(registry, "benchmark", benchmark)
-    monkeypatch.setattr("octavo.kernels.stopwatch._SAMPLE_SECONDS", 0)
+    monkeypatch.setattr("octavo.kernels.runtime.timer._SAMPLE_SECONDS", 0)
     model, batch = llama(2).to(device, torch.bfloat16), tokens().to(device)
     octavo.tune(model, batch, recipe="fp8-delayed").apply(model)(batch).sum().backward()
     assert timed(capsys.readouterr().out) == [("layers.0", 2)]
@@ -291,7 +293,7 @@ def test_fusion_is_planned_only_where_it_gains(stopwatch, monkeypatch, capsys, t
             for name in rivals
         }
 
-    monkeypatch.setattr("octavo.tuning.contest.race", with_fusion)
+    monkeypatch.setattr("octavo.tuning.contest.benchmark", with_fusion)
     model = llama()
     octavo.tune(model, tokens()).save(tmp_path / "plan.json")
     assert f"{1 / fused_cost:.2f}× as fast" in capsys.readouterr().out

@@ -16,6 +16,11 @@ def option(metavar: str, text: str, default: object = None) -> Any:
     )
 
 
+def switch(name: str, text: str) -> Any:
+    """A flag with a --no- form, whose default depends on the device."""
+    return typer.Option(f"--{name}/--no-{name}", help=f"{text}  [default: on a GPU]", show_default=False)
+
+
 Model = Annotated[
     str | None, option("NAME", "tiny, small, medium, large, or a Hugging Face name or folder.", Options.model)
 ]
@@ -34,9 +39,19 @@ SaveEvery = Annotated[int | None, option("N", "Steps between checkpoints.", Opti
 Tune = Annotated[
     bool | None, typer.Option("--tune", help="Time each block first, and convert only those that get faster.")
 ]
-Fuse = Annotated[
-    bool | None,
-    typer.Option("--fuse", help="Fuse norms, activations and the loss, and save less for backward."),
+Weights = Annotated[str | None, option("FORMAT", "The weights and gradients: fp32 or bf16.", Options.weights)]
+Autocast = Annotated[bool | None, switch("autocast", "With fp32 weights: BF16 for what is not quantised.")]
+Fuse = Annotated[bool | None, switch("fuse", "Fuse norms and activations, and save less for backward.")]
+FuseLoss = Annotated[bool | None, switch("fuse-loss", "Compute the loss without the whole logits.")]
+MergeProjections = Annotated[
+    bool | None, switch("merge-projections", "One GEMM for q, k and v, and one for gate and up.")
+]
+ReuseWeightCasts = Annotated[
+    bool | None, switch("reuse-weight-casts", "Cast each weight once for all of a step's batches.")
+]
+Prefetch = Annotated[bool | None, switch("prefetch", "Send each batch ahead, from pinned memory.")]
+DeferMetrics = Annotated[
+    bool | None, switch("defer-metrics", "Read the loss a step late, so that no step waits for the device.")
 ]
 Fp8Attention = Annotated[
     bool | None, typer.Option("--fp8-attention", help="With --fuse: FP8 operands for attention's products.")

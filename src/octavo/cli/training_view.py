@@ -16,6 +16,7 @@ from octavo.insight.files import require_folder
 from octavo.insight.findings import Finding
 from octavo.insight.monitoring.log import TensorBoard, require_tensorboard
 from octavo.training.metrics import Metrics
+from octavo.training.options import SWITCHES, flag
 from octavo.training.report import Observer, Result, Setup
 
 LOSS_LINES = 20
@@ -95,6 +96,8 @@ class TrainingView(Observer):
             f"{setup.training_tokens:,} training and {setup.validation_tokens:,} held-out tokens; "
             f"{options.steps:,} steps of {options.tokens_per_step:,} tokens; learning rate {options.lr:g}"
         )
+        if switches := [flag(name) for name in SWITCHES if getattr(options, name)]:
+            self._say(f"With {' '.join(switches)}; {options.weights} weights")
         if setup.steps_done:
             self._say(f"Resuming after step {setup.steps_done}")
         self._bar.reset(self._task, total=options.steps, completed=setup.steps_done, description="Training")

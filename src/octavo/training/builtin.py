@@ -1,5 +1,7 @@
 """The built-in model as a `Source`: it starts from random weights, and its tokens are UTF-8 bytes."""
 
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
 
 import numpy as np
@@ -7,7 +9,8 @@ import torch
 from safetensors.torch import save_file
 from torch import nn
 
-from octavo.training.model import VOCABULARY, ByteLlama, Size
+from octavo.training.model import INIT_STD, VOCABULARY, ByteLlama, Size
+from octavo.training.source import CPU
 
 # The best rate for Adam falls about as 1 / width.
 LR_TIMES_WIDTH = 0.384
@@ -38,13 +41,40 @@ class BuiltIn:
 
     def outline(self) -> nn.Module:
         with torch.device("meta"):
-            return self.build()
+            return ByteLlama(self.size)
 
-    def build(self) -> nn.Module:
-        return ByteLlama(self.size)
+    def build(self, dtype: torch.dtype = torch.float32, device: torch.device = CPU) -> nn.Module:
+        model = self.empty(dtype).to_empty(device=device)
+        weights = model.state_dict()
+        for name, values in self.first_weights():
+            weights[name].copy_(values)
+        return model
+
+    def empty(self, dtype: torch.dtype) -> nn.Module:
+        return self.outline().to(dtype)
+
+    def first_weights(self) -> Iterator[tuple[str, torch.Tensor]]:
+        """The very draws of `ByteLlama(size)` on the CPU, so a seed gives one model on every device."""
+        layers = [
+            (name, module)
+            for name, module in self.outline().named_modules()
+            if isinstance(module, nn.Linear | nn.Embedding | nn.RMSNorm)
+        ]
+        for _, layer in layers:  # each constructor draws weights, which the model then draws again
+            layer.to_empty(device=CPU).reset_parameters()
+            layer.to("meta")
+        for name, layer in layers:
+            values = torch.ones(layer.weight.shape)
+            yield f"{name}.weight", values if isinstance(layer, nn.RMSNorm) else values.normal_(std=INIT_STD)
 
     def logits(self, model: nn.Module, tokens: torch.Tensor) -> torch.Tensor:
         return model(tokens)
+
+    def fused_loss(self, model: nn.Module, tokens: torch.Tensor, targets: torch.Tensor) -> torch.Tensor:
+        return model(tokens, targets)
+
+    def without_waits(self) -> AbstractContextManager[None]:
+        return nullcontext()
 
     def export(self, model: nn.Module, folder: Path) -> None:
         folder.mkdir()

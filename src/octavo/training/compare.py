@@ -14,7 +14,7 @@ from octavo.insight.files import require_folder, write_whole
 from octavo.training.comparison import Comparison, Run, summarise
 from octavo.training.errors import StoppedError
 from octavo.training.folder import RECORD, RESULT
-from octavo.training.options import Options, flag, launched_ranks
+from octavo.training.options import SWITCHES, Options, flag, launched_ranks
 from octavo.training.pages import history_of
 
 COMPARISON, RUNS = "comparison.json", "runs"
@@ -86,6 +86,7 @@ def _flags(options: Options) -> list[str]:
     }
     paths = given.pop("data")
     flags = [flag(name) if value is True else f"{flag(name)}={value}" for name, value in given.items()]
+    flags += [flag(f"no_{name}") for name in SWITCHES if getattr(options, name) is False]
     return flags + [f"--data={path}" for path in paths]
 
 

@@ -6,7 +6,7 @@ from typing import Any
 
 from octavo.insight.files import strict_json
 
-VERSION = 1
+VERSION = 2
 
 
 @dataclass(frozen=True)

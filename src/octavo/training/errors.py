@@ -1,5 +1,7 @@
 """The ways in which a run ends early that are not a mistake in its options."""
 
+import math
+
 from octavo.core.errors import OctavoError
 
 
@@ -17,3 +19,8 @@ class StoppedError(OctavoError):
     def __init__(self, message: str, signal_number: int) -> None:
         super().__init__(message)
         self.signal_number = signal_number
+
+
+def require_finite(value: float, what: str) -> None:
+    if not math.isfinite(value):
+        raise DivergedError(f"{what} is {value}, so the run stopped; try a lower --lr or a wider --recipe.")

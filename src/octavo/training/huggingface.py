@@ -9,10 +9,15 @@ from typing import Any
 
 import numpy as np
 import torch
+from safetensors import safe_open
 from torch import nn
 
 from octavo.core.errors import OctavoError, UsageError, reason
+from octavo.serving import hub
 from octavo.serving.hub import quietly
+from octavo.training.source import CPU
+
+_16_BIT_TYPES = {"BF16": torch.bfloat16, "F16": torch.float16}
 
 
 class HuggingFace:
@@ -53,12 +58,13 @@ class HuggingFace:
             config = copy.deepcopy(self.config)
             return self.library.AutoModelForCausalLM.from_config(config, trust_remote_code=False)
 
-    def build(self, dtype: torch.dtype | str = torch.float32) -> nn.Module:
+    def build(self, dtype: torch.dtype | str = torch.float32, device: torch.device = CPU) -> nn.Module:
         with self._loading():
-            self._require_safetensors()
+            self._weight_files()
             model, report = self.library.AutoModelForCausalLM.from_pretrained(
                 self.name,
                 dtype=dtype,
+                device_map=None if device == CPU else device,
                 use_safetensors=True,
                 trust_remote_code=False,
                 output_loading_info=True,
@@ -71,8 +77,48 @@ class HuggingFace:
             self._require_causal(model)
         return model
 
+    def empty(self, dtype: torch.dtype) -> nn.Module:
+        with self._loading(), hub.library("accelerate").init_empty_weights(include_buffers=False):
+            config = copy.deepcopy(self.config)
+            model = self.library.AutoModelForCausalLM.from_config(
+                config, dtype=dtype, trust_remote_code=False
+            )
+        model.tie_weights()
+        if dtype != torch.float32 and model._keep_in_fp32_modules_strict:
+            raise UsageError(
+                f"{self.name} keeps some weights in float32, and FSDP needs one type; use --weights fp32."
+            )
+        return model
+
+    def first_weights(self) -> Iterator[tuple[str, torch.Tensor]]:
+        """Weights that are loaded in their stored type stay mapped from their files, which ranks share."""
+        with self._loading():
+            stored = set()
+            for path in map(self._fetch, self._weight_files()):
+                with safe_open(path, framework="pt") as file:
+                    stored |= {file.get_slice(name).get_dtype() for name in file.keys()}  # noqa: SIM118 - not a dict
+        floats = {_16_BIT_TYPES.get(name, torch.float32) for name in stored if name.startswith(("F", "BF"))}
+        yield from self.build(floats.pop() if len(floats) == 1 else torch.float32).state_dict().items()
+
     def logits(self, model: nn.Module, tokens: torch.Tensor) -> torch.Tensor:
         return model(input_ids=tokens, use_cache=False).logits
+
+    def fused_loss(self, model: nn.Module, tokens: torch.Tensor, targets: torch.Tensor) -> torch.Tensor:
+        return model(input_ids=tokens, labels=tokens, shift_labels=targets, use_cache=False).loss
+
+    @contextmanager
+    def without_waits(self) -> Iterator[None]:
+        """transformers asks the device whether a row packs several sequences, and no argument stops that.
+
+        Here none does, and None is the answer that it would get.
+        """
+        masks = hub.library("transformers.masking_utils")
+        find = getattr(masks, "find_packed_sequence_indices", None)
+        masks.find_packed_sequence_indices = lambda position_ids: None
+        try:
+            yield
+        finally:
+            masks.find_packed_sequence_indices = find
 
     def export(self, model: Any, folder: Path) -> None:
         with quietly():
@@ -96,31 +142,35 @@ class HuggingFace:
         if getattr(self.config, "quantization_config", None):
             raise UsageError(f"{self.name} is already quantised; train from its full-precision original.")
 
-    def _require_safetensors(self) -> None:
+    def _weight_files(self) -> set[str]:
         """`use_safetensors` is not enough: the configuration or an index may still point to a pickle."""
         named = getattr(self.config, "transformers_weights", None)
         candidates = [named] if named else ["model.safetensors", "model.safetensors.index.json"]
-        paths = (self._fetch(name) for name in candidates if name.endswith((".safetensors", ".index.json")))
-        path = next(filter(None, paths), "")
-        files = (
-            json.loads(Path(path).read_bytes())["weight_map"].values() if path.endswith(".json") else [path]
-        )
+        usable = (name for name in candidates if name.endswith((".safetensors", ".index.json")))
+        name, path = next(((name, path) for name in usable if (path := self._fetch(name))), ("", ""))
+        indexed = name.endswith(".json")
+        files = set(json.loads(Path(path).read_bytes())["weight_map"].values()) if indexed else {name}
         if not all(file.endswith(".safetensors") for file in files):
             raise UsageError(
                 f"{self.name} has no safetensors weights, and Octavo never unpickles; "
                 "save the model again with save_pretrained()."
             )
+        return files
 
     def _fetch(self, file: str) -> str | None:
         return self.library.utils.cached_file(self.name, file, _raise_exceptions_for_missing_entries=False)
 
     @torch.no_grad()
-    def _require_causal(self, model: nn.Module) -> None:
+    def _require_causal(self, model: Any) -> None:
         """BERT and its kin load as causal models too, and would then read the answer."""
         last = self.vocabulary - 1
-        one, other = (self.logits(model, torch.tensor([[last // 2, end]]))[0, 0] for end in (last // 3, last))
-        if (one - other).abs().max() > 1e-3 * one.abs().max():
-            raise self._not_causal()
+        rows = torch.tensor([[last // 2, last // 3], [last // 2, last]], device=model.device)
+        # In 16 bits an expert's rounding may depend on how many tokens it gets, so one batch is tried too.
+        for batches in (rows.split(1), [rows]):
+            one, other = torch.cat([self.logits(model, batch)[:, 0] for batch in batches])
+            if not (one - other).abs().max() > 1e-3 * one.abs().max():
+                return
+        raise self._not_causal()
 
     def _not_causal(self) -> UsageError:
         return UsageError(

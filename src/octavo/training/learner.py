@@ -1,8 +1,9 @@
 """A converted model with its optimizer and data: one step, the validation loss and a sample."""
 
-import math
-from collections.abc import Callable, Iterable
-from contextlib import nullcontext
+import gc
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any, cast
@@ -17,12 +18,14 @@ from octavo.conversion.fusion.loss import LossForward
 from octavo.core.errors import UsageError
 from octavo.core.recipe import Recipe
 from octavo.nn.shards import local_part
+from octavo.ops.weight_cache import reuse_weight_casts
 from octavo.optim import AdamW, LossScaler
+from octavo.training.batches import Batch, device_batches
 from octavo.training.corpus import Corpus
-from octavo.training.errors import DivergedError
-from octavo.training.metrics import Metrics
+from octavo.training.errors import require_finite
 from octavo.training.options import Options
-from octavo.training.parallel import spread, whole_weights
+from octavo.training.parallel import replicate, shard, whole_weights
+from octavo.training.readback import Readback
 from octavo.training.schedule import learning_rate
 from octavo.training.source import Source
 from octavo.training.team import Team
@@ -51,34 +54,49 @@ class Learner:
     ) -> None:
         self.source, self.corpus, self.options, self.device = source, corpus, options, device
         self.team, self.peak_lr = team, options.lr or source.default_lr
-        self.step = 0
+        self.recipe, self.step = recipe, 0
+        self._dtype = torch.bfloat16 if options.weights == "bf16" else torch.float32
         torch.manual_seed(options.seed)
-        self.model = source.build()
-        if options.parallel != "fsdp":  # FSDP moves one block at a time, and keeps a part of each
-            self.model.to(device)
+        sharded = options.parallel == "fsdp"  # then the weights come in `begin`, a shard at a time
+        self.model = source.empty(self._dtype) if sharded else source.build(self._dtype, device)
         with allowing_no_conversion():
-            fuse_loss = options.fuse and source.takes_labels
             convert(
                 self.model,
                 recipe,
-                fuse=options.fuse,
-                fuse_loss=fuse_loss,
+                fuse=bool(options.fuse),
+                fuse_loss=bool(options.fuse_loss) and source.takes_labels,
                 fp8_attention=options.fp8_attention,
+                merge_projections=bool(options.merge_projections),
             )
         self._trained_model = self.model
+        self._batches: Iterator[Batch] | None = None
         self.scaler = LossScaler(self.model, enabled=recipe.dtype == torch.float16)
 
-    def tune(self) -> tuple[TuningPlan, str]:
+    def tune(self, may_fuse: bool) -> tuple[TuningPlan, str]:
         """Time the model on this rank's part of the first batch. Gives the plan and its table."""
-        batch, _ = self.team.share(next(self.corpus.training_batches(self.options, 1)))
-        return measure(self.model.to(self.device), lambda: self._loss(batch), None)
+        options, timed = self.options, self
+        if options.parallel == "fsdp":  # shards cannot be timed, so this rank builds a whole model for now
+            alone = replace(options, parallel=None)
+            timed = Learner(self.source, self.corpus, alone, self.recipe, self.device, self.team)
+        batch, _ = self.team.share(next(self.corpus.training_batches(options, 1)))
+        # A DDP run may resume under FSDP, and reused casts are kept already.
+        may_keep = not options.parallel and not options.reuses_weight_casts
+        return measure(
+            timed.model, lambda: timed._loss(batch), None, may_fuse=may_fuse, may_keep_casts=may_keep
+        )
 
     def follow(self, plan: TuningPlan) -> None:
         with allowing_no_conversion():
             plan.apply(self.model)
 
     def begin(self) -> None:
-        self._trained_model = spread(self.model, self.options.parallel, self.team, self.device)
+        if self.options.parallel == "ddp":
+            self._trained_model = replicate(self.model)
+        elif self.options.parallel == "fsdp":
+            if self.options.tune:
+                gc.collect()  # the whole model that was timed must make room for the shards
+            torch.manual_seed(self.options.seed)
+            shard(self.model, self.source.first_weights(), self.team, self.device)
         trained = [parameter for parameter in self.model.parameters() if parameter.requires_grad]
         groups: list[dict[str, Any]] = [
             {"params": [parameter for parameter in trained if parameter.dim() > 1]},
@@ -87,41 +105,50 @@ class Learner:
         self.optimizer = AdamW(
             groups, betas=BETAS, weight_decay=WEIGHT_DECAY, state_format=self.options.optimizer_state
         )
+        if self.options.defer_metrics:
+            cast(Any, self.optimizer).found_inf = self._diverged = torch.zeros((), device=self.device)
 
-    def train_step(self) -> Metrics:
-        """Take the next step. A non-finite loss or gradient raises before any weight changes.
+    def train_step(self) -> Readback:
+        """Take the next step. A non-finite loss or gradient never reaches a weight.
 
-        Under loss scaling, a non-finite gradient only skips the step.
+        It raises here, or with deferred metrics when they are read. Under loss scaling, a non-finite
+        gradient only skips the step.
         """
         step = self.step + 1
         self._seed_dropout(step)
         self.model.train()
-        total = self.team.total(self._accumulate_gradients(step)) / self.team.size
+        with reuse_weight_casts() if self.options.reuses_weight_casts else nullcontext():
+            loss = self.team.total(self._accumulate_gradients(step)) / self.team.size
         self.scaler.unscale_(self.optimizer)
-        norm = torch.nn.utils.clip_grad_norm_(self.model.parameters(), MAX_GRAD_NORM)
-        loss, grad_norm = torch.stack((total, local_part(norm, total))).tolist()
-        _require_finite(loss, f"The loss at step {step}")
-        if self.scaler.overflow and self.scaler.get_scale() > 1:
-            grad_norm = None
-        else:
-            _require_finite(grad_norm, f"The gradient norm at step {step}")
+        norm = local_part(torch.nn.utils.clip_grad_norm_(self.model.parameters(), MAX_GRAD_NORM), loss)
         lr = learning_rate(step, self.options.steps, self.peak_lr)
+        skipped = self.scaler.overflow is not None and self.scaler.get_scale() > 1
+        readback = Readback(step, lr, loss, norm, skipped)
+        if self.options.defer_metrics:
+            # AdamW skips this step and all later ones, which the host queues before it learns of this one.
+            self._diverged.masked_fill_(~(loss.isfinite() & norm.isfinite()), 1)
+        else:
+            readback.metrics()
         for group in self.optimizer.param_groups:
             group["lr"] = lr
         self.scaler.step(self.optimizer)
         self.scaler.update()
         self.optimizer.zero_grad()
         self.step = step
-        return Metrics(step, loss, lr, grad_norm)
+        return readback
 
     def _accumulate_gradients(self, step: int) -> torch.Tensor:
         """Ranks average their gradients, so each weighs its loss by its part of the batch."""
-        total, replicated = torch.zeros((), device=self.device), self.options.parallel == "ddp"
-        for number, batch in enumerate(self.corpus.training_batches(self.options, step), 1):
-            rows, count = self.team.share(batch)
-            unfinished = replicated and number < self.options.accumulate
+        options = self.options
+        total, replicated = torch.zeros((), device=self.device), options.parallel == "ddp"
+        self._batches = self._batches or device_batches(self.corpus, options, self.team, self.device, step)
+        for number in range(1, options.accumulate + 1):
+            rows, count = next(self._batches)
+            unfinished = replicated and number < options.accumulate
             with cast(Any, self._trained_model).no_sync() if unfinished else nullcontext():
-                share = self._loss(rows) / (self.options.accumulate * len(batch) / (count * self.team.size))
+                share = self._loss(rows) / (
+                    options.accumulate * options.batch_size / (count * self.team.size)
+                )
                 self.scaler.scale(share).backward()
             total += share.detach()
         for name, parameter in self.model.named_parameters() if replicated else ():
@@ -136,7 +163,7 @@ class Learner:
         weights = whole_weights(self.model)
 
         def export(folder: Path) -> None:
-            whole = self.source.build()
+            whole = self.source.build(self._dtype)
             whole.load_state_dict(weights)
             self.source.export(whole, folder)
 
@@ -145,11 +172,11 @@ class Learner:
     def require_sound(self) -> None:
         """A step with a finite loss can still ruin the weights, so try them before they are saved."""
         batch = next(self.corpus.training_batches(self.options, self.step + 1))
-        _require_finite(self._mean_loss([batch]), f"The loss after step {self.step}")
+        require_finite(self._mean_loss([batch]), f"The loss after step {self.step}")
 
     def validation_loss(self) -> float:
         loss = self._mean_loss(self.corpus.validation_batches(self.options, self.source.validation_tokens))
-        _require_finite(loss, f"The validation loss after step {self.step}")
+        require_finite(loss, f"The validation loss after step {self.step}")
         return loss
 
     @torch.no_grad()
@@ -160,8 +187,9 @@ class Learner:
         tokens = self.corpus.validation[:PROMPT_TOKENS].tolist()
         for _ in range(self.source.sample_tokens):
             context = torch.tensor([tokens[-self.options.seq_len :]], device=self.device)
-            logits = self.source.logits(self.model, context)[0, -1].double().cpu()
-            _require_finite(logits.max().item(), f"A logit after step {self.step}")
+            with self._autocast():
+                logits = self.source.logits(self.model, context)[0, -1].double().cpu()
+            require_finite(logits.max().item(), f"A logit after step {self.step}")
             best = logits.topk(min(TOP_K, len(logits)))
             choice = torch.multinomial((best.values / TEMPERATURE).softmax(0), 1, generator=generator)
             tokens.append(int(best.indices[choice]))
@@ -171,9 +199,20 @@ class Learner:
         batch = batch.to(self.device)
         inputs, targets, training = batch[:, :-1], batch[:, 1:], self.model.training
         model = self._trained_model if training else self.model
-        if training and isinstance(self.model, LossForward):
-            return model(input_ids=inputs, labels=inputs, shift_labels=targets, use_cache=False).loss
-        return F.cross_entropy(self.source.logits(model, inputs).flatten(0, 1).float(), targets.flatten())
+        with self._autocast(), self.source.without_waits() if self.options.defer_metrics else nullcontext():
+            if training and self._fuses_loss():
+                return self.source.fused_loss(model, inputs, targets)
+            logits = self.source.logits(model, inputs)
+        return F.cross_entropy(logits.flatten(0, 1).float(), targets.flatten())
+
+    def _fuses_loss(self) -> bool:
+        """`convert` has warned of a Hugging Face model whose loss it cannot take over."""
+        if self.source.takes_labels:
+            return isinstance(self.model, LossForward)
+        return bool(self.options.fuse_loss)
+
+    def _autocast(self) -> AbstractContextManager[Any]:
+        return torch.autocast(self.device.type, torch.bfloat16) if self.options.autocast else nullcontext()
 
     @torch.no_grad()
     def _mean_loss(self, batches: Iterable[torch.Tensor]) -> float:
@@ -192,8 +231,3 @@ class Learner:
         torch.default_generator.manual_seed(seed)
         if self.device.type == "cuda":
             torch.cuda.default_generators[self.device.index].manual_seed(seed)
-
-
-def _require_finite(value: float, what: str) -> None:
-    if not math.isfinite(value):
-        raise DivergedError(f"{what} is {value}, so the run stopped; try a lower --lr or a wider --recipe.")

@@ -16,7 +16,7 @@ from octavo.insight.cost.job import MOMENT_BYTES
 from octavo.training.options import Options
 from octavo.training.source import Source
 
-FLOAT_BYTES = 4
+FLOAT_BYTES, BF16_BYTES = 4, 2
 _ADVICE = (
     "lower --batch-size (--accumulate keeps the step as large) or --seq-len, or choose a smaller --model"
 )
@@ -33,42 +33,52 @@ def gibibytes(count: float) -> str:
 def require_room(source: Source, options: Options, device: torch.device, ranks: int = 1) -> float:
     """Refuse a run that cannot fit, from shapes alone. Returns the host's bytes that are left for data."""
     outline = source.outline()
-    weights = FLOAT_BYTES * sum(parameter.numel() for parameter in outline.parameters())
-    floats_per_token = _saved_per_token(outline) + 3 * source.vocabulary  # logits, log-softmax, gradient
-    if options.fuse:  # at best a byte for each float, and no logits
-        floats_per_token = _saved_per_token(outline) // FLOAT_BYTES
-    if device.type == "cpu":
-        floats_per_token += 3 * source.heads_with_dropout * options.seq_len
+    count = sum(parameter.numel() for parameter in outline.parameters())
+    shards = ranks if options.parallel == "fsdp" else 1
+    weights = count * (BF16_BYTES if options.weights == "bf16" else FLOAT_BYTES)
+    moments = 2 * MOMENT_BYTES[options.optimizer_state] * count
+    tokens = math.ceil(options.batch_size / ranks) * options.seq_len
     # The weights, their gradients and Adam's two moments, then this rank's part of a batch's activations.
-    kept = (2 + 2 * MOMENT_BYTES[options.optimizer_state] / FLOAT_BYTES) * weights
-    kept /= ranks if options.parallel == "fsdp" else 1
-    needed = kept + FLOAT_BYTES * floats_per_token * math.ceil(options.batch_size / ranks) * options.seq_len
+    needed = (2 * weights + moments) / shards + tokens * _bytes_per_token(source, outline, options, device)
+    advice = _ADVICE
+    if options.reuses_weight_casts:  # whole, even under FSDP, and rowwise and columnwise
+        needed += 2 * sum(matrix.numel() for matrix in _matrices(outline))
+        advice = f"add --no-reuse-weight-casts, {_ADVICE}"
     if device.type == "cuda":
-        _require(needed, torch.cuda.mem_get_info(device)[0], f"memory on {device}")
-        needed = kept * 3 / 4  # a checkpoint passes through the host
-    needed = max(needed, weights)  # each rank builds the whole model there
-    needed += 16 * options.accumulate * options.batch_size  # where each of a step's windows starts
+        _require(needed, torch.cuda.mem_get_info(device)[0], f"memory on {device}", advice)
+        needed, advice = (weights + moments) / shards, _ADVICE  # a checkpoint passes through the host
     neighbours = os.environ.get("LOCAL_WORLD_SIZE", "")
-    free = free_host_bytes() / (min(ranks, max(1, int(neighbours))) if neighbours.isdecimal() else 1)
-    _require(needed, free, "memory")
+    local_ranks = min(ranks, max(1, int(neighbours))) if neighbours.isdecimal() else 1
+    if options.parallel == "fsdp":  # the first rank gathers the weights, and loads them into a model to save
+        needed = max(needed, 2 * weights / local_ranks)
+    needed += 16 * options.accumulate * options.batch_size  # where each of a step's windows starts
+    free = free_host_bytes() / local_ranks
+    _require(needed, free, "memory", advice)
     return free - needed
 
 
-def _saved_per_token(outline: nn.Module) -> int:
+def _bytes_per_token(source: Source, outline: nn.Module, options: Options, device: torch.device) -> int:
     """A transformer keeps about each matrix's input and output for backward."""
-    return sum(
-        sum(parameter.shape[-2:])
-        for name, module in outline.named_modules()
-        if not isinstance(module, nn.Embedding) and not name.endswith("lm_head")
-        for parameter in module.parameters(recurse=False)
-        if parameter.dim() > 1
-    )
+    value_bytes = BF16_BYTES if options.unquantised_type == "BF16" else FLOAT_BYTES
+    saved = sum(sum(matrix.shape[-2:]) for matrix in _matrices(outline))
+    needed = saved if options.fuse else saved * value_bytes  # fused, at best a byte for each
+    if not options.fuse_loss:
+        needed += 3 * FLOAT_BYTES * source.vocabulary  # logits, log-softmax, gradient
+    if device.type == "cpu":
+        needed += 3 * FLOAT_BYTES * source.heads_with_dropout * options.seq_len
+    return needed
 
 
-def _require(needed: float, free: float, what: str) -> None:
+def _matrices(outline: nn.Module) -> Iterator[nn.Parameter]:
+    for name, module in outline.named_modules():
+        if not isinstance(module, nn.Embedding) and not name.endswith("lm_head"):
+            yield from (parameter for parameter in module.parameters(recurse=False) if parameter.dim() > 1)
+
+
+def _require(needed: float, free: float, what: str, advice: str) -> None:
     if needed > free:
         raise UsageError(
-            f"This run needs about {gibibytes(needed)} of {what} and {gibibytes(free)} is free; {_ADVICE}."
+            f"This run needs about {gibibytes(needed)} of {what} and {gibibytes(free)} is free; {advice}."
         )
 
 

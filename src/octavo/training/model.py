@@ -6,6 +6,8 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
+from octavo.nn.functional import linear_cross_entropy
+
 VOCABULARY = 256
 ROTARY_BASE = 10_000.0
 NORM_EPS = 1e-5
@@ -101,8 +103,11 @@ class ByteLlama(nn.Module):
             if isinstance(module, nn.Linear | nn.Embedding):
                 nn.init.normal_(module.weight, std=INIT_STD)
 
-    def forward(self, tokens: torch.Tensor) -> torch.Tensor:
+    def forward(self, tokens: torch.Tensor, targets: torch.Tensor | None = None) -> torch.Tensor:
+        """With `targets`, their mean cross-entropy instead, for which the logits never exist whole."""
         x = self.embed_tokens(tokens)
         for block in self.layers:
             x = block(x)
-        return self.lm_head(self.norm(x))
+        if targets is None:
+            return self.lm_head(self.norm(x))
+        return linear_cross_entropy(self.norm(x), self.lm_head.weight, targets)

@@ -9,6 +9,13 @@ from octavo.core.errors import UsageError, require_choice, require_flag, require
 
 # A resumed run may change these. Its data is compared by content instead, so the files may move.
 CHANGEABLE = ("data", "steps", "save_every", "device", "parallel")
+# These change no result, so a resumed run may change them too.
+SPEED_ONLY = ("reuse_weight_casts", "prefetch", "defer_metrics")
+# Each has a --no- form. None leaves it to the device, and a run stores what it then was.
+SWITCHES = ("autocast", "fuse", "fuse_loss", "merge_projections", *SPEED_ONLY)
+# These recipes promise more mantissa bits than BF16 has.
+WIDER_THAN_BF16 = ("fp32", "fp16")
+NEEDS_FUSE = "--fp8-attention is an option of the fused attention; add --fuse."
 
 _RANGES = {
     "steps": (1, 10**9),
@@ -36,20 +43,29 @@ class Options:
     device: str = "auto"
     save_every: int = 100
     tune: bool = False
-    fuse: bool = False
+    fuse: bool | None = None
     fp8_attention: bool = False
     optimizer_state: str = "fp32"
     parallel: str | None = None
+    weights: str = "fp32"
+    autocast: bool | None = None
+    fuse_loss: bool | None = None
+    merge_projections: bool | None = None
+    reuse_weight_casts: bool | None = None
+    prefetch: bool | None = None
+    defer_metrics: bool | None = None
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "data", tuple(self.data))
         for name, (least, most) in _RANGES.items():
             require_integer(flag(name), getattr(self, name), least, most)
         require_flag("--tune", self.tune)
-        require_flag("--fuse", self.fuse)
         require_flag("--fp8-attention", self.fp8_attention)
-        if self.fp8_attention and not self.fuse:
-            raise UsageError("--fp8-attention is an option of the fused attention; add --fuse.")
+        for name in SWITCHES:
+            if getattr(self, name) is not None:
+                require_flag(flag(name), getattr(self, name))
+        require_choice("--weights", self.weights, ("fp32", "bf16"))
+        self._require_compatible()
         require_choice("--optimizer-state", self.optimizer_state, ("fp32", "bf16", "fp8"))
         if self.parallel is not None:
             require_choice("--parallel", self.parallel, ("ddp", "fsdp"))
@@ -60,23 +76,49 @@ class Options:
             if not isinstance(value, str) or not value:
                 raise UsageError(f"{flag(name)} needs a name, not {value!r}.")
 
+    def _require_compatible(self) -> None:
+        if self.fp8_attention and self.fuse is False:
+            raise UsageError(NEEDS_FUSE)
+        if self.recipe in WIDER_THAN_BF16 and (self.autocast or self.weights == "bf16"):
+            given = "--autocast" if self.autocast else "--weights bf16"
+            raise UsageError(
+                f"{given} would round the {self.recipe} recipe to BF16; drop it, or use the recipe bf16."
+            )
+        if self.recipe == "fp16" and self.defer_metrics:
+            raise UsageError(
+                "The fp16 recipe waits at each step, to name a layer that overflowed; drop --defer-metrics."
+            )
+
+    @property
+    def reuses_weight_casts(self) -> bool:
+        """With one micro-batch a step, nothing would read a cast again."""
+        return bool(self.reuse_weight_casts) and self.accumulate > 1
+
+    @property
+    def unquantised_type(self) -> str:
+        """What the model computes in outside its converted layers, for messages."""
+        return "BF16" if self.autocast or self.weights == "bf16" else "float32"
+
     @property
     def tokens_per_step(self) -> int:
         return self.accumulate * self.batch_size * self.seq_len
 
     def fixed(self) -> dict[str, Any]:
         """The options that a run keeps for life."""
-        return {name: value for name, value in asdict(self).items() if name not in CHANGEABLE}
+        return {name: value for name, value in asdict(self).items() if name not in CHANGEABLE + SPEED_ONLY}
 
     def resumed(self, changes: dict[str, Any]) -> "Options":
         """These stored options with the flags given beside `--resume`, unless they conflict."""
+        if changes.get("parallel") == "fsdp" != self.parallel:  # reused casts would undo the sharding
+            changes = {"reuse_weight_casts": False} | changes
         changed = replace(self, **changes)
         # The two parallel modes share a kind of checkpoint, and a single process has another.
         kept = self.fixed() | ({} if self.parallel else {"parallel": None})
         for name, stored in kept.items():
             if (given := getattr(changed, name)) != stored:
                 absent = stored is False or name == "parallel"
-                how = f"without {flag(name)}" if absent else f"with {flag(name)} {stored}, not {given}"
+                value = "" if stored is True else f" {stored}, not {given}"
+                how = f"without {flag(name)}" if absent else f"with {flag(name)}{value}"
                 raise UsageError(
                     f"This run was started {how}; leave the flag out, or start a new run in another --out."
                 )

@@ -1,25 +1,28 @@
 """Spreads a model over the ranks, and brings it together again."""
 
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 import torch
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
+from octavo.nn.shards import is_dtensor, local_part
 from octavo.training.team import Team
 
 
-def spread(model: nn.Module, parallel: str | None, team: Team, device: torch.device) -> nn.Module:
-    """Gives what a training step calls. FSDP changes `model` itself."""
-    if parallel is None:
-        return model
+def replicate(model: nn.Module) -> nn.Module:
+    """Gives what a training step calls under DDP."""
     from octavo.integrations.agreement import check_ranks_agree
 
-    if parallel == "ddp":
-        check_ranks_agree(model)
-        return DistributedDataParallel(model, gradient_as_bucket_view=True)
+    check_ranks_agree(model)
+    return DistributedDataParallel(model, gradient_as_bucket_view=True)
 
+
+def shard(
+    model: nn.Module, weights: Iterable[tuple[str, torch.Tensor]], team: Team, device: torch.device
+) -> None:
+    """Shards a model whose parameters are on the meta device, and gives this rank its part of `weights`."""
     from torch.distributed.device_mesh import init_device_mesh
     from torch.distributed.fsdp import fully_shard
 
@@ -28,10 +31,26 @@ def spread(model: nn.Module, parallel: str | None, team: Team, device: torch.dev
     mesh = init_device_mesh(device.type, (team.size,))
     for module in (*_blocks(model), model):
         fully_shard(module, mesh=mesh)
+    _fill(model, weights, device)
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "No weight can be gathered")  # nobody asked for it
         gather_weights_in_8_bits(model)
-    return model
+
+
+@torch.no_grad()
+def _fill(model: nn.Module, weights: Iterable[tuple[str, torch.Tensor]], device: torch.device) -> None:
+    buffers = dict(model.named_buffers(remove_duplicate=False))
+    model.to_empty(device=device)
+    for name, values in buffers.items():
+        model.get_buffer(name).copy_(values)
+    own = model.state_dict()
+    for name, values in weights:
+        local = local_part(own[name], own[name])
+        if is_dtensor(own[name]):  # FSDP splits rows as `chunk` does, so the last ranks may get fewer or none
+            mesh = own[name].device_mesh
+            first = mesh.get_local_rank() * -(-len(values) // mesh.size())
+            values = values[first : first + len(local)]
+        local.copy_(values)
 
 
 def _blocks(module: nn.Module) -> Iterator[nn.Module]:

@@ -41,7 +41,7 @@ def model_and_batches(
     )
     with torch.random.fork_rng([]):
         torch.default_generator.manual_seed(0)  # a built-in model starts from random weights
-        return source.build().to(chosen), None if batches is None else list(batches)
+        return source.build(device=chosen), None if batches is None else list(batches)
 
 
 def _windows(path: Path, source: Source, count: int, length: int) -> Tensor:

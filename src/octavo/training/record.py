@@ -8,10 +8,11 @@ from typing import Any
 
 from octavo.core.errors import UsageError, reason
 from octavo.core.recipe import Recipe
-from octavo.training.options import Options
+from octavo.training.model import SIZES
+from octavo.training.options import SWITCHES, Options
 from octavo.tuning.plan import TuningPlan, plan_fields, plan_from_fields
 
-VERSION = 1
+VERSION = 2
 
 
 @dataclass(frozen=True)
@@ -41,9 +42,9 @@ class Record:
 def read_record(path: Path) -> Record:
     try:
         fields = json.loads(path.read_bytes())
-        if (version := fields["version"]) == VERSION:
+        if (version := fields["version"]) in (1, VERSION):
             recipe = Recipe.from_json(json.dumps(fields["recipe"]))
-            options = Options(**fields["options"])
+            options = _stored_options(fields["options"], version)
             plan = plan_from_fields(fields["plan"]) if options.tune else None
             return Record(options, recipe, fields["tokens_sha256"], plan)
     except (ValueError, TypeError, KeyError, RecursionError) as error:
@@ -52,5 +53,16 @@ def read_record(path: Path) -> Record:
             "restore a copy, or start a new run in another --out."
         ) from error
     raise UsageError(
-        f"{path} has format version {version!r} and this Octavo reads {VERSION}; upgrade Octavo."
+        f"{path} has format version {version!r} and this Octavo reads up to {VERSION}; upgrade Octavo."
     )
+
+
+def _stored_options(stored: dict[str, Any], version: int) -> Options:
+    """Every switch has a value, so no device's default reaches a stored run."""
+    if version == 1:  # it had only --fuse, which covered a Hugging Face model's loss
+        stored = dict.fromkeys(SWITCHES, False) | stored
+        stored["fuse_loss"] = stored["fuse"] and stored["model"] not in SIZES
+    for name in SWITCHES:
+        if stored[name] is None:
+            raise ValueError(f"{name} is null")
+    return Options(**stored)

@@ -15,6 +15,7 @@ from octavo.insight.report import page
 from octavo.kernels.runtime.backends import backend_name, load_backend
 from octavo.training.catalogue import find_model, lasting_name
 from octavo.training.corpus import describe_data, load_corpus
+from octavo.training.defaults import with_defaults
 from octavo.training.errors import DivergedError
 from octavo.training.folder import METRICS, RESULT, RunFolder
 from octavo.training.learner import Learner
@@ -41,7 +42,7 @@ def train(options: Options, out: Path | None, observer: Observer) -> Result:
             replace(options, model=lasting_name(options.model)), recipe, observer, team
         )
         if options.tune:
-            record = replace(record, plan=_tune(learner, observer))
+            record = replace(record, plan=_tune(learner, options.fuse is not False, observer))
         learner.begin()
         with folder.locked() if folder else nullcontext():
             if folder:
@@ -96,6 +97,7 @@ def _prepare(options: Options, recipe: Recipe, observer: Observer, team: Team) -
         raise UsageError(
             f"--seq-len {options.seq_len} is more than the {source.max_seq_len} that {options.model} reads."
         )
+    options = with_defaults(options, device, source.takes_labels)
     spare_bytes = require_room(source, options, device, team.size)
     observer.working("Reading the data")
     corpus = load_corpus(options.data, source, seq_len=options.seq_len, max_bytes=spare_bytes)
@@ -110,9 +112,10 @@ def _prepare(options: Options, recipe: Recipe, observer: Observer, team: Team) -
     return learner, record
 
 
-def _tune(learner: Learner, observer: Observer) -> TuningPlan:
+def _tune(learner: Learner, may_fuse: bool, observer: Observer) -> TuningPlan:
     observer.working("Timing the model's blocks")
-    plan, table = learner.team.led(learner.tune)  # timings are noisy, so only one rank may choose
+    # Timings are noisy, so only one rank may choose.
+    plan, table = learner.team.led(lambda: learner.tune(may_fuse))
     observer.tuned(table)
     learner.follow(plan)
     return plan
@@ -189,20 +192,20 @@ def _setup(learner: Learner, options: Options) -> Setup:
 
 
 def _warn_of_unconverted(learner: Learner, options: Options, observer: Observer) -> None:
-    coverage = summary(learner.model).coverage
+    coverage, wide = summary(learner.model).coverage, options.unquantised_type
     if coverage == 0 and options.tune:
         observer.warned(
-            f"--tune found no layer that is faster in {options.recipe} here, so the model trains in float32; "
+            f"--tune found no layer that is faster in {options.recipe} here, so the model trains in {wide}; "
             f"start a run without --tune to train in {options.recipe} all the same."
         )
     elif coverage == 0:
         observer.warned(
             f"Octavo cannot convert any layer of {options.model}, "
-            f"so it trains in float32, not in {options.recipe}."
+            f"so it trains in {wide}, not in {options.recipe}."
         )
     elif coverage < 1:
         observer.warned(
-            f"Only {coverage:.1%} of the matrix weights train in {options.recipe}; the rest are float32."
+            f"Only {coverage:.1%} of the matrix weights train in {options.recipe}; the rest are {wide}."
         )
 
 

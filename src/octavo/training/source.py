@@ -1,11 +1,15 @@
 """What the trainer needs from a model and its tokenizer, known before any weight is allocated."""
 
+from collections.abc import Iterator
+from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Protocol
 
 import numpy as np
 import torch
 from torch import nn
+
+CPU = torch.device("cpu")
 
 
 class Source(Protocol):
@@ -29,10 +33,22 @@ class Source(Protocol):
     def outline(self) -> nn.Module:
         """The model on the meta device: shapes without memory."""
 
-    def build(self) -> nn.Module:
-        """The model in float32, on the CPU."""
+    def build(self, dtype: torch.dtype = torch.float32, device: torch.device = CPU) -> nn.Module:
+        """The model with its first weights, which go to `device` a few at a time."""
+
+    def empty(self, dtype: torch.dtype) -> nn.Module:
+        """The model to shard: its parameters are on the meta device, and its buffers are real."""
+
+    def first_weights(self) -> Iterator[tuple[str, torch.Tensor]]:
+        """The entries of `build`'s state dict, on the CPU, without a copy of the whole model."""
 
     def logits(self, model: nn.Module, tokens: torch.Tensor) -> torch.Tensor: ...
+
+    def fused_loss(self, model: nn.Module, tokens: torch.Tensor, targets: torch.Tensor) -> torch.Tensor:
+        """The mean cross-entropy of a model in training mode, without its whole logits."""
+
+    def without_waits(self) -> AbstractContextManager[None]:
+        """Inside it, the model's forward pass skips the checks that would wait for the device."""
 
     def export(self, model: nn.Module, folder: Path) -> None:
         """Create `folder` with the trained weights, in the layout that this kind of model is loaded from."""

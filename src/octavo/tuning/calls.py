@@ -32,7 +32,7 @@ class Call:
         """Of the first input, to tell the reader which call this is."""
         return next((tuple(x.shape) for x in tensors_in(self.arguments) if not x.is_nested), ())
 
-    def replay(self, block: nn.Module) -> None:
+    def replay(self, block: Callable[..., object]) -> None:
         # Fresh containers each time, or a key-value cache would grow with every call.
         args, kwargs = map_tensors(self.arguments, self._fresh)
         autocast = torch.autocast(self.device.type, self.autocast, enabled=self.autocast is not None)
@@ -45,6 +45,10 @@ class Call:
     def _fresh(self, tensor: Tensor) -> Tensor:
         leaf = tensor.detach().requires_grad_(tensor.requires_grad)
         return leaf.clone() if self.writes_inputs else leaf
+
+
+def autocast_dtype(device: torch.device) -> torch.dtype | None:
+    return torch.get_autocast_dtype(device.type) if torch.is_autocast_enabled(device.type) else None
 
 
 def modules_that_run(model: nn.Module, forward: Forward) -> set[nn.Module]:
@@ -65,7 +69,7 @@ def record_calls(kinds: Mapping[nn.Module, object], forward: Forward) -> dict[nn
 
     def before(block: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         device = next(block.parameters()).device
-        autocast = torch.get_autocast_dtype(device.type) if torch.is_autocast_enabled(device.type) else None
+        autocast = autocast_dtype(device)
         key = (kinds[block], outline((args, kwargs)), autocast, torch.is_grad_enabled())
         if key not in known:
             known[key] = Call(map_tensors((args, kwargs), cut_off), device, autocast, torch.is_grad_enabled())

@@ -1,7 +1,7 @@
 """Races one block under its recipes against the same block unconverted, with and without fusion."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from torch import nn
 
@@ -29,6 +29,7 @@ class Outcome:
     speed_up: float
     low: float
     high: float
+    keeping_speed_up: float | None = None  # of the converted block, when it keeps its weight casts
 
     @property
     def won(self) -> bool:
@@ -48,38 +49,52 @@ class Results:
 
 
 def contest(
-    block: nn.Module, recipes: Mapping[nn.Module, Recipe], calls: Sequence[Call], try_fusing: bool
+    block: nn.Module,
+    recipes: Mapping[nn.Module, Recipe],
+    calls: Sequence[Call],
+    try_fusing: bool,
+    try_keeping: bool,
 ) -> Results:
     """`recipes` maps the block's layers to what they would run. The model must be borrowed."""
     modules, wishes = list(block.modules()), fusion.wishes_of(block)
-    quantised = any(recipe.grad_weight.rhs for recipe in recipes.values())
     verdicts = {"": _verdicts(block, wishes)}
-    fused = _verdicts(block, fusion.Wishes(try_fusing, compact=quantised))
-    if any(verdict.fusion for verdict in fused):
-        verdicts["fused "] = fused
-    rivals = {}
-    for prefix, chosen in verdicts.items():
-        for layer in recipes:
-            revert(layer)
-        fusion.commit(block, chosen)
-        rivals[prefix + "plain"] = _work(block, Snapshot(modules), calls)
+    if try_fusing:
+        quantised = any(recipe.grad_weight.rhs for recipe in recipes.values())
+        fused = _verdicts(block, wishes._replace(blocks=True, compact=quantised))
+        if any(verdict.fusion for verdict in fused):
+            verdicts["fused "] = fused
+
+    def candidate(chosen: list[fusion.Verdict], converted: bool, keep: bool) -> Work:
         for layer, recipe in recipes.items():
-            convert(layer, _without_collectives(recipe))
+            revert(layer)
+            if converted:
+                convert(layer, _without_collectives(recipe), keep_weight_casts=keep)
         fusion.commit(block, chosen)
-        rivals[prefix + "converted"] = _work(block, Snapshot(modules), calls)
-    timings = benchmark(rivals, calls[0].device, ROUNDS)
-    return Results(
-        *(_outcome(timings[prefix + "plain"], timings[prefix + "converted"]) for prefix in verdicts)
-    )
+        return _work(block, Snapshot(modules), calls)
+
+    candidates = {}
+    for prefix, chosen in verdicts.items():
+        candidates[prefix + "plain"] = candidate(chosen, False, False)
+        candidates[prefix + "converted"] = candidate(chosen, True, wishes.keep_weight_casts)
+        if try_keeping:
+            candidates[prefix + "keeping"] = candidate(chosen, True, True)
+    timings = benchmark(candidates, calls[0].device, ROUNDS)
+    return Results(*(_outcome(timings, prefix) for prefix in verdicts))
+
+
+def _outcome(timings: Mapping[str, Timing], prefix: str) -> Outcome:
+    converted, keeping = timings[prefix + "converted"], timings.get(prefix + "keeping")
+    outcome = compared(timings[prefix + "plain"], converted)
+    return replace(outcome, keeping_speed_up=compared(converted, keeping).speed_up) if keeping else outcome
 
 
 def _verdicts(block: nn.Module, wishes: fusion.Wishes) -> list[fusion.Verdict]:
     return [fusion.judge(candidate, wishes) for candidate in fusion.candidates(block, wishes)]
 
 
-def _outcome(plain: Timing, converted: Timing) -> Outcome:
-    low, middle, high = plain.ratios_to(converted)
-    return Outcome(plain.seconds, converted.seconds, middle, low, high)
+def compared(baseline: Timing, other: Timing) -> Outcome:
+    low, middle, high = baseline.ratios_to(other)
+    return Outcome(baseline.seconds, other.seconds, middle, low, high)
 
 
 def _work(block: nn.Module, form: Snapshot, calls: Sequence[Call]) -> Work:

@@ -18,40 +18,66 @@ from octavo.kernels.runtime.registry import measuring
 from octavo.nn.layer import RecipeLayer
 from octavo.nn.packed import PackedLayer
 from octavo.nn.state import first_names
+from octavo.tuning.attention import AttentionCalls, choose_attention
+from octavo.tuning.attention_order import preferring
 from octavo.tuning.blocks import find_blocks, structure
 from octavo.tuning.calls import Call, Forward, modules_that_run, record_calls
 from octavo.tuning.contest import LEAST_SPEED_UP, Results, contest
+from octavo.tuning.headroom import casts_fit
 from octavo.tuning.plan import Choice, TuningPlan, is_open_to_choice
 from octavo.tuning.scratch import borrowed, random_state_kept
-from octavo.tuning.table import NEVER_RAN, Finding, format_table
+from octavo.tuning.table import NEVER_RAN, Finding, attention_line, format_table, keeping_line
 
 DEFAULT_RECIPE = "fp8"
 
 
-def measure(model: nn.Module, forward: Forward, recipe: Recipe | None) -> tuple[TuningPlan, str]:
+def measure(
+    model: nn.Module, forward: Forward, recipe: Recipe | None, *, may_fuse: bool = True, may_keep_casts: bool
+) -> tuple[TuningPlan, str]:
     """`forward` runs the model on a batch. Without `recipe`, a converted model's own recipes are weighed."""
     sites = survey(model)
     recipes = _recipes_to_weigh(sites, recipe)
-    already_fused, contests = wishes_of(model).blocks, []
+    had, contests, attention_calls = wishes_of(model), [], AttentionCalls()
     with _as_in_training(model):
-        groups = _distinct_blocks(model, forward, recipes) if recipes else []
-        names = first_names(model)
-        with measuring() as kernels:
+        groups = _distinct_blocks(model, forward, recipes, attention_calls) if recipes else []
+        # Kept casts are timed only if they fit, by the peak of the step that has just run.
+        try_keeping = may_keep_casts and not had.keep_weight_casts and casts_fit(model, recipes)
+        names, attention = first_names(model), choose_attention(attention_calls.counts)
+        with measuring() as kernels, preferring(attention.best if attention else None):
             if any(isinstance(module, PackedLayer) for module in names):  # they have only kernels to choose
                 with torch.no_grad(), random_state_kept(model):
                     forward()
             for blocks, calls in groups:
                 inside = {layer: recipes[layer] for layer in blocks[0].modules() if layer in recipes}
-                results = contest(blocks[0], inside, calls, try_fusing=not already_fused)
+                results = contest(blocks[0], inside, calls, may_fuse and not had.blocks, try_keeping)
                 contests.append(((names[blocks[0]], blocks, calls[0].shape, list(inside.values())), results))
     gain = _gain_of_fusing([(len(about[1]), results) for about, results in contests])
     fuse = gain is not None and gain >= LEAST_SPEED_UP
     findings = [Finding(*about, (fuse and results.fused) or results.as_it_is) for about, results in contests]
     choices = {site.name: _choice(site, recipes, findings) for site in sites if is_open_to_choice(site)}
-    plan = TuningPlan(choices, {key: timed.best for key, timed in kernels.items()}, fuse or already_fused)
-    return plan, format_table(
-        findings, kernels, [choices[site.name] for site in sites if site.module in recipes], gain
+    gain_of_keeping = _gain_of_keeping(findings)
+    plan = TuningPlan(
+        choices,
+        {key: timed.best for key, timed in kernels.items()},
+        fuse or had.blocks,
+        attention.best if attention else None,
+        gain_of_keeping is not None and gain_of_keeping >= LEAST_SPEED_UP,
     )
+    lines = [attention_line(attention)] if attention else []
+    lines += [] if gain_of_keeping is None else [keeping_line(gain_of_keeping)]
+    weighed = [choices[site.name] for site in sites if site.module in recipes]
+    return plan, format_table(findings, kernels, weighed, gain, lines)
+
+
+def _gain_of_keeping(findings: list[Finding]) -> float | None:
+    """Over all copies of the blocks that the plan converts. None if none was timed with kept casts."""
+    timed = [
+        (len(finding.blocks) * outcome.seconds, outcome.keeping_speed_up)
+        for finding in findings
+        if (outcome := finding.outcome).won and outcome.keeping_speed_up
+    ]
+    without = sum(seconds for seconds, _ in timed)
+    return without / sum(seconds / gain for seconds, gain in timed) if timed else None
 
 
 def _gain_of_fusing(contests: list[tuple[int, Results]]) -> float | None:
@@ -95,9 +121,9 @@ def _as_in_training(model: nn.Module) -> Iterator[None]:
 
 
 def _distinct_blocks(
-    model: nn.Module, forward: Forward, recipes: Mapping[nn.Module, Recipe]
+    model: nn.Module, forward: Forward, recipes: Mapping[nn.Module, Recipe], attention_calls: AttentionCalls
 ) -> list[tuple[list[nn.Module], list[Call]]]:
-    with random_state_kept(model):  # both passes must take the same path
+    with random_state_kept(model), attention_calls:  # both passes must take the same path
         ran = modules_that_run(model, forward)
     kinds = {block: structure(block, recipes) for block in find_blocks(model, recipes, ran)}
     calls = record_calls(kinds, forward)

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TypeVar
 
+import torch
 from torch import nn
 
 from octavo.conversion.convert import SKIPPED, convert
@@ -21,8 +22,9 @@ from octavo.kernels.runtime.registry import use_choices
 from octavo.nn.layer import RecipeLayer
 from octavo.nn.packed import PackedLayer
 from octavo.nn.state import is_ordinary_linear
+from octavo.tuning.attention_order import BACKENDS, prefer
 
-FORMAT, VERSION = "octavo tuning plan", 2
+FORMAT, VERSION = "octavo tuning plan", 3
 
 Model = TypeVar("Model", bound=nn.Module)
 Value = TypeVar("Value")
@@ -48,6 +50,8 @@ class TuningPlan:
     _layers: dict[str, Choice]
     _kernels: dict[str, str]
     _fuse: bool = False
+    _attention: str | None = None
+    _keep_weight_casts: bool = False
 
     @property
     def overrides(self) -> dict[str, Recipe | None]:
@@ -58,6 +62,16 @@ class TuningPlan:
     def fuse(self) -> bool:
         """For `octavo.convert`."""
         return self._fuse
+
+    @property
+    def keep_weight_casts(self) -> bool:
+        """For `octavo.convert`."""
+        return self._keep_weight_casts
+
+    @property
+    def attention(self) -> str | None:
+        """The attention back end that PyTorch is to try first: "cudnn", "flash" or "efficient"."""
+        return self._attention
 
     def apply(self, model: Model) -> Model:
         """Convert `model` as planned, in place, and use the chosen kernels from now on in this process."""
@@ -85,6 +99,8 @@ class TuningPlan:
                 fuse_loss=had.loss,
                 fp8_attention=had.fp8_attention,
                 exact_activations=not had.compact,
+                merge_projections=had.merge,
+                keep_weight_casts=self._keep_weight_casts or had.keep_weight_casts,
             )
         for module in unplanned:
             vars(module)[REASON_ATTRIBUTE] = "the tuning plan does not know it; tune again"
@@ -92,6 +108,9 @@ class TuningPlan:
             if choice.reason:
                 vars(sites[name].module)[REASON_ATTRIBUTE] = choice.reason
         use_choices(self._kernels)
+        if self._attention:
+            with torch.cuda.device_of(next(model.parameters())):  # it touches the current GPU
+                prefer(self._attention)
         return model
 
     def save(self, path: str | os.PathLike[str]) -> None:
@@ -153,21 +172,21 @@ def plan_fields(plan: TuningPlan) -> dict[str, Any]:
         for name, choice in plan._layers.items()
     }
     recipes = [json.loads(text) for text in indices]
-    return {
-        "format": FORMAT,
-        # A run's checkpoints hold a hash of these fields, so a plan that version 1 can express stays in it.
-        "version": VERSION if plan._fuse else 1,
-        "recipes": recipes,
-        "layers": layers,
-        "kernels": plan._kernels,
-        **({"fuse": True} if plan._fuse else {}),
-    }
+    # A run's checkpoints hold a hash of these fields, so a plan stays in the first version that expresses it.
+    version = 3 if plan._attention or plan._keep_weight_casts else 2 if plan._fuse else 1
+    fields = {"format": FORMAT, "version": version, "recipes": recipes, "layers": layers}
+    fields["kernels"] = plan._kernels
+    if version >= 2:
+        fields["fuse"] = plan._fuse
+    if version >= 3:
+        fields |= {"attention": plan._attention, "keep_weight_casts": plan._keep_weight_casts}
+    return fields
 
 
 def plan_from_fields(fields: Any) -> TuningPlan:
     if not isinstance(fields, dict) or fields.get("format") != FORMAT:
         raise UsageError("It is not a plan that octavo.tune made.")
-    if (version := fields.get("version")) not in (1, VERSION):
+    if (version := fields.get("version")) not in (1, 2, VERSION):
         raise UsageError(
             f"It has format version {version!r} and this Octavo reads up to {VERSION}; upgrade Octavo."
         )
@@ -175,7 +194,12 @@ def plan_from_fields(fields: Any) -> TuningPlan:
         recipes = dict(enumerate(Recipe.from_json(json.dumps(entry)) for entry in fields["recipes"]))
         layers = {name: _read_choice(recipes, **entry) for name, entry in fields["layers"].items()}
         kernels = {key: _typed(name, str) for key, name in fields["kernels"].items()}
-        return TuningPlan(layers, kernels, version > 1 and _typed(fields["fuse"], bool))
+        fuse = version >= 2 and _typed(fields["fuse"], bool)
+        attention = fields["attention"] if version >= 3 else None
+        if attention is not None and attention not in BACKENDS:
+            raise KeyError(attention)
+        keep = version >= 3 and _typed(fields["keep_weight_casts"], bool)
+        return TuningPlan(layers, kernels, fuse, attention, keep)
     except (KeyError, TypeError, AttributeError) as error:
         raise UsageError(f"It is damaged ({error!r}); run octavo.tune again.") from error
 

@@ -8,6 +8,7 @@ from torch import nn
 
 from octavo.core.recipe import Recipe
 from octavo.kernels.runtime.registry import Measurement
+from octavo.tuning.attention import AttentionChoice
 from octavo.tuning.contest import LEAST_SPEED_UP, Outcome
 from octavo.tuning.plan import Choice
 
@@ -34,6 +35,7 @@ def format_table(
     kernels: Mapping[str, Measurement],
     weighed: Sequence[Choice],
     gain_of_fusing: float | None,
+    other_choices: Sequence[str],
 ) -> str:
     lines = []
     if findings:
@@ -47,9 +49,20 @@ def format_table(
             "fuses, and the times are fused ones" if gain_of_fusing >= LEAST_SPEED_UP else "does not fuse"
         )
         lines.append(f"Fused, the blocks run {gain_of_fusing:.2f}× as fast, so the plan {verdict}.")
+    lines += other_choices
     if weighed or not kernels:
         lines += _conclusion(findings, weighed)
     return "\n".join(lines).strip("\n")
+
+
+def attention_line(choice: AttentionChoice) -> str:
+    times = ", ".join(f"{name} {_milliseconds(seconds)}" for name, seconds in choice.seconds.items())
+    return f"PyTorch's attention takes: {times}. The plan puts {choice.best} first."
+
+
+def keeping_line(gain: float) -> str:
+    verdict = "keeps them" if gain >= LEAST_SPEED_UP else "does not keep them"
+    return f"With weight casts kept for backward, the blocks run {gain:.2f}× as fast, so the plan {verdict}."
 
 
 def _block_row(finding: Finding) -> tuple[str, ...]:

@@ -3,11 +3,13 @@
 from collections.abc import Mapping
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from octavo.core import presets
 from octavo.core.errors import UsageError, require_flag
 from octavo.core.recipe import Recipe
+from octavo.kernels.runtime.backends import is_distributed
 from octavo.nn.state import named_modules
 from octavo.tuning.measure import measure
 from octavo.tuning.nested import cut_off, map_tensors
@@ -24,15 +26,19 @@ def tune(
     recipe: str | Recipe | None = None,
     group: Any = None,
     quiet: bool = False,
+    sharded: bool = False,
 ) -> TuningPlan:
     """Time each distinct block, forward and backward, and plan to convert only those that get faster.
 
     `batch` is a tensor, a tuple of arguments or a dict of keywords, of the size that you train with.
     `recipe` is the one to weigh; by default a converted model's own, and "fp8" for a plain model.
     With `group`, a process group, its first rank measures and all its ranks get that plan.
+    `sharded` says that the model will be, so it must keep no weight casts; several ranks imply that.
     `quiet` holds back the table. The model is left as it was: `plan.apply(model)` changes it.
     """
     require_flag("quiet", quiet)
+    require_flag("sharded", sharded)
+    may_keep = not sharded and not (is_distributed() and torch.distributed.get_world_size() > 1)
     chosen = None if recipe is None else presets.recipe(recipe)
     _, bare = named_modules(model)[0]  # DistributedDataParallel's own forward would talk to other ranks
     arguments = _arguments(batch)
@@ -42,7 +48,7 @@ def tune(
         return bare(*args, **kwargs)
 
     def make() -> TuningPlan:
-        plan, table = measure(bare, forward, chosen)
+        plan, table = measure(bare, forward, chosen, may_keep_casts=may_keep)
         if not quiet:
             print(table)
         return plan

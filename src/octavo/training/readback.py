@@ -1,0 +1,36 @@
+"""A step's loss and gradient norm, on their way from the device."""
+
+import torch
+from torch import Tensor
+
+from octavo.training.errors import require_finite
+from octavo.training.metrics import Metrics
+
+
+class Readback:
+    """Making one queues the copy. Only `metrics` waits, and for no work that was queued after the copy."""
+
+    def __init__(self, step: int, lr: float, loss: Tensor, grad_norm: Tensor, skipped: bool) -> None:
+        """`skipped` says that the loss scaler skips the step, whose gradient then need not be finite."""
+        self.loss = loss
+        self._step, self._lr, self._skipped = step, lr, skipped
+        self._figures, self._copied = _queued_copy(torch.stack((loss, grad_norm)))
+
+    def metrics(self) -> Metrics:
+        """Raises if the loss or the gradient was not finite."""
+        if self._copied is not None:
+            self._copied.synchronize()
+        loss, grad_norm = self._figures.tolist()
+        require_finite(loss, f"The loss at step {self._step}")
+        if not self._skipped:
+            require_finite(grad_norm, f"The gradient norm at step {self._step}")
+        return Metrics(self._step, loss, self._lr, None if self._skipped else grad_norm)
+
+
+def _queued_copy(figures: Tensor) -> tuple[Tensor, torch.cuda.Event | None]:
+    if not figures.is_cuda:
+        return figures, None
+    # PyTorch gives a non-blocking copy to the host pinned memory.
+    on_host, copied = figures.to("cpu", non_blocking=True), torch.cuda.Event()
+    copied.record(torch.cuda.current_stream(figures.device))
+    return on_host, copied

@@ -1,0 +1,84 @@
+"""Times PyTorch's attention back ends on the calls that a model makes."""
+
+import warnings
+from collections import Counter
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch.nn.attention import sdpa_kernel
+from torch.overrides import TorchFunctionMode
+
+from octavo.kernels.runtime.backends import backend_name
+from octavo.kernels.runtime.timer import benchmark
+from octavo.tuning.attention_order import BACKENDS, enabled_in_order, preferring
+from octavo.tuning.calls import Call, autocast_dtype
+from octavo.tuning.contest import ROUNDS, compared
+from octavo.tuning.nested import cut_off, map_tensors, outline, tensors_in
+
+
+@dataclass(frozen=True)
+class AttentionChoice:
+    """`seconds` is for all of a step's attention, forward and backward. PyTorch's own choice comes first."""
+
+    best: str
+    seconds: dict[str, float]
+
+
+class AttentionCalls(TorchFunctionMode):
+    """Counts the distinct calls of PyTorch's attention on a GPU, while it is entered."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.counts: Counter[Call] = Counter()
+        self._known: dict[object, Call] = {}
+
+    def __torch_function__(
+        self, function: Callable[..., Any], types: object, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        result = function(*args, **kwargs or {})
+        if function is F.scaled_dot_product_attention and backend_name(result.device) == "cuda":
+            arguments = args, kwargs or {}
+            if (key := outline(arguments)) not in self._known:
+                call = Call(
+                    map_tensors(arguments, cut_off), result.device, autocast_dtype(result.device), True
+                )
+                if result.requires_grad:  # the result serves as a gradient, since only the time counts
+                    call.gradients[0] = result.detach().clone()
+                self._known[key] = call
+            self.counts[self._known[key]] += 1
+        return result
+
+
+def choose_attention(counts: Counter[Call]) -> AttentionChoice | None:
+    """None unless several back ends take all the calls. PyTorch's own choice stays unless clearly beaten."""
+    if not (calls := list(counts.elements())):
+        return None
+    with torch.cuda.device_of(tensors_in(calls[0].arguments)[0]):  # reading the order touches the current GPU
+        usable = [name for name in enabled_in_order() if _takes(name, list(counts))]
+    if len(usable) < 2:
+        return None
+    timings = benchmark({name: partial(_run, name, calls) for name in usable}, calls[0].device, ROUNDS)
+    winners = [name for name in usable[1:] if compared(timings[usable[0]], timings[name]).won]
+    seconds = {name: timings[name].seconds for name in usable}
+    return AttentionChoice(min(winners, key=seconds.__getitem__, default=usable[0]), seconds)
+
+
+def _takes(name: str, calls: Sequence[Call]) -> bool:
+    """PyTorch warns of each reason, and then raises."""
+    try:
+        with sdpa_kernel(BACKENDS[name]), warnings.catch_warnings(action="ignore"):
+            for call in calls:
+                call.replay(F.scaled_dot_product_attention)
+    except RuntimeError:
+        return False
+    return True
+
+
+def _run(name: str, calls: Sequence[Call]) -> None:
+    with preferring(name):
+        for call in calls:
+            call.replay(F.scaled_dot_product_attention)

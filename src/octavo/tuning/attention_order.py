@@ -1,0 +1,74 @@
+"""The order in which PyTorch tries its attention back ends on a GPU.
+
+`sdpa_kernel(..., set_priority=True)` sets that order for a block only, and enables or disables back ends too.
+These are the two functions beneath it. A CPU has one fused back end, and ignores the order.
+"""
+
+import contextlib
+import functools
+import warnings
+from collections.abc import Iterator
+
+import torch
+import torch.nn.functional as F
+from torch.nn.attention import SDPBackend
+
+# The math back end is left out: it keeps the whole matrix of scores.
+BACKENDS = {
+    "cudnn": SDPBackend.CUDNN_ATTENTION,
+    "flash": SDPBackend.FLASH_ATTENTION,
+    "efficient": SDPBackend.EFFICIENT_ATTENTION,
+}
+_IS_ENABLED = {
+    "cudnn": torch.backends.cuda.cudnn_sdp_enabled,
+    "flash": torch.backends.cuda.flash_sdp_enabled,
+    "efficient": torch.backends.cuda.mem_efficient_sdp_enabled,
+}
+
+
+def enabled_in_order() -> list[str]:
+    """The back ends that the user has not switched off, as PyTorch now tries them."""
+    order = _order()
+    names = (name for name in BACKENDS if _IS_ENABLED[name]())
+    return sorted(names, key=lambda name: order.index(BACKENDS[name].value))
+
+
+def prefer(name: str) -> None:
+    """From now on PyTorch tries this back end first. The others still serve the inputs that it refuses."""
+    if not _IS_ENABLED[name]():
+        warnings.warn(
+            f"The plan chose PyTorch's {name} attention, which is switched off, so another back end runs; "
+            "enable it in torch.backends.cuda, or tune again.",
+            stacklevel=3,
+        )
+    first = BACKENDS[name].value
+    torch._C._set_sdp_priority_order([first, *(other for other in _order() if other != first)])
+
+
+@contextlib.contextmanager
+def preferring(name: str | None) -> Iterator[None]:
+    """`prefer` for one block. None changes nothing."""
+    if name is None:
+        yield
+        return
+    before = _order()
+    prefer(name)
+    try:
+        yield
+    finally:
+        torch._C._set_sdp_priority_order(before)
+
+
+def _order() -> list[int]:
+    _settle_order()
+    return torch._C._get_sdp_priority_order()
+
+
+@functools.cache
+def _settle_order() -> None:
+    """A process's first attention on a GPU may overwrite the order with PyTorch's own, so one runs first."""
+    if torch.cuda.is_available():
+        heads = torch.zeros((1, 1, 8, 8), dtype=torch.float16, device="cuda")
+        # Where the user allows no back end for this input, the order is settled before the refusal.
+        with contextlib.suppress(RuntimeError), warnings.catch_warnings(action="ignore"):
+            F.scaled_dot_product_attention(heads, heads, heads)
