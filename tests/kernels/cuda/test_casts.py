@@ -11,7 +11,7 @@ from octavo.core.plan import codes_spec, plan_for
 from octavo.kernels import cuda, reference
 from octavo.kernels.common.operands import CastRequest, CastState
 from octavo.kernels.cuda import quantize
-from octavo.kernels.cuda.launch import zeroed_counters
+from octavo.kernels.cuda.counters import zeroed_counters
 from octavo.kernels.cuda.layout import GemmOperand
 from tests.support.cases import CASTS, QUANTISED, RESCALE, UNUSUAL, cast_id
 from tests.support.checks import assert_same_bits, assert_same_quantized
