@@ -9,7 +9,7 @@ import torch
 from torch import nn
 
 from octavo.conversion.bypass import bypassed_children
-from octavo.conversion.fusion.plan import FusedSummary, describe_fusion, fusion_lines
+from octavo.conversion.fusion.plan import FusedSummary, describe_fusion, fusion_lines, half_block_lines
 from octavo.conversion.survey import Site, role_of, survey
 from octavo.core.recipe import Recipe
 from octavo.kernels.runtime.backends import backend_name, load_backend
@@ -54,6 +54,7 @@ class Summary:
     layers: list[LayerSummary]
     coverage: float
     fused: list[FusedSummary] = field(default_factory=list)
+    _notes: list[str] = field(default_factory=list)
 
     @property
     def backend(self) -> str:
@@ -78,7 +79,7 @@ class Summary:
         total = (
             f"{converted} of {len(self.layers)} layers converted, {self.coverage:.1%} of the matrix weights"
         )
-        return "\n".join([*lines, total, *fusion_lines(self.fused)])
+        return "\n".join([*lines, total, *fusion_lines(self.fused), *self._notes])
 
 
 def summary(model: nn.Module) -> Summary:
@@ -95,7 +96,8 @@ def summary(model: nn.Module) -> Summary:
     order = {name: index for index, (name, _) in enumerate(modules)}
     layers = [*packed, *(_describe(site) for site in sites if not isinstance(site.module, PackedLayer))]
     coverage = (converted + in_codes) / (total + in_codes) if total + in_codes else 0.0
-    return Summary(sorted(layers, key=lambda layer: order[layer.name]), coverage, describe_fusion(model))
+    layers.sort(key=lambda layer: order[layer.name])
+    return Summary(layers, coverage, describe_fusion(model), half_block_lines(model))
 
 
 def _packed_layers(modules: list[tuple[str, nn.Module]]) -> Iterator[LayerSummary]:

@@ -20,8 +20,9 @@ from octavo.core.errors import OctavoError, UsageError, require_choice
 from octavo.core.recipe import Recipe
 from octavo.nn.state import load_scaling_state, named_modules, recipe_layers, scaling_state
 
-FORMAT, VERSION = "octavo recipe state", 1
-_FUSION_FLAGS = ("fuse", "fuse_loss", "fp8_attention", "exact_activations")
+FORMAT, VERSION = "octavo recipe state", 2
+_OFF_IN_VERSION_1 = {"merge_projections": False, "keep_weight_casts": False}
+_FUSION_FLAGS = ("fuse", "fuse_loss", "fp8_attention", "exact_activations", *_OFF_IN_VERSION_1)
 
 
 class RecipeState:
@@ -78,6 +79,8 @@ class RecipeState:
             "fuse_loss": wishes.loss,
             "fp8_attention": wishes.fp8_attention,
             "exact_activations": not wishes.compact,
+            "merge_projections": wishes.merge,
+            "keep_weight_casts": wishes.keep_weight_casts,
         }
 
     def _convert(
@@ -107,14 +110,15 @@ class RecipeState:
 def _read(state: Any) -> tuple[dict[str, Recipe], dict[str, Any], dict[str, Tensor]]:
     if not isinstance(state, dict) or state.get("format") != FORMAT:
         raise UsageError("This is not what RecipeState.state_dict() gives.")
-    if (version := state.get("version")) != VERSION:
+    if (version := state.get("version")) not in (1, VERSION):
         raise UsageError(
-            f"This state has format version {version!r} and this Octavo reads {VERSION}; upgrade Octavo."
+            f"This state has format version {version!r}; this Octavo reads 1 to {VERSION}, so upgrade Octavo."
         )
     try:
         recipes = dict(enumerate(Recipe.from_json(json.dumps(entry)) for entry in state["recipes"]))
         scaling = safetensors.torch.load(base64.b64decode(state["scaling"], validate=True))
-        fusion: dict[str, Any] = {flag: bool(state["fusion"][flag]) for flag in _FUSION_FLAGS}
+        stored = _OFF_IN_VERSION_1 | state["fusion"] if version == 1 else state["fusion"]
+        fusion: dict[str, Any] = {flag: bool(stored[flag]) for flag in _FUSION_FLAGS}
         fusion["modules"] = set(state["fusion"]["modules"])
         return {name: recipes[index] for name, index in state["layers"].items()}, fusion, scaling
     except OctavoError:

@@ -1,9 +1,9 @@
-"""Codes that were made ahead of the layers that read a tensor. They ride on it until the last takes them."""
+"""Codes or outputs that were made ahead of the layers that read a tensor. They ride on it until taken."""
 
 from dataclasses import dataclass
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from octavo.kernels.runtime.backends import backend_name
 from octavo.nn.scaling import Scaling
@@ -53,6 +53,26 @@ def take_codes(
         else codes.caster.tensors.get("forward_amax")
     )
     return amax, codes.parts
+
+
+def _circumstances(x: Tensor) -> tuple[object, ...]:
+    kind = x.device.type
+    autocast = kind != "meta" and torch.is_autocast_enabled(kind) and torch.get_autocast_dtype(kind)
+    return _version(x), torch.is_grad_enabled(), autocast
+
+
+def attach_outputs(x: Tensor, outputs: list[tuple[nn.Module, Tensor]]) -> Tensor:
+    """`x` must be a tensor object that only the caller has seen."""
+    x._octavo_outputs = outputs, _circumstances(x)  # type: ignore[attr-defined]
+    return x
+
+
+def take_output(x: Tensor, layer: nn.Module) -> Tensor | None:
+    """What `layer` gives for `x`, if a merged GEMM has computed it and nothing has changed since."""
+    outputs, circumstances = x._octavo_outputs  # type: ignore[attr-defined]
+    own = [y for owner, y in outputs if owner is layer]
+    x._octavo_outputs = [pair for pair in outputs if pair[0] is not layer], circumstances  # type: ignore[attr-defined]
+    return own[0] if len(own) > 0 and circumstances == _circumstances(x) else None
 
 
 def already_saved(x: Tensor) -> Tensor:

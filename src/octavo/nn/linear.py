@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from octavo.core import presets
 from octavo.core.recipe import Recipe
 from octavo.nn.autograd import linear
+from octavo.nn.input_codes import take_output
 from octavo.nn.layer import RecipeLayer
 from octavo.nn.scaling import Scaling
 
@@ -22,6 +23,8 @@ class LinearForward(RecipeLayer):
     bias: Any  # None, or a Parameter; typed loosely to agree with nn.Linear
 
     def forward(self, input: Tensor) -> Tensor:
+        if hasattr(input, "_octavo_outputs") and (y := take_output(input, self)) is not None:
+            return y
         weight = self.weight
         return linear(input, weight, self.bias, self._scaling_for(weight), self.training)
 

@@ -10,9 +10,11 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
+from octavo.conversion.fusion.attention_core import Core, CoreNames, core_of
 from octavo.conversion.fusion.module import FusedModule, Unfit, stock_class
 from octavo.conversion.fusion.reads import Reads
-from octavo.conversion.fusion.rotary import forward_with_fused_rotary, rotary_functions
+from octavo.conversion.fusion.rebuild import rebuilt
+from octavo.conversion.fusion.rotary import fused_rotary, rotary_functions
 from octavo.nn import functional
 from octavo.nn.attention import Attention
 
@@ -32,6 +34,7 @@ class Found(NamedTuple):
     input_name: str
     fp8: bool
     forward: Callable[..., Any] | None = None  # the class's own, with the fused RoPE op
+    core: Core | None = None
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A rebuilt function cannot be pickled, and the copy's own probe makes it again."""
@@ -52,15 +55,15 @@ class _Fp8Products(TorchFunctionMode):
         return function(*args, **kwargs or {})
 
 
-class AttentionForward(FusedModule):
+class AttentionForward(FusedModule, CoreNames):
     kind = "attention"
 
     @staticmethod
     def examine(module: Any, before: Found) -> tuple[Found, None]:
-        names = list(inspect.signature(stock_class(module).forward).parameters)
-        if len(names) < 2:
-            raise Unfit("its forward takes no input")
-        return Found(names[1], before.fp8, forward_with_fused_rotary(stock_class(module))), None
+        cls = stock_class(module)
+        rotary = fused_rotary(cls)
+        forward = rebuilt(cls.forward, rotary, {}) if rotary else None
+        return Found(input_name(module), before.fp8, forward, core_of(cls, rotary)), None
 
     @staticmethod
     def reads(module: Any) -> Reads:
@@ -70,25 +73,63 @@ class AttentionForward(FusedModule):
         return reads
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
-        name, fp8, _ = self._fusion.found
-        x, compiling = args[0] if args else kwargs.get(name), torch.compiler.is_compiling()
-        if isinstance(x, Tensor):
-            x = self._fusion.shared_input(self, x)
-            args, kwargs = ((x, *args[1:]), kwargs) if args else (args, {**kwargs, name: x})
+        name, fp8 = self._fusion.found[:2]
+        args, kwargs = with_shared_input(self, name, args, kwargs)
         # The compiler fuses the rotation itself.
-        fusion = None if compiling else self.fusion_for(x)
+        fusion = None if torch.compiler.is_compiling() else self.fusion_for(None)
         forward = (fusion and fusion.found.forward) or self._stock_class.forward
-        if not fp8:
-            return forward(self, *args, **kwargs)
-        with _Fp8Products() as products:
-            result = forward(self, *args, **kwargs)
-        if not compiling and not products.answered:
-            warnings.warn(
-                f"{type(self).__name__} did not call scaled_dot_product_attention, so its products were not "
-                'in FP8; use attn_implementation="sdpa".',
-                stacklevel=1,
-            )
-        return result
+        return in_fp8(forward, self, *args, **kwargs) if fp8 else forward(self, *args, **kwargs)
+
+
+class MergedForward(FusedModule):
+    """An attention module or a gated MLP that runs its own code, on projections that are one GEMM."""
+
+    kind = "merged projections"
+
+    @staticmethod
+    def examine(module: Any, before: Any) -> tuple[str, None]:
+        return input_name(module), None
+
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        args, kwargs = with_shared_input(self, self._fusion.found, args, kwargs)
+        return self._stock_class.forward(self, *args, **kwargs)
+
+
+def input_name(module: nn.Module) -> str:
+    names = list(inspect.signature(stock_class(module).forward).parameters)
+    if len(names) < 2:
+        raise Unfit("its forward takes no input")
+    return names[1]
+
+
+def with_shared_input(
+    module: FusedModule, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]
+) -> tuple[tuple[Any, ...], dict[str, Any]]:
+    x = args[0] if args else kwargs.get(name)
+    if not isinstance(x, Tensor):
+        return args, kwargs
+    # In cross-attention, keys and values come from a second sequence.
+    may_merge = module._fusion.merge and sum(_is_like(own, x) for own in (*args, *kwargs.values())) == 1
+    x = module._fusion.shared_input(module, x, may_merge)
+    return ((x, *args[1:]), kwargs) if args else (args, {**kwargs, name: x})
+
+
+def _is_like(other: Any, x: Tensor) -> bool:
+    is_values = isinstance(other, Tensor) and other.is_floating_point()
+    return is_values and other.ndim == x.ndim and other.shape[-1:] == x.shape[-1:]
+
+
+def in_fp8(forward: Callable[..., Any], module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+    compiling = torch.compiler.is_compiling()
+    with _Fp8Products() as products:
+        result = forward(module, *args, **kwargs)
+    if not compiling and not products.answered:
+        warnings.warn(
+            f"{type(module).__name__} did not call scaled_dot_product_attention, so its products were not "
+            'in FP8; use attn_implementation="sdpa".',
+            stacklevel=1,
+        )
+    return result
 
 
 def projections(module: nn.Module) -> tuple[nn.Module, ...]:

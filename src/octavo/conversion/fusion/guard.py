@@ -9,7 +9,7 @@ from torch import nn
 from octavo.conversion.fusion.reads import HOOKS, PLAIN, Absent, Key, Path, Reads
 
 _EVERYWHERE = nn.modules.module
-_GLOBAL_HOOKS = [f"_global{name}" for name in HOOKS]
+GLOBAL_HOOKS = [f"_global{name}" for name in HOOKS]
 
 
 class Inputs(NamedTuple):
@@ -42,7 +42,7 @@ class Guard:
         self.paths = tuple(reads.paths.items()) if reads else ()
         hooks = dict(reads.hooks) if reads else {}
         if hooks:  # a child that is passed by would miss the hooks on all modules too
-            hooks |= {(_EVERYWHERE, name): getattr(_EVERYWHERE, name) for name in _GLOBAL_HOOKS}
+            hooks |= {(_EVERYWHERE, name): getattr(_EVERYWHERE, name) for name in GLOBAL_HOOKS}
         self.hooks, self.hook_paths = tuple(hooks.values()), tuple(hooks)
 
     def holds_by_paths(self, module: nn.Module) -> bool:

@@ -9,12 +9,21 @@ from torch import Tensor, nn
 
 from octavo.conversion.fusion.guard import Inputs
 from octavo.conversion.fusion.inputs import fitting_inputs
-from octavo.conversion.fusion.module import FusedModule, Fusion, Unfit, only_input, stand_in, stock_class
+from octavo.conversion.fusion.module import (
+    FusedModule,
+    Fusion,
+    Unfit,
+    only_input,
+    stand_in,
+    stock_class,
+    unless_hooked,
+)
 from octavo.conversion.fusion.probe import agree, spread_input
 from octavo.conversion.fusion.reads import Reads
 from octavo.kernels.common.fused import FUNCTIONS
 from octavo.nn.fused.activation import GATED, activate
-from octavo.nn.fused.feeding import feeding_for, is_plain, quantises
+from octavo.nn.fused.feeding import feeding_for, is_plain, is_unwatched, quantises
+from octavo.nn.merged import side_by_side
 
 GATED_LAYERS = ("gate_proj", "up_proj", "down_proj")
 _PROBE_WIDTH = 24
@@ -53,10 +62,14 @@ class GatedForward(FusedModule):
         x = only_input(args, kwargs)
         if (fusion := self.fusion_for(x)) is None:
             return self._stock_class.forward(self, *args, **kwargs)
-        x = fusion.shared_input(self, x)
-        gate, up = self.gate_proj(x), self.up_proj(x)
-        if not is_plain(gate, up) or gate.shape != up.shape:
-            return self.down_proj(_STOCK[GATED[fusion.found]](gate) * up)
+        layers, gate, up = (self.gate_proj, self.up_proj), None, None
+        if fusion.merge and all(map(is_unwatched, layers)) and _are_as_wide(*layers):
+            gate = side_by_side(unless_hooked(self, x), layers)
+        if gate is None:
+            x = fusion.shared_input(self, x)
+            gate, up = layers[0](x), layers[1](x)
+            if not is_plain(gate, up) or gate.shape != up.shape:
+                return self.down_proj(_STOCK[GATED[fusion.found]](gate) * up)
         down = base_layer(self.down_proj)
         feeding = feeding_for([down], fusion.compact and quantises(down), only=down is self.down_proj)
         return self.down_proj(activate(gate, up, None, fusion.found, feeding))
@@ -69,6 +82,11 @@ _STOCK: dict[str, Callable[[Tensor], Tensor]] = {
     "srelu": lambda x: x.relu().square(),
     "silu": nn.functional.silu,
 }
+
+
+def _are_as_wide(*layers: nn.Module) -> bool:
+    gate, up = [layer._parameters.get("weight") for layer in layers]
+    return gate is not None and up is not None and gate.shape == up.shape
 
 
 def base_layer(layer: nn.Module) -> nn.Module:

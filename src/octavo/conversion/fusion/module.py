@@ -15,6 +15,7 @@ from octavo.conversion.fusion.probe import probing
 from octavo.conversion.fusion.reads import Absent, Reads
 from octavo.conversion.swap import rewrapped, split_off_fsdp
 from octavo.nn.fused.feeding import Feeding, exposed, feeding_for, quantises, shared
+from octavo.nn.merged import with_outputs
 
 REFUSAL_ATTRIBUTE = "_octavo_not_fused"
 _MOST_PROBES = 16  # a module that changes at every step must not be probed at every step
@@ -37,10 +38,15 @@ class Fusion:
         compact = self.compact and (len(self.readers) == 0 or any(quantises(own) for own in self.readers))
         return exposed(feeding_for(self.readers, compact), len(module._forward_hooks) > 0)
 
-    def shared_input(self, module: nn.Module, x: Tensor) -> Tensor:
-        if torch.compiler.is_compiling() and len(module._forward_pre_hooks) > 0:
-            x = x.view_as(x)  # without its codes, as the hook may have changed it in place
-        return shared(x, feeding_for(self.readers))
+    def shared_input(self, module: nn.Module, x: Tensor, may_merge: bool = True) -> Tensor:
+        x = unless_hooked(module, x)
+        ready = with_outputs(x, self.readers) if self.merge and may_merge else None
+        return shared(x, feeding_for(self.readers)) if ready is None else ready
+
+
+def unless_hooked(module: nn.Module, x: Tensor) -> Tensor:
+    """`x`, but without its codes where a hook may have changed it in place unseen."""
+    return x.view_as(x) if torch.compiler.is_compiling() and len(module._forward_pre_hooks) > 0 else x
 
 
 class FusedModule(nn.Module):
@@ -160,6 +166,7 @@ def _fused_class(original: Any, mixin: Any) -> type[nn.Module]:
     vars(forward)["__signature__"] = inspect.signature(original.forward)
     namespace = {
         "forward": forward,
+        "_fused_forward": forward,
         "__reduce_ex__": __reduce_ex__,
         "__module__": original.__module__,
         "_stock_class": original,

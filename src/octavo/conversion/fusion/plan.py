@@ -8,14 +8,17 @@ from typing import NamedTuple
 
 from torch import nn
 
-from octavo.conversion.fusion import attention, links, loss, mlps, norms
+from octavo.conversion.fusion import attention, decoder_layer, links, loss, mlps, norms
 from octavo.conversion.fusion.guard import Guard
 from octavo.conversion.fusion.module import REFUSAL_ATTRIBUTE, FusedModule, Fusion, Unfit, class_for, examined
 from octavo.conversion.swap import set_class
 from octavo.conversion.wrappers import runs_class_forward
 from octavo.core.plan import plan_for
 from octavo.nn.layer import RecipeLayer
+from octavo.nn.merged import why_not_merged
 from octavo.nn.state import named_modules
+
+_MERGING = (attention.AttentionForward, attention.MergedForward, mlps.GatedForward)
 
 
 class Wishes(NamedTuple):
@@ -57,7 +60,7 @@ class FusedSummary:
 
 def candidates(model: nn.Module, wishes: Wishes) -> Iterator[Candidate]:
     paths: dict[nn.Module, list[str]] = collections.defaultdict(list)
-    for name, module in named_modules(model) if wishes.blocks or wishes.loss else ():
+    for name, module in named_modules(model) if wishes.blocks or wishes.loss or wishes.merge else ():
         paths[module].append(name)
     after_norm = dict(link for block in paths for link in links.norm_links(block))
     after_activation = dict(link for block in paths for link in links.activation_links(block))
@@ -67,7 +70,8 @@ def candidates(model: nn.Module, wishes: Wishes) -> Iterator[Candidate]:
         if wishes.loss and loss.is_causal_model(module):
             yield found(loss.LossForward)
         elif not wishes.blocks:
-            continue
+            if wishes.merge and len(readers := links.input_readers(module)) > 1:
+                yield found(attention.MergedForward, readers)
         elif norms.is_norm(module):
             yield found(norms.NormForward, after_norm.get(module, ()) * alone)
         elif mlps.is_gated_mlp(module):
@@ -91,9 +95,19 @@ def judge(candidate: Candidate, wishes: Wishes) -> Verdict:
         return Verdict(candidate, None, str(reason))
     lacking = isinstance(found, attention.Found) and wishes.fp8_attention and not found.fp8
     reason_text = 'FP8 products need attn_implementation="sdpa"' if lacking else None
-    return Verdict(
-        candidate, Fusion(found, candidate.readers, wishes.compact, wishes.merge), reason_text, guard
-    )
+    merge = wishes.merge and candidate.mixin in _MERGING and len(candidate.readers) > 1
+    return Verdict(candidate, Fusion(found, candidate.readers, wishes.compact, merge), reason_text, guard)
+
+
+def whole_layers(model: nn.Module, verdicts: list[Verdict]) -> list[Verdict]:
+    """The decoder layers whose parts are all fused. They change no result, so nobody is asked."""
+    fused = {own.candidate.module for own in verdicts if own.fusion}
+    return [
+        judge(Candidate([], module, decoder_layer.DecoderLayerForward), Wishes())
+        for module in model.modules()
+        if all(module._modules.get(name) in fused for name in decoder_layer.PARTS)
+        and decoder_layer.is_decoder_layer(module)
+    ]
 
 
 def shortfalls(verdicts: list[Verdict], wishes: Wishes, excused: str) -> Iterator[tuple[str, bool]]:
@@ -113,6 +127,8 @@ def shortfalls(verdicts: list[Verdict], wishes: Wishes, excused: str) -> Iterato
             "fuse_loss found no causal Hugging Face model; use octavo.nn.functional.linear_cross_entropy.",
             True,
         )
+    if wishes.merge and not any(verdict.fusion and verdict.fusion.merge for verdict in verdicts):
+        yield "merge_projections found no separate q, k and v layers, and no gate and up layers.", True
     if wishes.fp8_attention and attention.AttentionForward not in kinds:
         yield (
             "fp8_attention found no attention module to fuse; Octavo's own layers take it as an argument.",
@@ -122,22 +138,26 @@ def shortfalls(verdicts: list[Verdict], wishes: Wishes, excused: str) -> Iterato
 
 def commit(model: nn.Module, verdicts: list[Verdict]) -> None:
     """Modules with no verdict become their stock selves. The layers' recipes must be settled first."""
-    by_module = {verdict.candidate.module: verdict for verdict in verdicts}
+    by_module = {own.candidate.module: own for own in (*verdicts, *whole_layers(model, verdicts))}
     recasting = {layer for verdict in verdicts for layer in _after_saved_output(verdict)}
     for module in model.modules():
-        verdict, attributes = by_module.get(module), vars(module)
-        if isinstance(module, FusedModule):
-            del attributes["_fusion"]
-            attributes.pop("_octavo_guard", None)
-        set_class(module, class_for(module, verdict.candidate.mixin if verdict and verdict.fusion else None))
-        attributes.pop(REFUSAL_ATTRIBUTE, None)
-        if verdict and verdict.fusion:
-            attributes.update(_fusion=verdict.fusion, _octavo_guard=verdict.guard)
-        if verdict and verdict.reason:
-            attributes[REFUSAL_ATTRIBUTE] = (verdict.candidate.mixin.kind, verdict.reason)
+        apply_verdict(module, by_module.get(module))
         for scaling in module._scalings if isinstance(module, RecipeLayer) else ():
             casts_input = plan_for(scaling.recipe_json).x_for_weight.cast is not None
             scaling.keeps_codes = casts_input and module not in recasting
+
+
+def apply_verdict(module: nn.Module, verdict: Verdict | None) -> None:
+    attributes = vars(module)
+    if isinstance(module, FusedModule):
+        del attributes["_fusion"]
+        attributes.pop("_octavo_guard", None)
+    set_class(module, class_for(module, verdict.candidate.mixin if verdict and verdict.fusion else None))
+    attributes.pop(REFUSAL_ATTRIBUTE, None)
+    if verdict and verdict.fusion:
+        attributes.update(_fusion=verdict.fusion, _octavo_guard=verdict.guard)
+    if verdict and verdict.reason:
+        attributes[REFUSAL_ATTRIBUTE] = (verdict.candidate.mixin.kind, verdict.reason)
 
 
 def _after_saved_output(verdict: Verdict) -> list[nn.Module]:
@@ -153,24 +173,41 @@ def _after_saved_output(verdict: Verdict) -> list[nn.Module]:
 def wishes_of(model: nn.Module) -> Wishes:
     """What an earlier `convert` was asked for, as far as the model shows it."""
     fused = [module for module in model.modules() if isinstance(module, FusedModule)]
-    blocks = [module._fusion for module in fused if not isinstance(module, loss.LossForward)]
+    others = (loss.LossForward, attention.MergedForward, decoder_layer.DecoderLayerForward)
+    blocks = [own._fusion for own in fused if not isinstance(own, others)]
     fp8 = any(isinstance(own.found, attention.Found) and own.found.fp8 for own in blocks)
     keep = any(isinstance(own, RecipeLayer) and own._scaling.keeps_weight_cast for own in model.modules())
-    compact, merge = all(own.compact for own in blocks), any(own.merge for own in blocks)
-    return Wishes(bool(blocks), len(blocks) < len(fused), compact, fp8, merge, keep)
+    compact, merge = all(own.compact for own in blocks), any(own._fusion.merge for own in fused)
+    fuses_loss = any(isinstance(own, loss.LossForward) for own in fused)
+    return Wishes(bool(blocks), fuses_loss, compact, fp8, merge, keep)
 
 
 def describe_fusion(model: nn.Module) -> list[FusedSummary]:
     rows = []
     for name, module in named_modules(model):
         kind, reason = vars(module).get(REFUSAL_ATTRIBUTE, (None, None))
+        if isinstance(module, decoder_layer.DecoderLayerForward):
+            continue
         if isinstance(module, FusedModule):
             module.fusion_for(None)  # it may have changed since its last call
             refusal = module._octavo_guard.refusal if module._octavo_guard else None
+            apart = module._fusion.merge and why_not_merged(module._fusion.readers)
+            reason = f"its projections are not merged, as {apart}" if apart else reason
             rows.append(FusedSummary(name, module.kind, refusal is None, refusal or reason))
         elif reason:
             rows.append(FusedSummary(name, kind, False, reason))
     return rows
+
+
+def half_block_lines(model: nn.Module) -> list[str]:
+    """How many decoder layers run as two autograd nodes, and why the others do not."""
+    layers = [own for own in model.modules() if isinstance(own, decoder_layer.DecoderLayerForward)]
+    return [
+        f"decoder layers that run module by module ×{count}: {why}"
+        if why
+        else f"decoder layers that run as half-blocks ×{count}"
+        for why, count in collections.Counter(map(decoder_layer.why_by_modules, layers)).items()
+    ]
 
 
 def fusion_lines(rows: list[FusedSummary]) -> list[str]:

@@ -3,16 +3,14 @@
 import functools
 import inspect
 import types
-from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from octavo.conversion.fusion.probe import agree, probing, random_values
+from octavo.conversion.fusion.rebuild import Function
 from octavo.nn.fused.rotary import can_rotate, rotate
-
-Function = Callable[..., Any]
 
 
 def _turned(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
@@ -61,31 +59,6 @@ class _Turning(nn.Module):
         return self.call(self.turn, x, *self.tables)
 
 
-class _Overlay(dict[str, Any]):
-    """Globals that differ from a module's in a few names, and follow it in the rest."""
-
-    def __init__(self, beneath: dict[str, Any], **changed: Any) -> None:
-        super().__init__(changed, __name__=beneath.get("__name__"))
-        self._beneath = beneath
-
-    def __missing__(self, name: str) -> Any:
-        return self._beneath[name]
-
-
-def _rebuilt(function: Any, scope: dict[str, Any]) -> Function:
-    """A copy of a function, through its decorators, whose innermost body has `scope` for globals."""
-    inner, closure = getattr(function, "__wrapped__", None), function.__closure__
-    if inner is not None:
-        copy = types.CellType(_rebuilt(inner, scope))
-        scope, closure = (
-            function.__globals__,
-            tuple(copy if cell.cell_contents is inner else cell for cell in closure),
-        )
-    rebuilt = types.FunctionType(function.__code__, scope, function.__name__, function.__defaults__, closure)
-    rebuilt.__kwdefaults__ = function.__kwdefaults__
-    return rebuilt
-
-
 def rotary_functions(cls: type[nn.Module]) -> dict[str, Function]:
     """Those that the class's `forward` calls, as they are now."""
     body = inspect.unwrap(cls.forward)
@@ -95,17 +68,13 @@ def rotary_functions(cls: type[nn.Module]) -> dict[str, Function]:
     return {name: body.__globals__[name] for name in _FORMS if name in used}
 
 
-def forward_with_fused_rotary(cls: type[nn.Module]) -> Function | None:
-    """None unless the class calls a rotary function that the fused op equals on a probe."""
+def fused_rotary(cls: type[nn.Module]) -> dict[str, Function]:
+    """The rotary function that the class calls, by name, if the fused op equals it on a probe."""
     for name, stock in rotary_functions(cls).items():
         replacement, shape, call = _FORMS[name]
         fused = functools.partial(replacement, stock)
         with probing():
             tables, x = (random_values(*shape), random_values(*shape)), random_values(2, 3, 5, 8)
             same = agree(_Turning(call, stock, tables), _Turning(call, fused, tables), x, modes=[True])
-        scope = _Overlay(inspect.unwrap(cls.forward).__globals__, **{name: fused})
-        try:
-            return _rebuilt(cls.forward, scope) if same else None
-        except (AttributeError, TypeError, ValueError):  # a decorator that is not a plain closure
-            return None
-    return None
+        return {name: fused} if same else {}
+    return {}

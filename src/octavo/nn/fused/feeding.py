@@ -61,7 +61,7 @@ def quantises(layer: object) -> bool:
 def feeding_for(layers: Sequence[nn.Module], compact: bool = False, *, only: bool = False) -> Feeding:
     """With `only`, the caller passes the output straight to `layers` and to nothing else."""
     # A hook before a layer may change its input, or bring its weight.
-    ready = [layer for layer in layers if isinstance(layer, _ONE_MAP) and not _hooked_before(layer)]
+    ready = [layer for layer in layers if isinstance(layer, _ONE_MAP) and not is_hooked_before(layer)]
     unseen = only and len(ready) == len(layers) and all(is_unwatched(layer) for layer in layers)
     readers = [Reader(layer, layer.weight) for layer in ready if "weight" in layer._parameters]
     return Feeding(readers, compact, real=not unseen or len(readers) < len(layers))
@@ -76,7 +76,7 @@ def exposed(feeding: Feeding, hooked: bool) -> Feeding:
     return Feeding(() if unnoticed else feeding.readers, feeding.compact)
 
 
-def _hooked_before(layer: nn.Module) -> bool:
+def is_hooked_before(layer: nn.Module) -> bool:
     return bool(layer._forward_pre_hooks) or hasattr(layer, "_hf_hook")
 
 

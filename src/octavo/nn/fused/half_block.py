@@ -260,11 +260,20 @@ def _is_one_layer(facts: list[Any], options: Options) -> bool:
     )
 
 
+def _casts_all(recipe: str) -> bool:
+    specs = plan_for(recipe)
+    operands = (specs.x_forward, specs.w_forward, specs.g_for_input, specs.w_for_input, specs.g_for_weight)
+    return all(spec.cast for spec in (*operands, specs.x_for_weight)) and specs.dtype is None
+
+
+def has_one_recipe(layers: Sequence[Any]) -> bool:
+    first, *others = {layer._scalings[0].recipe_json for layer in layers}
+    return not others and _casts_all(first)
+
+
 def _agree(weights: list[Any], biases: list[Any], scalings: tuple[tuple[str, bool, bool], ...]) -> bool:
     """Whether all layers cast all their operands by one recipe, and siblings are alike."""
-    specs = plan_for(scalings[0][0])
-    operands = (specs.x_forward, specs.w_forward, specs.g_for_input, specs.w_for_input, specs.g_for_weight)
-    if not all(spec.cast for spec in (*operands, specs.x_for_weight)) or specs.dtype is not None:
+    if not _casts_all(scalings[0][0]):
         return False
     kinds = [
         (weight.requires_grad, bias and (bias.dtype, bias.requires_grad), scaling)

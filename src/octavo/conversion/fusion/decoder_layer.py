@@ -1,0 +1,202 @@
+"""A Llama-style decoder layer as two autograd nodes, wherever nothing watches the modules inside it."""
+
+import functools
+import inspect
+import operator
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.fx.experimental.proxy_tensor import get_proxy_mode
+
+from octavo.conversion.fusion.attention import AttentionForward, in_fp8
+from octavo.conversion.fusion.attention_core import KNOWN_SOURCES, PROJECTIONS, Projected
+from octavo.conversion.fusion.guard import GLOBAL_HOOKS
+from octavo.conversion.fusion.mlps import GATED_LAYERS, GatedForward
+from octavo.conversion.fusion.module import FusedModule, Unfit, stand_in, stock_class
+from octavo.conversion.fusion.norms import NormForward
+from octavo.conversion.fusion.reads import HOOKS, Reads
+from octavo.conversion.fusion.rebuild import is_from, with_body
+from octavo.nn.autograd import LAYER_DTYPES
+from octavo.nn.fused.half_block import LayerStep, Options, has_one_recipe, layer_step
+from octavo.nn.linear import LinearForward
+
+PARTS = ("input_layernorm", "self_attn", "post_attention_layernorm", "mlp")
+_MIXINS = (NormForward, AttentionForward, NormForward, GatedForward)
+_AFFINE = ("weight", "bias")
+_LINEAR_FORWARD = LinearForward.forward
+_hooks_of = operator.itemgetter(*HOOKS)
+_global_hooks_of = operator.attrgetter(*GLOBAL_HOOKS)
+# What wrappers, offloading, pruning and `compile` put on an instance.
+_OVERRIDES = ("forward", "_compiled_call_impl", "_hf_hook", *_AFFINE)
+
+
+class Route:
+    """How a layer calls its attention, and what was settled from its parts' fusions."""
+
+    def __init__(self, cls: type[nn.Module], defaults: dict[str, Any], gives_pair: bool) -> None:
+        self.forward, self.stock_body = with_body(cls.forward, _half_blocks), inspect.unwrap(cls.forward)
+        self.defaults, self.gives_pair = defaults, gives_pair
+        self.fusions: list[Any] = [None] * len(PARTS)
+        self.options: Options | None = None
+        self.stepped_aside = False
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """The copy's own probe makes it again."""
+        return type(None), ()
+
+
+class DecoderLayerForward(FusedModule):
+    kind = "decoder layer"
+
+    @staticmethod
+    def examine(module: Any, before: Any) -> tuple[Route, None]:
+        if (route := _probe(module)) is None:
+            raise Unfit("its forward is not that of a pre-norm layer any more")
+        return route, None
+
+    @staticmethod
+    def reads(module: Any) -> Reads:
+        return Reads(module, stock_class(module), called=PARTS, helpers=False)
+
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        if torch.compiler.is_compiling() or len(args) != 1 or not (fusion := self.fusion_for(None, True)):
+            return self._stock_class.forward(self, *args, **kwargs)
+        return fusion.found.forward(self, *args, **kwargs)
+
+
+def is_decoder_layer(module: nn.Module) -> bool:
+    return all(name in module._modules for name in PARTS) and _probe(module) is not None
+
+
+def _probe(module: nn.Module) -> Route | None:
+    """Runs the layer's code on numbers, with parts that multiply by a prime each."""
+    cls = stock_class(module)
+    if not is_from(cls.forward, *KNOWN_SOURCES) or set(inspect.unwrap(cls.forward).__code__.co_names) != {
+        *PARTS
+    }:
+        return None
+    _, _, *others = inspect.signature(cls.forward).parameters.values()
+    given = {own.name: object() for own in others if own.kind is not own.VAR_POSITIONAL}
+    required = {
+        own.name: None for own in others if own.default is own.empty and own.kind is not own.VAR_KEYWORD
+    }
+    calls: list[dict[str, Any]] = []
+
+    def attend(hidden_states: int, **kwargs: Any) -> Any:
+        calls.append(kwargs)
+        return (3 * hidden_states, None) if given else 3 * hidden_states
+
+    clone, times = stand_in(module), [functools.partial(operator.mul, prime) for prime in (2, 5, 11)]
+    clone._modules.update(zip(PARTS, (times[0], attend, *times[1:]), strict=True))
+    clone.training = False  # or it may checkpoint
+    try:
+        results = [clone.forward(1, **kwargs) for kwargs in (required, given)]
+    except TypeError:
+        return None
+    if results != [(1 + 2 * 3) * (1 + 5 * 11)] * 2 or calls[1:] != [given]:
+        return None
+    route = Route(cls, calls[0], bool(given))
+    return route if route.forward else None
+
+
+def _half_blocks(layer: DecoderLayerForward, x: Any, **kwargs: Any) -> Any:
+    route, modules = layer._fusion.found, layer._modules
+    # A checkpoint's second pass must save what the first did, though a hook may be gone by then.
+    is_repeat = torch._C._current_graph_task_id() != -1
+    started = None if is_repeat and route.stepped_aside else _start(route, modules, x, kwargs)
+    route.stepped_aside = route.stepped_aside if is_repeat else started is None
+    if started is None:
+        return route.stock_body(layer, x, **kwargs)
+    (step, tables), attention, found = started, modules["self_attn"], route.fusions[1].found
+    x, *qkv = step.before(x, *tables)
+    arguments = attention, tuple.__new__(Projected, (x.shape, *qkv))
+    del qkv
+    forward = functools.partial(in_fp8, found.core.forward) if found.fp8 else found.core.forward
+    mixed = forward(*arguments, **route.defaults | kwargs)
+    del arguments
+    mixed = mixed[0] if route.gives_pair else mixed
+    if step.fits(mixed, x):
+        return step.after(mixed, x)
+    x = x + attention.o_proj(mixed)  # type: ignore[union-attr, operator]
+    return x + modules["mlp"](modules["post_attention_layernorm"](x))  # type: ignore[misc]
+
+
+def _start(route: Route, modules: Any, x: Any, kwargs: dict[str, Any]) -> tuple[LayerStep, Any] | None:
+    """The step and RoPE's tables, or None if the modules must run one by one."""
+    if not isinstance(x, Tensor) or torch._C._get_tracing_state():
+        return None
+    if (torch._C._len_torch_dispatch_stack() and get_proxy_mode()) or isinstance(
+        found := _insides(modules), str
+    ):
+        return None
+    (parts, layers), fusions = found, []
+    for part in parts:  # a comprehension would be one more Python call
+        fusions.append(part.fusion_for(x, True))
+    if not all(map(operator.is_, fusions, route.fusions)):
+        route.options, route.fusions = _options(parts, fusions), fusions
+    if route.options is None or (tables := _tables(route, parts[1], x, kwargs)) is None:
+        return None
+    norms = [*map(parts[0]._parameters.get, _AFFINE), *map(parts[2]._parameters.get, _AFFINE)]
+    step = layer_step(x, tables, norms, layers, route.options)
+    return step and (step, tables)
+
+
+def _insides(modules: Any) -> tuple[list[Any], list[Any]] | str:
+    """The layer's four parts and seven linear layers, or why they cannot be passed by."""
+    parts = list(map(modules.get, PARTS))
+    for part, mixin in zip(parts, _MIXINS, strict=True):
+        if not isinstance(part, mixin) or type(part).forward is not type(part)._fused_forward:  # type: ignore[attr-defined]
+            return "a norm, the attention or the MLP was replaced"
+    layers = [*map(parts[1]._modules.get, PROJECTIONS), *map(parts[3]._modules.get, GATED_LAYERS)]
+    for layer in layers:
+        if getattr(type(layer), "forward", None) is not _LINEAR_FORWARD or layer._modules:
+            return "a projection is not converted, or has an adapter or a parametrisation"
+    for part in (*parts, *layers):
+        if any(_hooks_of(part.__dict__)) or not part.__dict__.keys().isdisjoint(_OVERRIDES):
+            return "a module inside has a hook or a wrapper"
+    return "a hook is set on all modules" if any(_global_hooks_of(nn.modules.module)) else (parts, layers)
+
+
+def why_by_modules(layer: DecoderLayerForward) -> str | None:
+    """As far as that can be told with no input."""
+    if layer.fusion_for(None) is None:
+        return "their forward has changed"
+    if isinstance(found := _insides(layer._modules), str):
+        return found
+    parts, layers = found
+    parts[1].fusion_for(None)
+    if parts[1]._fusion.found.core is None:
+        return "their attention does more than project, turn and attend"
+    return None if has_one_recipe(layers) else "their projections do not quantise all operands by one recipe"
+
+
+def _options(parts: list[Any], fusions: list[Any]) -> Options | None:
+    if not all(fusions) or fusions[1].found.core is None:
+        return None
+    if set(parts[3]._octavo_guard.inputs.dtypes) != set(LAYER_DTYPES):  # its input is not at hand to judge
+        return None
+    first, attention, second, mlp = fusions
+    kinds = [
+        own.found[1]._replace(eps=getattr(norm, own.found[0]))
+        for norm, own in zip(parts[::2], fusions[::2], strict=True)
+    ]
+    head_size = getattr(parts[1], "head_dim", None) or parts[1].head_width
+    compact = first.compact, second.compact, mlp.compact
+    return Options((kinds[0], kinds[1]), mlp.found, compact, (attention.merge, mlp.merge), head_size)
+
+
+def _tables(route: Route, attention: Any, x: Tensor, kwargs: dict[str, Any]) -> Any:
+    """RoPE's cosines and sines, or Nones if attention's own code turns q and k."""
+    if not route.fusions[1].found.core.leaves_rope:
+        return None, None
+    if not route.gives_pair:  # the built-in model, whose tables have the type of q
+        if x.ndim != 3 or x.is_meta:
+            return None
+        kind = x.device.type
+        dtype = torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else x.dtype
+        return [table[None] for table in attention._rotation(x.new_empty((0, 0, x.shape[1]), dtype=dtype))]
+    match kwargs.get("position_embeddings"):
+        case (Tensor() as cos, Tensor() as sin) if cos.shape[-1:] == (attention.head_dim,):
+            return cos, sin
+    return None
