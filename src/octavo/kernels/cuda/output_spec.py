@@ -86,3 +86,8 @@ class Tile:
 
     def __str__(self) -> str:
         return f"triton {self.rows}x{self.cols}, {self.warps} warps"
+
+    @property
+    def cache_key(self) -> str:
+        """Triton's disk cache would otherwise know a tile by its name, which leaves out `aligned`."""
+        return repr(self)
