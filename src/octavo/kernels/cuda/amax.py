@@ -70,8 +70,9 @@ def amax_kernel(
 
     A target is one matrix's delayed scales and two workspaces. If the scales are set, nothing is read.
     """
+    TARGETS: tl.constexpr = PROLOGUE.targets
     needed = tl.full((), 0, tl.int1)
-    for index in tl.static_range(len(targets)):
+    for index in tl.static_range(TARGETS):
         needed |= _lacks_amax(targets[index][0], FIRST)
         if SECOND is not None:
             needed |= _lacks_amax(targets[index][0], SECOND)
@@ -80,9 +81,9 @@ def amax_kernel(
         tiles = source_tiles(source, (top, left, rows, cols), PROLOGUE, TILE, False)
         for part in tl.static_range(len(tiles)):
             place = place_of_tile((top, left, rows, cols), part, PROLOGUE)
-            _report(tiles[part], place, targets[part % len(targets)][1], FIRST)
+            _report(tiles[part], place, targets[part % TARGETS][1], FIRST)
             if SECOND is not None:
-                _report(tiles[part], place, targets[part % len(targets)][2], SECOND)
+                _report(tiles[part], place, targets[part % TARGETS][2], SECOND)
 
 
 @triton.jit

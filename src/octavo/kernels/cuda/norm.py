@@ -30,6 +30,7 @@ from octavo.kernels.cuda.rows import row_options
 
 _BACKWARD_PROGRAMS = 1024  # each keeps its own sums for the weight's gradient
 _SUMMED_COLS = 32
+_NO_TARGET = ((None,),)  # Triton cannot compare a target with None, as it holds Nones
 
 
 @triton.jit
@@ -54,7 +55,7 @@ def _pass_on(
         y = tl.where(col < cols, y, 0.0)
     if workspace is not None:
         tl.atomic_max(workspace, tl.max(magnitude_bits(y)), sem="relaxed")
-    if target is not None:
+    if target[0][0] is not None:
         cast_tile(y[None, :], (row, 0, row + 1, cols), target, 0, SPEC, None, ALIGNED)
 
 
@@ -288,7 +289,7 @@ class Forward(_Plan):
         saved = torch.empty(shape, dtype=torch.uint8, device=device) if norm.compact else None
         moments = torch.empty((shape[0], 3), dtype=torch.float32, device=device)
         amax, target, result = self._consumer(states)
-        outputs = y, (weight, bias), saved, self._saved_scale, (amax, target)
+        outputs = y, (weight, bias), saved, self._saved_scale, (amax, target or _NO_TARGET)
         self._launch(shape[0], (x, residual, total), outputs, moments, shape[1], norm.eps)
         if target is not None:
             cast.transpose(target)
@@ -317,7 +318,7 @@ class Backward(_Plan):
         amax, target, result = self._consumer(states)
         inputs, outputs = (
             (tensors[4:], saved, moments, weight, self._unscale),
-            (g_total, grad, (amax, target)),
+            (g_total, grad, (amax, target or _NO_TARGET)),
         )
         self._launch(programs, inputs, outputs, weight_sums, bias_sums, rows, cols)
         if target is not None:

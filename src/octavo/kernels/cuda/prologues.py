@@ -52,6 +52,11 @@ class Prologue:
     def tiles(self) -> int:
         return 2 if self.op == "activation_gradient" and self.gated else 1
 
+    @property
+    def targets(self) -> int:
+        """The matrices that the tiles lie in. Triton cannot take `len` of a tuple that holds a None."""
+        return 1 if self.packed else self.tiles
+
 
 _prologue = functools.cache(Prologue)
 

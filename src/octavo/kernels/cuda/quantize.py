@@ -140,11 +140,11 @@ def _fitting(tiles: Sequence[Tile], specs: Sequence[OutputSpec]) -> list[Tile]:
     return [tile for tile in tiles if all(holds_blocks(tile, spec) for spec in specs)]
 
 
-def _register_limit(specs: Sequence[OutputSpec], tile: Tile) -> int:
+def _register_limit(specs: Sequence[OutputSpec], tile: Tile, tiles: int) -> int:
     """128 keeps 512 threads on a multiprocessor. Given no limit, ptxas spills a little to fit more."""
     threads = 32 * tile.warps
     demanding = any(spec.stochastic or spec.rotate or spec.needs_second_look for spec in specs)
-    return min(255, 65536 // threads) if demanding or tile.rows * tile.cols > 32 * threads else 128
+    return min(255, 65536 // threads) if demanding or tiles * tile.rows * tile.cols > 32 * threads else 128
 
 
 def _workspace_length(spec: OutputSpec, rows: int, cols: int) -> int:
@@ -268,7 +268,7 @@ class CastPlan:
 
     def _counters(self) -> Tensor:
         count = ceil_div(self._extent[1], self._tile.cols)
-        if self._prologue.tiles > 1 and not self._prologue.packed:  # two matrices count at the same time
+        if self._prologue.targets > 1:  # two matrices count at the same time
             return torch.zeros(count, dtype=torch.int32, device=self.device)
         return zeroed_counters(count, self.device)
 
@@ -300,7 +300,7 @@ class CastPlan:
         distinct = specs[:1] if shared else specs
         lengths = [_workspace_length(spec, *size) for spec, size in zip(distinct, self._shapes, strict=False)]
         early = tuple([index for index, spec in enumerate(distinct) if spec.needs_first_pass])
-        limit, first_pass = _register_limit(specs, self._tile), None
+        limit, first_pass = _register_limit(specs, self._tile, self._prologue.tiles), None
         if early:
             constants = (*[specs[index] for index in early], None)[:2]
             first_pass = self._launcher(amax_kernel, (*constants, self._prologue), self._amax_tile, 255)

@@ -220,7 +220,7 @@ def cast_kernel(
     tiles = source_tiles(source, (top, left, rows, cols), PROLOGUE, TILE, True)
     for part in tl.static_range(len(tiles)):
         place = place_of_tile((top, left, rows, cols), part, PROLOGUE)
-        cast_tile(tiles[part], place, targets[part % len(targets)], rank, FIRST, SECOND, TILE.aligned)
+        cast_tile(tiles[part], place, targets[part % PROLOGUE.targets], rank, FIRST, SECOND, TILE.aligned)
 
 
 @triton.jit(do_not_specialize=["rows", "tiles_across", "rank"])
