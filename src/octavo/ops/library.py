@@ -49,12 +49,15 @@ def register(name: str, schema: str, function: Kernel, shapes: Kernel) -> Kernel
     return op
 
 
-def as_one_op(function: Callable[..., Sequence[Tensor | None]], *tensors: Tensor | None) -> Sequence[Any]:
+def as_one_op(
+    function: Callable[..., Sequence[Tensor | None]], unchecked: Sequence[Tensor], *tensors: Tensor | None
+) -> Sequence[Any]:
     """`function(*tensors)`, which a dispatch mode sees as one op, since it cannot see the kernels inside.
 
-    Selective checkpointing would otherwise replay a buffer that a kernel has changed in place.
+    Selective checkpointing would otherwise replay a buffer that a kernel has changed in place. All
+    tensors but those in `unchecked` are known to be plain.
     """
-    if runs_directly(*tensors):
+    if not torch._C._len_torch_dispatch_stack() and (not unchecked or are_plain(*unchecked)):
         return function(*tensors)
     _pending[ticket := next(_tickets)] = function
     try:

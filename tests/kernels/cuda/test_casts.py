@@ -10,7 +10,7 @@ from octavo import Cast
 from octavo.core.plan import codes_spec, plan_for
 from octavo.kernels import cuda, reference
 from octavo.kernels.common.operands import CastRequest, CastState
-from octavo.kernels.cuda import quantize
+from octavo.kernels.cuda import buffers, quantize
 from octavo.kernels.cuda.counters import zeroed_counters
 from octavo.kernels.cuda.layout import GemmOperand
 from tests.support.cases import CASTS, QUANTISED, RESCALE, UNUSUAL, cast_id
@@ -44,6 +44,7 @@ def poisoned_memory(monkeypatch):
         return tensor
 
     monkeypatch.setattr(torch, "empty", filled)
+    monkeypatch.setattr(buffers, "_DIRECT", {})
 
 
 @on_cards(90)

@@ -12,6 +12,7 @@ import triton.language as tl
 
 from octavo.kernels.common.fused import SAVED_BLOCK, Fused, Problem, empty_gradients, halves
 from octavo.kernels.common.operands import CastState, ceil_div
+from octavo.kernels.cuda.buffers import allocator
 from octavo.kernels.cuda.elements import Tensor, store_inside
 from octavo.kernels.cuda.launch import Launcher, launcher, masked_or_not
 from octavo.kernels.cuda.output_spec import Tile
@@ -75,15 +76,15 @@ class Forward(_Plan):
         prologue = prologue_for("activation", dtype, problem.device, function=how.function, gated=how.gated)
         super().__init__(problem, activation_kernel, prologue)
         rows, cols = problem.shape
-        self._saved_shapes = [(1 + how.gated, rows, width) for width in (cols, ceil_div(cols, SAVED_BLOCK))]
+        self._new_codes, self._new_scales = [
+            allocator((1 + how.gated, rows, width), torch.uint8, problem.device)
+            for width in (cols, ceil_div(cols, SAVED_BLOCK))
+        ]
 
     def __call__(self, tensors: tuple[Any, ...], states: tuple[CastState, ...]) -> Fused:
-        (x, up, bias), (shape, device, _, how, _, real), cast = tensors, self._problem, self._cast
+        (x, up, bias), (shape, _, _, how, _, real), cast = tensors, self._problem, self._cast
         y = x.new_empty(shape) if real or cast is None else None
-        codes = scales = None
-        if how.compact:
-            codes = torch.empty(self._saved_shapes[0], dtype=torch.uint8, device=device)
-            scales = torch.empty(self._saved_shapes[1], dtype=torch.uint8, device=device)
+        codes, scales = (self._new_codes(), self._new_scales()) if how.compact else (None, None)
         source = (y, *halves(x, up, how.gated), bias, x.shape[1], codes, scales)
         if cast is not None:
             return Fused((y,), (codes, scales), [cast(source, states[0])])

@@ -5,6 +5,7 @@ three ways. With one known scale, it writes the rowwise codes and a second kerne
 a scale from the tensor's amax, it finds that amax for the cast that follows. Other casts only follow it.
 """
 
+import functools
 from typing import Any
 
 import torch
@@ -14,6 +15,7 @@ import triton.language as tl
 from octavo.kernels.common.fused import Fused, Norm, Problem, normalised_scale
 from octavo.kernels.common.operands import CastState, ceil_div
 from octavo.kernels.cuda.amax import FIRST_BLOCK
+from octavo.kernels.cuda.buffers import allocator
 from octavo.kernels.cuda.elements import (
     Tensor,
     decode_e4m3,
@@ -280,14 +282,20 @@ class Forward(_Plan):
         constants = self._prologue, self._spec, self._aligned
         self._launch = launcher(norm_kernel, problem.device, *constants, **self._options)
         self._saved_scale = normalised_scale(problem.shape[1])
+        shape, device, dtypes, norm, _, real = problem
+        self._new_y = allocator(shape, norm.dtype, device) if real or self._cast is None else None
+        self._new_total = dtypes[1] and allocator(shape, dtypes[0], device)  # type: ignore[arg-type]
+        self._new_saved = allocator(shape, torch.uint8, device) if norm.compact else None
+        self._new_moments = allocator((shape[0], 3), torch.float32, device)
 
     def __call__(self, tensors: tuple[Any, ...], states: tuple[CastState, ...]) -> Fused:
         (x, residual, weight, bias), norm, cast = tensors, self._norm, self._cast
-        shape, device, _, _, _, real = self._problem
-        y = torch.empty(shape, dtype=norm.dtype, device=device) if real or cast is None else None
-        total = None if residual is None else torch.empty_like(x)
-        saved = torch.empty(shape, dtype=torch.uint8, device=device) if norm.compact else None
-        moments = torch.empty((shape[0], 3), dtype=torch.float32, device=device)
+        y, total = self._new_y and self._new_y(), self._new_total and self._new_total()
+        saved, moments, shape = (
+            self._new_saved and self._new_saved(),
+            self._new_moments(),
+            self._problem.shape,
+        )
         amax, target, result = self._consumer(states)
         outputs = y, (weight, bias), saved, self._saved_scale, (amax, target or _NO_TARGET)
         self._launch(shape[0], (x, residual, total), outputs, moments, shape[1], norm.eps)
@@ -306,15 +314,17 @@ class Backward(_Plan):
         self._launch = launcher(norm_backward_kernel, device, *constants, **self._options)
         self._add_up = launcher(column_sums_kernel, device, _SUMMED_COLS, num_warps=4)
         self._programs = min(rows, _BACKWARD_PROGRAMS, max(128, 2**21 // cols))
-        self._unscale, self._dtypes = 1 / normalised_scale(cols), dtypes
-        self._new_sums = torch.zeros if self._options["LONG"] else torch.empty
+        self._unscale, shares = 1 / normalised_scale(cols), (self._programs, cols)
+        self._new_grad = allocator((rows, cols), norm.dtype, device)
+        self._new_weight, self._new_bias = [dtype and allocator((cols,), dtype, device) for dtype in dtypes]
+        self._new_sums = allocator(shares, torch.float32, device)
+        if self._options["LONG"]:
+            self._new_sums = functools.partial(torch.zeros, shares, dtype=torch.float32, device=device)
 
     def __call__(self, tensors: tuple[Any, ...], states: tuple[CastState, ...]) -> Fused:
-        (g_total, saved, moments, weight), (weight_dtype, bias_dtype) = tensors[:4], self._dtypes
-        (rows, cols), device, programs = self._problem.shape, self._problem.device, self._programs
-        grad = torch.empty((rows, cols), dtype=self._norm.dtype, device=device)
-        weight_sums = weight_dtype and self._new_sums((programs, cols), dtype=torch.float32, device=device)
-        bias_sums = bias_dtype and self._new_sums((programs, cols), dtype=torch.float32, device=device)
+        (g_total, saved, moments, weight), (rows, cols) = tensors[:4], self._problem.shape
+        grad, programs = self._new_grad(), self._programs
+        weight_sums, bias_sums = self._new_weight and self._new_sums(), self._new_bias and self._new_sums()
         amax, target, result = self._consumer(states)
         inputs, outputs = (
             (tensors[4:], saved, moments, weight, self._unscale),
@@ -323,12 +333,11 @@ class Backward(_Plan):
         self._launch(programs, inputs, outputs, weight_sums, bias_sums, rows, cols)
         if target is not None:
             self._cast.transpose(target)
-        grad_weight = weight_dtype and self._total(weight_sums, weight_dtype)
-        grad_bias = bias_dtype and self._total(bias_sums, bias_dtype)
+        grad_weight = self._new_weight and self._total(weight_sums, self._new_weight())
+        grad_bias = self._new_bias and self._total(bias_sums, self._new_bias())
         return Fused((grad,), (grad_weight, grad_bias), result and [result], amax)
 
-    def _total(self, partial: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
+    def _total(self, partial: torch.Tensor, total: torch.Tensor) -> torch.Tensor:
         cols = self._problem.shape[1]
-        total = torch.empty(cols, dtype=dtype, device=self._problem.device)
         self._add_up(ceil_div(cols, _SUMMED_COLS), partial, total, self._programs, cols)
         return total

@@ -20,6 +20,7 @@ from octavo.kernels.common.operands import (
 )
 from octavo.kernels.cuda import gpu
 from octavo.kernels.cuda.amax import FIRST_BLOCK, amax_kernel
+from octavo.kernels.cuda.buffers import allocator
 from octavo.kernels.cuda.counters import zeroed_counters
 from octavo.kernels.cuda.launch import Launcher, launcher, masked_or_not
 from octavo.kernels.cuda.layout import GemmOperand, gemm_shape, layout_for
@@ -186,10 +187,12 @@ class CastPlan:
         self._widths = widths or (cols,)
         self._shapes = [gemm_shape((rows, self._width), spec) for spec in request.specs if spec.cast]
         pairs = list(zip(self.specs, self._shapes, strict=True))
-        self._outputs = [(*spec.layout.buffers(*size), spec.layout, size) for spec, size in pairs]
-        self._as_bytes = any(
-            part and part[1] in _NOT_BYTES for buffers in self._outputs for part in buffers[:2]
-        )
+        buffers = [spec.layout.buffers(*size) for spec, size in pairs]
+        self._outputs: list[Any] = [
+            (*[part and allocator(*part, device) for part in parts], parts.data[0][1], spec.layout, size)
+            for parts, (spec, size) in zip(buffers, pairs, strict=True)
+        ]
+        self._as_bytes = any(part and part[1] in _NOT_BYTES for parts in buffers for part in parts[:2])
         # The tiles must also pass over the outputs' padding.
         extents = [spec.layout.extent(*size)[:: -1 if spec.transposed else 1] for spec, size in pairs]
         self._extent = height, width = [max(extent[axis] for extent in extents) for axis in (0, 1)]
@@ -244,17 +247,15 @@ class CastPlan:
         device, empty = self.device, torch.empty
         outputs: list[Any] = [None, None]
         operands: list[Any] = []
-        for index, (data_spec, scales_spec, whole_spec, layout, shape) in enumerate(self._outputs):
-            data = empty(data_spec[0], dtype=data_spec[1], device=device)
-            scales = scales_spec and empty(scales_spec[0], dtype=scales_spec[1], device=device)
-            whole = whole_spec and empty((), dtype=torch.float32, device=device)
+        for index, (new_data, new_scales, new_whole, pitch, layout, shape) in enumerate(self._outputs):
+            data, scales, whole = new_data(), new_scales and new_scales(), new_whole and new_whole()
             if layout.for_gemm:  # without the constructor, which is a Python function
                 operands.append(tuple.__new__(GemmOperand, (data, scales, whole, layout, shape)))
             else:
                 operands.append(Quantized(data, scales, whole, layout.cast, shape, axis=1))
             if self._as_bytes:
                 data, scales = as_bytes(data), as_bytes(scales)
-            outputs[index] = data, data_spec[0][1], scales, whole, workspaces[index]
+            outputs[index] = data, pitch, scales, whole, workspaces[index]
         sums = total = None
         if self.request.sums_dtype is not None:
             total = empty(self._width, dtype=self.request.sums_dtype, device=device)

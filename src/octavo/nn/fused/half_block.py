@@ -46,25 +46,25 @@ class _BeforeFunction(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, step: "LayerStep", x: Tensor, *tensors: Any) -> tuple[Tensor, ...]:
-        plan, rows = step.plan.before, x.view(step.plan.before.shape)
+        plan, rows = step.plan.before, x.view(*step.plan.before.shape)
         if step.plan.takes_amaxes:
-            step.amaxes = as_one_op(step.plan.weight_amaxes, *step.weights)
+            step.amaxes = as_one_op(step.plan.weight_amaxes, (), *step.weights)
         forward = functools.partial(plan.forward, step.state_of(0, "forward"))
-        q, k, v, moments, normed, *codes = as_one_op(forward, rows, *tensors)
+        q, k, v, moments, normed, *codes = as_one_op(forward, (), rows, *tensors)
         if step.tracked:
             weights = () if plan.consumers.first.keeps_weight_cast else tensors[4:7]
             ctx.save_for_backward(
                 normed if plan.compact else rows, moments, tensors[0], *tensors[2:4], *codes, *weights
             )
             ctx.run = functools.partial(plan.backward, step.state_of(0, "backward"))
-        leading = (*x.shape[:-1], -1)
-        return x, q.view(leading), k.view(leading), v.view(leading)
+        batch, tokens, _ = x.shape
+        return x, q.view(batch, tokens, -1), k.view(batch, tokens, -1), v.view(batch, tokens, -1)
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
         refuse_second_derivative()
         rows = [grad.flatten(0, -2) for grad in grads]
-        grad_x, for_gain, for_shift, *rest = as_one_op(ctx.run, *rows, *ctx.saved_tensors)
+        grad_x, for_gain, for_shift, *rest = as_one_op(ctx.run, grads, *rows, *ctx.saved_tensors)
         return None, grad_x.view_as(grads[0]), for_gain, for_shift, None, None, *rest
 
 
@@ -74,7 +74,7 @@ class _AfterFunction(torch.autograd.Function):
         plan, rows = step.plan.after, mixed.flatten(0, -2)
         forward = functools.partial(plan.forward, step.state_of(1, "forward"))
         y, amax, normed, moments, first, second, *codes = as_one_op(
-            forward, rows, x.view(plan.shape), *tensors
+            forward, (), rows, x.view(*plan.shape), *tensors
         )
         if step.tracked:
             saved = [normed, moments, tensors[0], first, second]
@@ -94,7 +94,7 @@ class _AfterFunction(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, g: Tensor) -> tuple[Tensor | None, ...]:
         refuse_second_derivative()
-        grad_mixed, grad_x, *rest = as_one_op(ctx.run, g.flatten(0, -2), *ctx.saved_tensors)
+        grad_mixed, grad_x, *rest = as_one_op(ctx.run, (g,), g.flatten(0, -2), *ctx.saved_tensors)
         return None, grad_mixed.view(*g.shape[:-1], -1), grad_x.view_as(g), *rest
 
 
