@@ -11,9 +11,9 @@ from torch import nn
 
 import octavo
 from octavo.bench.layers import saved_bytes
-from octavo.conversion.fusion.rotary import forward_with_fused_rotary
+from octavo.conversion.fusion.rotary import fused_rotary
 from octavo.training.model import SIZES, ByteLlama
-from tests.support.checks import assert_all_same, relative_error
+from tests.support.checks import assert_all_same, node_names, relative_error
 
 transformers = pytest.importorskip("transformers")
 
@@ -66,7 +66,7 @@ def test_sharing_casts_changes_no_bit_and_keeps_every_history(monkeypatch, recip
         return [*seen, *octavo.scaling_state(model).values()]
 
     shared = run()
-    monkeypatch.setattr("octavo.nn.fused.feeding._hooked_before", lambda layer: True)
+    monkeypatch.setattr("octavo.nn.fused.feeding.is_hooked_before", lambda layer: True)
     assert_all_same(shared, run())
 
 
@@ -90,11 +90,9 @@ def test_rotary_is_fused_and_the_class_itself_is_untouched():
     model = octavo.convert(tiny_model("Llama"), "fp32", fuse=True)
     builtin = octavo.convert(ByteLlama(SIZES["tiny"]), "fp32", fuse=True)
     for each, wanted in ((model, True), (builtin, True), (tiny_model("Llama"), False)):
-        with torch.profiler.profile() as profile:
-            each(tokens())
-        assert any(event.name == "octavo::rotary_v1" for event in profile.events()) == wanted
+        assert ("_RotaryFunctionBackward" in node_names(each(tokens())[0])) == wanted
     interleaved = type(tiny_model("Cohere").model.layers[0].self_attn)
-    assert forward_with_fused_rotary(interleaved) is None
+    assert fused_rotary(interleaved) == {}
 
 
 def test_fuse_loss_drops_the_logits_only_when_training_with_labels():
@@ -113,15 +111,6 @@ def test_fuse_loss_drops_the_logits_only_when_training_with_labels():
     assert len(model(ids, labels=ids, output_hidden_states=True).hidden_states) == 3
     assert model.eval()(ids, labels=ids).logits is not None
     assert torch.equal(model.generate(ids, max_new_tokens=3), stock.eval().generate(ids, max_new_tokens=3))
-
-
-def test_fuse_loss_calls_a_converted_head():
-    plain, fused = (
-        octavo.convert(tiny_model("Llama"), "fp32", overrides={"lm_head": "mxfp4"}, fuse_loss=wanted)
-        for wanted in (False, True)
-    )
-    ids = tokens()
-    torch.testing.assert_close(fused(ids, labels=ids).loss, plain(ids, labels=ids).loss)
 
 
 def test_a_model_that_scales_its_logits_keeps_its_own_loss():

@@ -1,3 +1,4 @@
+import collections
 import contextlib
 import subprocess
 import sys
@@ -73,3 +74,13 @@ def cpu_casts(monkeypatch):
         lambda x, *rest, **outputs: shapes.append(x.shape) or real(x, *rest, **outputs),
     )
     return shapes
+
+
+def node_names(y):
+    """How many autograd nodes of each kind lie behind `y`."""
+    seen, waiting = set(), [y.grad_fn]
+    while waiting:
+        if (node := waiting.pop()) is not None and node not in seen:
+            seen.add(node)
+            waiting += [earlier for earlier, _ in node.next_functions]
+    return collections.Counter(type(node).__name__ for node in seen)

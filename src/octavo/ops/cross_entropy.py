@@ -9,12 +9,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from octavo.core.plan import plan_for
 from octavo.kernels.common.fused import Targets
+from octavo.kernels.common.operands import CastState
 from octavo.kernels.common.precision import has_bf16_instructions
 from octavo.kernels.runtime.registry import Kernel
-from octavo.ops.casts import filled
+from octavo.ops.casts import filled, flat_parts
 from octavo.ops.fused import check_width, noise, require_alike, run
 from octavo.ops.library import register
+from octavo.ops.linear import LinearProblem, can_keep_weight_cast, plan_linear
 
 _SMALL_CHUNK = 1 << 21  # logits; fewer are not worth dividing
 
@@ -24,33 +27,93 @@ def chunk_rows(tokens: int, classes: int, width: int) -> int:
     return max(1, min(width, -(-tokens // 4)), _SMALL_CHUNK // max(classes, 1))
 
 
+class _PlainHead:
+    def __init__(self, x: Tensor, weight: Tensor, bias: Tensor | None, dtype: torch.dtype, step: int) -> None:
+        self._dtype = dtype = _gemm_dtype(x, dtype)
+        self._w, self._bias = weight.to(dtype), None if bias is None else bias.to(dtype)
+        self._buffer = x.new_empty((min(step, len(x)), len(weight)), dtype=dtype)
+
+    def logits(self, rows: Tensor) -> Tensor:
+        self._rows = rows.to(self._dtype)
+        # Autocast leaves calls with `out=` alone.
+        logits = torch.mm(self._rows, self._w.T, out=self._buffer[: len(rows)])
+        return logits if self._bias is None else logits.add_(self._bias)
+
+    def backward(self, g: Tensor, grad_x: Tensor | None, grad_w: Tensor | None) -> None:
+        if grad_x is not None:
+            torch.mm(g, self._w, out=grad_x)
+        if grad_w is not None:
+            _add_matmul(grad_w, g.T, self._rows)
+
+
+class _ConvertedHead:
+    """The weight is cast once for all chunks.
+
+    The gradient is that of the summed loss, which no history describes, so it takes its current amax.
+    """
+
+    def __init__(self, problem: LinearProblem, weight: Tensor, bias: Tensor | None, state: CastState) -> None:
+        self._problem, self._bias, self._state = problem, bias, state
+        self._w, self._w_for_input = plan_linear(*problem).cast_weight_for_both([weight], state)
+        # A summed loss's gradient may be too large for float16.
+        self._share_dtype = weight.dtype if weight.dtype == torch.bfloat16 else torch.float32
+
+    def logits(self, rows: Tensor) -> Tensor:
+        plan = self._plan = plan_linear(*self._problem._replace(tokens=len(rows)))
+        x, *columnwise = plan.cast_input(rows.contiguous(), self._state)[0]
+        self._saved = flat_parts(columnwise[0].parts) if columnwise else (rows.to(plan.plain),)
+        return plan.forward_gemm(x, self._w, self._bias)
+
+    def backward(self, g: Tensor, grad_x: Tensor | None, grad_w: Tensor | None) -> None:
+        plan = self._plan
+        operands, _ = plan.cast_gradient(g, CastState())
+        if grad_x is not None:
+            grad_x.copy_(plan.grad_input_gemm(operands[0], self._w_for_input, None))
+        if grad_w is not None:
+            x = plan.columnwise_input(self._saved, CastState())
+            grad_w += plan.plan_grad_weight_gemm(self._share_dtype)(operands[-1], x, None)
+
+
 def _head_loss(
-    x: Tensor, weight: Tensor, bias: Tensor | None, target: Tensor, *rest: Any
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    target: Tensor,
+    scales: Tensor | None,
+    amax: Tensor | None,
+    recipe: str | None,
+    ignore_index: int,
+    smoothing: float,
+    dtype: torch.dtype,
+    wanted: list[bool],
+    backend: str,
 ) -> tuple[Tensor, ...]:
     """Each token's loss, and the gradients of x, the weight and the bias that are wanted."""
-    ignore_index, smoothing, dtype, wanted, backend = rest
     losses, grad_x, grad_w, grad_bias = _buffers(x, weight, dtype, wanted)
-    dtype = _gemm_dtype(x, dtype)
     how, step = Targets(ignore_index, smoothing, any(wanted)), chunk_rows(len(x), *weight.shape)
-    w, addend, target = weight.to(dtype), None if bias is None else bias.to(dtype), target.contiguous()
-    buffer = x.new_empty((min(step, len(x)), len(w)), dtype=dtype)
+    head: _PlainHead | _ConvertedHead
+    if recipe is None:
+        head = _PlainHead(x, weight, bias, dtype, step)
+    else:
+        sizes = min(step, len(x)), x.shape[1], (len(weight),)
+        dtypes: Any = x.dtype, weight.dtype, None if bias is None else bias.dtype, dtype
+        keeps = plan_for(recipe).x_for_weight.cast is not None, can_keep_weight_cast(recipe)
+        problem = LinearProblem(
+            recipe, backend, x.device, *sizes, *dtypes, (wanted[0], wanted[1], False), *keeps
+        )
+        head = _ConvertedHead(problem, weight, bias, CastState(scales, amax))
+    target, variant = target.contiguous(), (smoothing != 0, how.gradient)
     for start in range(0, len(x), step):
         chunk = slice(start, start + step)
-        rows = x[chunk].to(dtype)
-        # Autocast leaves calls with `out=` alone.
-        logits = torch.mm(rows, w.T, out=buffer[: len(rows)])
-        if addend is not None:
-            logits += addend
-        variant = (smoothing != 0, how.gradient)
+        logits = head.logits(x[chunk])
+        # The kernel leaves the gradient where the logits were.
         losses[chunk] = run(
             ("cross_entropy", "forward"), backend, logits, variant, _check, logits, target[chunk], how
         )
-        if grad_x is not None:
-            torch.mm(logits, w, out=grad_x[chunk])
-        if grad_w is not None:
-            _add_matmul(grad_w, logits.T, rows)
+        head.backward(logits, None if grad_x is None else grad_x[chunk], grad_w)
         if grad_bias is not None:
             grad_bias += logits.sum(0, dtype=grad_bias.dtype)
+        del logits
     return filled((losses, grad_x, grad_w, grad_bias), x)
 
 
@@ -93,10 +156,12 @@ def _shapes(x: Tensor, weight: Tensor, *rest: Any) -> tuple[Tensor, ...]:
     return filled(_buffers(x, weight, *rest[-3:-1]), x)
 
 
+# As in `linear_forward`, the write to the amaxes is not declared.
 head_loss = register(
-    "head_loss_v1",
-    "(Tensor x, Tensor weight, Tensor? bias, Tensor target, int ignore_index, float smoothing,"
-    " ScalarType dtype, bool[] wanted, str backend) -> (Tensor, Tensor, Tensor, Tensor)",
+    "head_loss_v2",
+    "(Tensor x, Tensor weight, Tensor? bias, Tensor target, Tensor? scales, Tensor? amax, str? recipe,"
+    " int ignore_index, float smoothing, ScalarType dtype, bool[] wanted, str backend)"
+    " -> (Tensor, Tensor, Tensor, Tensor)",
     _head_loss,
     _shapes,
 )

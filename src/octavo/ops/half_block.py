@@ -228,12 +228,12 @@ class AfterAttention(_HalfBlock):
         self.how, self._ffn = how, gate_up.heights[0]
 
     def forward(
-        self, run: Pass, mixed: Tensor, x: Tensor, gain: Any, shift: Any, *parameters: Any
+        self, run: Pass, shape: torch.Size, mixed: Tensor, x: Tensor, gain: Any, shift: Any, *parameters: Any
     ) -> Tensors:
         """`parameters` are the four weights and each GEMM's bias.
 
-        Gives the layer's output, the amax workspace of `mixed`, the norm's sum or codes and its moments, the
-        activation's two saved tensors, and then the codes that the three kinds of GEMM save.
+        Gives the layer's output in `shape`, the amax workspace of `mixed`, the norm's sum or codes and its
+        moments, the activation's two saved tensors, and then the codes that the three kinds of GEMM save.
         """
         o, gate_up, down, states, amaxes = self.o, self.consumers, self.down, run.states, run.amaxes
         cast = o.first.cast_input
@@ -254,7 +254,9 @@ class AfterAttention(_HalfBlock):
         del inputs, active
         (y,), kept = down.forward(operands[0], parameters[3:4], parameters[-1:], states[-1:], amaxes[-1:])
         codes += *_columnwise(operands), *kept
-        return total + y, amax, saved if self.compact else total, moments, *for_activation, *codes
+        y = y.add_(total) if y.dtype == total.dtype else total + y
+        y.resize_(*shape)  # a view that an autograd function makes could not be changed in place
+        return y, amax, saved if self.compact else total, moments, *for_activation, *codes
 
     def backward(self, run: Pass, mixed_amax: Any, g: Tensor, *saved: Any) -> Tensors:
         """`saved` is the norm's sum or codes, its moments and weight, the activation's two, then the GEMMs'.

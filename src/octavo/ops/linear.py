@@ -89,7 +89,7 @@ class LinearPlan:
         """y, and with `keeps_weight_cast` the weight's codes. `amax` is the weight's workspace."""
         w = self.cast_weight(weights, state, amax)
         # [tokens, in] · [out, in]ᵀ
-        return self._forward_gemm(x, w[0], bias), flat_parts(w[1].parts) if self.keeps_weight_cast else ()
+        return self.forward_gemm(x, w[0], bias), flat_parts(w[1].parts) if self.keeps_weight_cast else ()
 
     def grad_input(self, g: Operand, w: Saved, state: CastState, amax: Any = None) -> Tensor:
         if self.keeps_weight_cast:
@@ -99,11 +99,20 @@ class LinearPlan:
         return self.grad_input_gemm(g, operand, None)  # [tokens, out] · [out, in]
 
     def grad_weight(self, g: Operand, x: Saved, state: CastState, amax: Any = None) -> Tensor:
+        # [tokens, out]ᵀ · [tokens, in]
+        return self._grad_weight_gemm(g, self.columnwise_input(x, state, amax), None)
+
+    def columnwise_input(self, x: Saved, state: CastState, amax: Any = None) -> Operand:
         if self.keeps_codes:
-            operand = self._restore_input(*made_contiguous(x))
-        else:
-            (operand,), _ = self._cast_input_again(x[0].contiguous(), state, amax)
-        return self._grad_weight_gemm(g, operand, None)  # [tokens, out]ᵀ · [tokens, in]
+            return self._restore_input(*made_contiguous(x))
+        return self._cast_input_again(x[0].contiguous(), state, amax)[0][0]
+
+    def cast_weight_for_both(self, weights: Sequence[Tensor], state: CastState) -> tuple[Operand, Any]:
+        """The weight for forward, and for the input's gradient if that is needed."""
+        w, *kept = self.cast_weight(weights, state)
+        if kept:
+            return w, self._restore_weight(*flat_parts(kept[0].parts))
+        return w, self.cast_weight_again(weights, state)[0] if self.input_grad else None
 
     def backward(self, g: Tensor, w: Saved, x: Saved, state: CastState) -> tuple[Any, Any, Any]:
         """The gradients of x, w and the bias, or None for each that is not needed."""
@@ -154,7 +163,7 @@ class LinearPlan:
         return load_backend(self.problem.backend).restorer(shape, spec, self.plain, self.problem.device)
 
     @cached_property
-    def _forward_gemm(self) -> Kernel:
+    def forward_gemm(self) -> Kernel:
         specs, problem = (self.specs.x_forward, self.specs.w_forward), self.problem
         return self._gemm(specs, (self._x_shape, self._w_shape), problem.dtype, problem.bias_dtype)
 

@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-from octavo.nn.functional import linear_cross_entropy
+from octavo.nn.fused.head_loss import Loss, layer_loss, recomputed_loss
 
 VOCABULARY = 256
 ROTARY_BASE = 10_000.0
@@ -110,4 +110,6 @@ class ByteLlama(nn.Module):
             x = block(x)
         if targets is None:
             return self.lm_head(self.norm(x))
-        return linear_cross_entropy(self.norm(x), self.lm_head.weight, targets)
+        x = self.norm(x)
+        loss = layer_loss(self.lm_head, x, targets, Loss())
+        return recomputed_loss(self.lm_head, VOCABULARY, x, targets, Loss()) if loss is None else loss

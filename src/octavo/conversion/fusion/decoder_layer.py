@@ -110,7 +110,7 @@ def _half_blocks(layer: DecoderLayerForward, x: Any, **kwargs: Any) -> Any:
         return route.stock_body(layer, x, **kwargs)
     (step, tables), attention, found = started, modules["self_attn"], route.fusions[1].found
     x, *qkv = step.before(x, *tables)
-    arguments = attention, tuple.__new__(Projected, (x.shape, *qkv))
+    arguments: Any = attention, tuple.__new__(Projected, (x.shape, *qkv))
     del qkv
     forward = functools.partial(in_fp8, found.core.forward) if found.fp8 else found.core.forward
     mixed = forward(*arguments, **route.defaults | kwargs)
@@ -139,7 +139,7 @@ def _start(route: Route, modules: Any, x: Any, kwargs: dict[str, Any]) -> tuple[
         return None
     norms = [*map(parts[0]._parameters.get, _AFFINE), *map(parts[2]._parameters.get, _AFFINE)]
     step = layer_step(x, tables, norms, layers, route.options)
-    return step and (step, tables)
+    return None if step is None else (step, tables)
 
 
 def _insides(modules: Any) -> tuple[list[Any], list[Any]] | str:

@@ -12,8 +12,7 @@ from torch import Tensor, nn
 from octavo.conversion.fusion.module import FusedModule, Fusion, Unfit, stand_in, stock_class
 from octavo.conversion.fusion.probe import agree, random_values
 from octavo.conversion.fusion.reads import Reads
-from octavo.nn.fused.feeding import is_plain, is_unwatched
-from octavo.nn.fused.head_loss import Loss, head_loss, recomputed_loss
+from octavo.nn.fused.head_loss import Loss, layer_loss, recomputed_loss
 
 _PROBE_WIDTH = 2
 
@@ -87,10 +86,8 @@ def _causal_loss(head: Any, x: Tensor, labels: Tensor, config: Any, given: dict[
         getattr(config, "final_logit_softcapping", None),
     )
     target = target.to(x.device).reshape(x.shape[:-1])
-    direct = type(head).forward is nn.Linear.forward and is_unwatched(head) and is_plain(x, head.weight)
-    if direct and cap is None:
-        total = head_loss(x, head.weight, head.bias, target, loss)
-    else:  # a converted, wrapped or sharded head has to be called
+    total = layer_loss(head, x, target, loss) if cap is None else None
+    if total is None:
 
         def logits(rows: Tensor) -> Tensor:
             return (head(rows) if cap is None else (head(rows) / cap).tanh() * cap).to(x.device)

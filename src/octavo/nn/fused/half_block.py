@@ -72,7 +72,7 @@ class _AfterFunction(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, step: "LayerStep", mixed: Tensor, x: Tensor, *tensors: Any) -> Tensor:
         plan, rows = step.plan.after, mixed.flatten(0, -2)
-        forward = functools.partial(plan.forward, step.state_of(1, "forward"))
+        forward = functools.partial(plan.forward, step.state_of(1, "forward"), x.shape)
         y, amax, normed, moments, first, second, *codes = as_one_op(
             forward, (), rows, x.view(*plan.shape), *tensors
         )
@@ -89,7 +89,7 @@ class _AfterFunction(torch.autograd.Function):
                 del codes[:made]
             ctx.save_for_backward(*saved)
             ctx.run = functools.partial(plan.backward, step.state_of(1, "backward"), amax)
-        return y.resize_(x.shape)  # a view that is made in here could not be changed in place
+        return y
 
     @staticmethod
     def backward(ctx: Any, g: Tensor) -> tuple[Tensor | None, ...]:

@@ -5,12 +5,13 @@ from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor
+from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 from octavo.core.errors import TensorError, UsageError, require_choice
 from octavo.nn.autograd import output_dtype, refuse_second_derivative
-from octavo.nn.fused.feeding import backend_for, require_floats
+from octavo.nn.fused.feeding import backend_for, is_plain, is_unwatched, require_floats
+from octavo.nn.linear import LinearForward
 from octavo.ops import cross_entropy as cross_entropy_ops
 from octavo.ops.cross_entropy import chunk_rows
 
@@ -27,9 +28,17 @@ class _HeadLossFunction(torch.autograd.Function):
 
     @staticmethod
     def forward(
-        ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None, target: Tensor, options: tuple[Any, ...]
+        ctx: Any,
+        x: Tensor,
+        weight: Tensor,
+        bias: Tensor | None,
+        target: Tensor,
+        casts: tuple[Any, ...],
+        options: tuple[Any, ...],
     ) -> Tensor:
-        losses, *grads = cross_entropy_ops.head_loss(x, weight, bias, target, *options, backend_for(x))
+        losses, *grads = cross_entropy_ops.head_loss(
+            x, weight, bias, target, *casts, *options, backend_for(x)
+        )
         ctx.save_for_backward((target != options[0]).any(), *grads)
         ctx.dtypes = [
             part.dtype if part is not None and wanted else None
@@ -43,10 +52,36 @@ class _HeadLossFunction(torch.autograd.Function):
         counted, *grads = ctx.saved_tensors
         # A caller that divides by a count of zero sends infinity. As in PyTorch, it reaches no ignored row.
         g, pairs = g.where(counted, 0), zip(grads, ctx.dtypes, strict=True)
-        return *(dtype and (grad.to(g.dtype) * g).to(dtype) for grad, dtype in pairs), None, None
+        return *(dtype and (grad.to(g.dtype) * g).to(dtype) for grad, dtype in pairs), None, None, None
 
 
-def head_loss(x: Tensor, weight: Tensor, bias: Tensor | None, target: Tensor, loss: Loss) -> Tensor:
+def layer_loss(head: Any, x: Tensor, target: Tensor, loss: Loss) -> Tensor | None:
+    """The mean or summed loss of a linear layer's logits. None if the layer has to be called."""
+    forward = type(head).forward
+    if forward not in (nn.Linear.forward, LinearForward.forward) or not is_unwatched(head):
+        return None
+    weight = head.weight
+    if not is_plain(x, weight):
+        return None
+    if forward is nn.Linear.forward:
+        return head_loss(x, weight, head.bias, target, loss)
+    # Random bits belong to the pass that draws them, and casts read no float64.
+    if "backward_stream" in head._scaling.tensors or x.dtype == torch.float64 or x.numel() == 0:
+        return None
+    scaling = head._scaling_for(weight)
+    scales, amax, _ = scaling.forward_state(head.training, x.is_meta)
+    return head_loss(x, weight, head.bias, target, loss, (scales, amax, scaling.recipe_json))
+
+
+def head_loss(
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    target: Tensor,
+    loss: Loss,
+    casts: tuple[Any, ...] = (None, None, None),
+) -> Tensor:
+    """`casts` are a converted head's scales, amaxes and recipe."""
     require_floats("linear_cross_entropy", x, weight, bias)
     if (
         x.ndim == 0
@@ -66,7 +101,7 @@ def head_loss(x: Tensor, weight: Tensor, bias: Tensor | None, target: Tensor, lo
     ]
     options = (loss.ignore_index, float(loss.smoothing), output_dtype(x, weight), wanted)
     total = _HeadLossFunction.apply(
-        x.reshape(target.numel(), x.shape[-1]), weight, bias, target.flatten(), options
+        x.reshape(target.numel(), x.shape[-1]), weight, bias, target.flatten(), casts, options
     )
     return total if loss.reduction == "sum" else _mean(total, (target != loss.ignore_index).sum())
 
