@@ -55,6 +55,23 @@ def _block_scaled(codes, scales, element):
     return values * factors.repeat(values.shape[1] // factors.shape[1], 1)
 
 
+def _assembly(text, inputs):
+    """What each of the kernels' snippets of PTX computes, by NVIDIA's manual, and its type."""
+    x = inputs[0]
+    if text.startswith("rcp."):
+        result = np.float32(1) / x
+        return np.where(
+            np.abs(result) < 2.0**-126, 0 * result, result
+        ) if ".ftz" in text else result, "float32"
+    if text.startswith("cvt.rn.bf16x2"):
+        return x.astype(ml_dtypes.bfloat16).astype(np.float32), "float32"
+    if "shl.b32" in text:
+        return x.view(ml_dtypes.bfloat16).astype(np.float32), "float32"
+    name = re.search(r"cvt\.rn\.satfinite\.(\w{4})x2\.f32", text)[1]
+    codes = [_saturating_codes(values, name) for values in inputs]
+    return ((codes[0] | codes[1] << 4).astype(np.int32), "int32") if name == "e2m1" else (codes[0], "uint8")
+
+
 @functools.cache
 def _mend_interpreter():
     import triton.language as tl
@@ -78,14 +95,8 @@ def _mend_interpreter():
 
     class Assembly:
         def __init__(self, text, constraints, inputs, *_):
-            name = re.search(r"cvt\.rn\.satfinite\.(\w{4})x2\.f32", text)[1]
-            codes = [_saturating_codes(handle.data, name) for handle in inputs]
-            pair = name == "e2m1"
-            self.result = (
-                Handle((codes[0] | codes[1] << 4).astype(np.int32), tl.int32)
-                if pair
-                else Handle(codes[0], tl.uint8)
-            )
+            values, kind = _assembly(text, [handle.data for handle in inputs])
+            self.result = Handle(values, getattr(tl, kind))
 
         def get_result(self, index):
             return self.result

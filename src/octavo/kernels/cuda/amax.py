@@ -7,7 +7,7 @@ the magnitudes. It holds the tensor's amax, its largest finite magnitude, two sp
 import triton
 import triton.language as tl
 
-from octavo.kernels.cuda.elements import INFINITY, Tensor, finite_amax, float_of, magnitude_bits
+from octavo.kernels.cuda.elements import INFINITY, Tensor, finite_amax, float_of, magnitude_bits, rounded_to
 from octavo.kernels.cuda.prologues import place_of_tile, source_tiles
 from octavo.kernels.cuda.scales import float_scale
 from octavo.kernels.cuda.tiles import oriented, oriented_place, tile_corner
@@ -78,10 +78,21 @@ def amax_kernel(
             needed |= _lacks_amax(targets[index][0], SECOND)
     if needed:
         top, left = tile_corner(tl.program_id(0), tiles_across, TILE.rows, TILE.cols)
-        tiles = source_tiles(source, (top, left, rows, cols), PROLOGUE, TILE, False)
+        # Rounding keeps the order of magnitudes, so it is enough to round the largest.
+        ONE_NUMBER: tl.constexpr = FIRST.needs_only_the_tensors_amax and SECOND is None
+        tiles = source_tiles(source, (top, left, rows, cols), PROLOGUE, TILE, False, not ONE_NUMBER)
         for part in tl.static_range(len(tiles)):
-            place = place_of_tile((top, left, rows, cols), part, PROLOGUE)
-            _report(tiles[part], place, targets[part % TARGETS][1], FIRST)
+            place, workspace = (
+                place_of_tile((top, left, rows, cols), part, PROLOGUE),
+                targets[part % TARGETS][1],
+            )
+            if ONE_NUMBER:
+                amax = rounded_to(
+                    float_of(tl.max(magnitude_bits(tiles[part]))), PROLOGUE.dtype, PROLOGUE.arch
+                )
+                tl.atomic_max(workspace, magnitude_bits(amax), sem="relaxed")
+            else:
+                _report(tiles[part], place, workspace, FIRST)
             if SECOND is not None:
                 _report(tiles[part], place, targets[part % TARGETS][2], SECOND)
 

@@ -26,6 +26,12 @@ _ADA_E4M3, _ADA_E5M2 = (tl.constexpr(_ADA_CAST.format(name)) for name in ("e4m3"
 _BLACKWELL_E2M1 = tl.constexpr(
     "{ .reg .b8 pair; cvt.rn.satfinite.e2m1x2.f32 pair, $2, $1; cvt.u32.u8 $0, pair; }"
 )
+# One instruction a value, where Triton takes a slow scalar conversion and a shift.
+_ROUND_TO_BF16 = tl.constexpr("cvt.rn.bf16x2.f32 $0, $1, 0f00000000;")
+# Two instructions a pair, where Triton takes three.
+_WIDEN_BF16 = tl.constexpr(
+    "{ .reg .b32 pair; mov.b32 pair, $2; shl.b32 $0, pair, 16; and.b32 $1, pair, 0xffff0000; }"
+)
 
 
 @triton.jit
@@ -36,6 +42,37 @@ def bits_of(x: Tensor) -> Tensor:
 @triton.jit
 def float_of(bits: Tensor) -> Tensor:
     return tl.cast(bits, tl.int32).to(tl.float32, bitcast=True)
+
+
+@triton.jit
+def widened(x: Tensor) -> Tensor:
+    """As float32."""
+    if x.dtype == tl.bfloat16:
+        x = tl.inline_asm_elementwise(_WIDEN_BF16, "=r,=r,r", [x], tl.float32, True, 2)
+    return x.to(tl.float32)
+
+
+@triton.jit
+def rounded_to(x: Tensor, DTYPE: tl.constexpr, ARCH: tl.constexpr) -> Tensor:
+    """Float32 values that `DTYPE` can hold."""
+    if tl.bfloat16 == DTYPE and ARCH >= 80:
+        x = tl.inline_asm_elementwise(_ROUND_TO_BF16, "=r,r", [x], tl.float32, True, 1)
+    else:
+        x = x.to(DTYPE).to(tl.float32)
+    return x
+
+
+@triton.jit
+def reciprocal(x: Tensor) -> Tensor:
+    """Correctly rounded, in half the code of a division."""
+    return tl.inline_asm_elementwise("rcp.rn.f32 $0, $1;", "=r,r", [x], tl.float32, True, 1)
+
+
+@triton.jit
+def sigmoid(x: Tensor) -> Tensor:
+    """Four instructions. Triton's own spends eight more on results below 1e-38, which are 0 here."""
+    denominator = 1 + tl.exp2(x * -1.4426950408889634)
+    return tl.inline_asm_elementwise("rcp.approx.ftz.f32 $0, $1;", "=r,r", [denominator], tl.float32, True, 1)
 
 
 @triton.jit

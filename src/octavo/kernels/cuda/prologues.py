@@ -21,7 +21,10 @@ from octavo.kernels.cuda.elements import (
     load_inside,
     magnitude_bits,
     round_to,
+    rounded_to,
+    sigmoid,
     store_rows,
+    widened,
 )
 from octavo.kernels.cuda.scales import block_scales, scale_values
 
@@ -76,18 +79,23 @@ def value_and_slope(x: Tensor, PROLOGUE: tl.constexpr) -> tuple[Tensor, Tensor]:
         share = 0.5 + 0.5 * tl.erf(x * 0.7071067811865476)
         value, slope = x * share, share + x * tl.exp(x * x * -0.5) * 0.3989422804014327
     elif PROLOGUE.function == "gelu_tanh":
-        share = tl.sigmoid(_SLOPE * x * (1 + _CUBIC * x * x))
+        share = sigmoid(_SLOPE * x * (1 + _CUBIC * x * x))
         value, slope = x * share, share + x * share * (1 - share) * (_SLOPE * (1 + 3 * _CUBIC * x * x))
     else:
-        share = tl.sigmoid(x)
-        value, slope = x * share, share + x * share * (1 - share)
+        share = sigmoid(x)
+        value, slope = x * share, tl.fma(x * share, 1 - share, share)
     return value, slope
 
 
 @triton.jit
-def _read(x: Tensor, pitch: Tensor, at: tl.tuple, ALIGNED: tl.constexpr) -> Tensor:
+def _load(x: Tensor, pitch: Tensor, at: tl.tuple, ALIGNED: tl.constexpr) -> Tensor:
     row, col, rows, cols = at
-    return load_inside(x + row * pitch + col, (row < rows) & (col < cols), ALIGNED).to(tl.float32)
+    return load_inside(x + row * pitch + col, (row < rows) & (col < cols), ALIGNED)
+
+
+@triton.jit
+def _read(x: Tensor, pitch: Tensor, at: tl.tuple, ALIGNED: tl.constexpr) -> Tensor:
+    return widened(_load(x, pitch, at, ALIGNED))
 
 
 @triton.jit
@@ -100,7 +108,7 @@ def _stacked(source: tl.tuple, at: tl.tuple, ALIGNED: tl.constexpr) -> Tensor:
         origin = tl.where(
             row >= tops[index], matrices[index + 1] - tl.cast(tops[index], tl.int64) * cols, origin
         )
-    return _read(origin, cols, at, ALIGNED)
+    return _load(origin, cols, at, ALIGNED).to(tl.float32)
 
 
 @triton.jit
@@ -199,6 +207,25 @@ def _activation_gradients(
 
 
 @triton.jit
+def _turned_back(
+    tile: Tensor, row_starts: Tensor, tables: tl.tuple, at: tl.tuple, inside: Tensor, PROLOGUE: tl.constexpr
+) -> Tensor:
+    """g · cos ± (g · sin) of the partner, which lies half a head away."""
+    HALF: tl.constexpr = PROLOGUE.head_size // 2
+    WIDTH: tl.constexpr = PROLOGUE.table_width
+    cos, sin, odd_period, _ = tables
+    row, col = at[0].to(tl.uint32), at[1].to(tl.int32)
+    low = col % (2 * HALF) < HALF
+    # In this form Triton sees that neighbours have neighbouring partners, and loads them together.
+    partner = col // (2 * HALF) * (2 * HALF) + (col + HALF) % (2 * HALF)
+    angle = (row % (odd_period // 2).to(tl.uint32)).to(tl.int64) * WIDTH
+    other = widened(tl.load(row_starts + partner, inside)) * widened(
+        tl.load(sin + angle + (col + HALF) % WIDTH, inside)
+    )
+    return tl.fma(tile, widened(tl.load(cos + angle + col % WIDTH, inside)), other * tl.where(low, 1.0, -1.0))
+
+
+@triton.jit
 def _rope_gradient(
     source: tl.tuple, left: Tensor, at: tl.tuple, PROLOGUE: tl.constexpr, ALIGNED: tl.constexpr
 ) -> Tensor:
@@ -212,18 +239,12 @@ def _rope_gradient(
         pitch = tl.where(chooser >= lefts[index - 1], widths[index], pitch)
     tile = _read(origin, pitch, at, ALIGNED)
     if tables is not None:
-        HALF: tl.constexpr = PROLOGUE.head_size // 2
-        WIDTH: tl.constexpr = PROLOGUE.table_width
-        cos, sin, odd_period, rotated_cols = tables
-        rotated = chooser < rotated_cols
-        inside = rotated if ALIGNED else rotated & (row < rows)
-        low = col % (2 * HALF) < HALF
-        partner = col + tl.where(low, HALF, -HALF)
-        angle = (row.to(tl.int32) % (odd_period // 2)).to(tl.int64) * WIDTH
-        other = tl.load(origin + row * pitch + partner, inside).to(tl.float32)
-        other *= tl.load(sin + angle + partner % WIDTH, inside).to(tl.float32)
-        own_cos = tl.load(cos + angle + col % WIDTH, inside).to(tl.float32)
-        tile = tl.where(rotated, tl.fma(tile, own_cos, other * tl.where(low, 1.0, -1.0)), tile)
+        rotated = chooser < tables[3]
+        if not ALIGNED:
+            turned = _turned_back(tile, origin + row * pitch, tables, at, rotated & (row < rows), PROLOGUE)
+            tile = tl.where(rotated, turned, tile)
+        elif rotated:
+            tile = _turned_back(tile, origin + row * pitch, tables, at, None, PROLOGUE)
     return tile
 
 
@@ -272,44 +293,57 @@ def _normed(source: tl.tuple, at: tl.tuple, PROLOGUE: tl.constexpr, ALIGNED: tl.
 
 
 @triton.jit
-def _as_output(y: Tensor, at: tl.tuple, PROLOGUE: tl.constexpr, ALIGNED: tl.constexpr) -> Tensor:
+def _as_output(
+    y: Tensor, at: tl.tuple, DTYPE: tl.constexpr, PROLOGUE: tl.constexpr, ALIGNED: tl.constexpr
+) -> Tensor:
     row, col, rows, cols = at
-    rounded = y.to(PROLOGUE.dtype).to(tl.float32)
+    rounded = rounded_to(y, DTYPE, PROLOGUE.arch)
     return rounded if ALIGNED else tl.where((row < rows) & (col < cols), rounded, 0.0)
 
 
 @triton.jit
 def source_tiles(
-    source: Tensor, place: tl.tuple, PROLOGUE: tl.constexpr, TILE: tl.constexpr, WRITE: tl.constexpr
+    source: Tensor,
+    place: tl.tuple,
+    PROLOGUE: tl.constexpr,
+    TILE: tl.constexpr,
+    WRITE: tl.constexpr,
+    ROUND: tl.constexpr = True,
 ) -> tl.tuple:
     """One float32 tile, or a gated activation's two gradients. Zeros lie beyond the matrix.
 
     With `WRITE`, an activation also stores its output and what it saves, if `source` has room for them.
     """
     ALIGNED: tl.constexpr = TILE.aligned
+    DTYPE: tl.constexpr = PROLOGUE.dtype if ROUND else tl.float32
     ROWS: tl.constexpr = TILE.rows
     COLS: tl.constexpr = TILE.cols
     top, left, rows, cols = place
     at = (top + tl.arange(0, ROWS)[:, None], left + tl.arange(0, COLS)[None, :], rows, cols)
     if PROLOGUE.op == "read":
-        tiles = (_read(source, cols, at, ALIGNED),)
+        # Triton's own widening lets it transpose the 16-bit values, which `ldmatrix` does in one go.
+        tiles = (_load(source, cols, at, ALIGNED).to(tl.float32),)
         if source.dtype.element_ty != PROLOGUE.dtype:
-            tiles = (_as_output(tiles[0], at, PROLOGUE, True),)
+            tiles = (_as_output(tiles[0], at, DTYPE, PROLOGUE, True),)
     elif PROLOGUE.op == "stack":
         tiles = (_stacked(source, at, ALIGNED),)
     elif PROLOGUE.op == "norm":
-        tiles = (_as_output(_normed(source, at, PROLOGUE, ALIGNED), at, PROLOGUE, ALIGNED),)
+        tiles = (_as_output(_normed(source, at, PROLOGUE, ALIGNED), at, DTYPE, PROLOGUE, ALIGNED),)
     elif PROLOGUE.op == "rope_gradient":
-        tiles = (_as_output(_rope_gradient(source, left, at, PROLOGUE, ALIGNED), at, PROLOGUE, ALIGNED),)
+        tiles = (
+            _as_output(_rope_gradient(source, left, at, PROLOGUE, ALIGNED), at, DTYPE, PROLOGUE, ALIGNED),
+        )
     elif PROLOGUE.op == "activation":
-        tiles = (_as_output(_activated(source, place, at, PROLOGUE, ALIGNED, WRITE), at, PROLOGUE, ALIGNED),)
+        tiles = (
+            _as_output(_activated(source, place, at, PROLOGUE, ALIGNED, WRITE), at, DTYPE, PROLOGUE, ALIGNED),
+        )
         if WRITE and source[0] is not None:
             store_rows(source[0], tiles[0].to(PROLOGUE.dtype), at[0], left, rows, cols, ALIGNED)
     else:
         wide = _activation_gradients(source, left, at, PROLOGUE, ALIGNED)
-        tiles = (_as_output(wide[0], at, PROLOGUE, ALIGNED),)
+        tiles = (_as_output(wide[0], at, DTYPE, PROLOGUE, ALIGNED),)
         if PROLOGUE.gated:
-            tiles = (tiles[0], _as_output(wide[1], at, PROLOGUE, ALIGNED))  # type: ignore[assignment]
+            tiles = (tiles[0], _as_output(wide[1], at, DTYPE, PROLOGUE, ALIGNED))  # type: ignore[assignment]
     return tiles
 
 

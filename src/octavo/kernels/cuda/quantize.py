@@ -39,6 +39,7 @@ _FUSED_LIGHT_TILES = (Tile(64, 64, 4), Tile(128, 128, 16))
 _FUSED_TILES = (Tile(64, 64, 8), Tile(128, 128, 16))
 _FUSED_FP4_TILE = Tile(64, 64, 4)  # 32 codes a thread fill one 128-bit store
 _FUSED_AMAX_TILE = Tile(32, 128, 4)
+_HALF_HEAD_TILE = Tile(128, 64, 4)  # all its columns have their RoPE partners on one side, in heads of 128
 _NOT_BYTES = (torch.int8, torch.float8_e4m3fn)
 
 
@@ -112,7 +113,10 @@ def fused_cast(
         spec.element.bits == 4 and spec.layout.content == "codes" and spec.arch >= gpu.BLACKWELL
         for spec in specs
     )
-    tiles = _FUSED_LIGHT_TILES if _is_light(specs) else (_FUSED_FP4_TILE,) * nibbles + _FUSED_TILES
+    light = _FUSED_LIGHT_TILES if prologue.op.startswith("activation") else _LIGHT_TILES
+    if prologue.op == "rope_gradient":
+        light = (_HALF_HEAD_TILE, *light)
+    tiles = light if _is_light(specs) else (_FUSED_FP4_TILE,) * nibbles + _FUSED_TILES
     tile = _fitting(tiles, specs)[0]
     if prologue.tiles > 1 and any(spec.needs_second_look for spec in specs):
         return None
@@ -198,7 +202,8 @@ class CastPlan:
         self._extent = height, width = [max(extent[axis] for extent in extents) for axis in (0, 1)]
         self._across = ceil_div(cols if prologue.packed else width, tile.cols)
         self._programs = ceil_div(height, tile.rows) * self._across
-        self._amax_tile = _AMAX_TILE if prologue.op in ("read", "stack") else _FUSED_AMAX_TILE
+        tiles = {"read": _AMAX_TILE, "stack": _AMAX_TILE, "rope_gradient": _HALF_HEAD_TILE}
+        self._amax_tile = tiles.get(prologue.op, _FUSED_AMAX_TILE)
         self._amax_across = ceil_div(cols, self._amax_tile.cols)
         self._amax_programs = ceil_div(rows, self._amax_tile.rows) * self._amax_across
         self._delayed_slots = sum({1 << spec.slot for spec in self.specs if spec.amax_from == "history"})

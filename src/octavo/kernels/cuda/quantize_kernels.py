@@ -18,6 +18,7 @@ from octavo.kernels.cuda.elements import (
     magnitude_bits,
     nan,
     random_bits,
+    reciprocal,
     round_to,
     round_up,
     saturate,
@@ -25,7 +26,7 @@ from octavo.kernels.cuda.elements import (
     store_rows,
 )
 from octavo.kernels.cuda.prologues import place_of_tile, source_tiles
-from octavo.kernels.cuda.scales import block_scales, divide, guarded_ratio, scale_places, scale_values
+from octavo.kernels.cuda.scales import block_scales, guarded_ratio, scale_places, scale_values
 from octavo.kernels.cuda.tiles import oriented, oriented_place, tile_corner
 
 
@@ -58,7 +59,7 @@ def _per_element(per_block: Tensor, COLS: tl.constexpr) -> Tensor:
 
 @triton.jit
 def _scale_by_blocks(
-    tile: Tensor, place: tl.tuple, out: tl.tuple, SPEC: tl.constexpr
+    tile: Tensor, place: tl.tuple, out: tl.tuple, SPEC: tl.constexpr, ALIGNED: tl.constexpr
 ) -> tuple[Tensor, Tensor]:
     """Stores the scales. Gives each element's multiplier and the inverse that is stored for it."""
     top, left, rows, cols = place
@@ -67,7 +68,7 @@ def _scale_by_blocks(
     tensor_scale = 1.0
     if SPEC.rule == "e4m3":
         tensor_scale = guarded_ratio(SPEC.e4m3.largest * SPEC.element.largest, tl.load(workspace))
-        stored_whole = divide(1.0, tensor_scale) if LAYOUT.for_gemm else tensor_scale
+        stored_whole = reciprocal(tensor_scale) if LAYOUT.for_gemm else tensor_scale
         tl.store(whole_scale, stored_whole, tl.program_id(0) == 0)
     multiplier, stored = block_scales(_block_amax(tile, place, workspace, SPEC), tensor_scale, SPEC)
     if LAYOUT.has_scales:
@@ -75,30 +76,30 @@ def _scale_by_blocks(
         col = left + tl.arange(0, stored.shape[1])[None, :] * (tile.shape[1] // stored.shape[1])
         index, inside = scale_places(row, col, rows, cols, LAYOUT)
         starts_row = col == 0 if LAYOUT.cols_per_scale == 0 else col % LAYOUT.cols_per_scale == 0
-        padded = tl.where((row < rows) & (col < cols), stored, 0)
+        padded = stored if ALIGNED else tl.where((row < rows) & (col < cols), stored, 0)
         tl.store(scales + index, padded, inside & starts_row & (row % LAYOUT.rows_per_scale == 0))
     return _per_element(multiplier, tile.shape[1]), _per_element(scale_values(stored, SPEC), tile.shape[1])
 
 
 @triton.jit
 def _scaled(
-    tile: Tensor, place: tl.tuple, out: tl.tuple, delayed: Tensor, SPEC: tl.constexpr
+    tile: Tensor, place: tl.tuple, out: tl.tuple, whole: Tensor, SPEC: tl.constexpr, ALIGNED: tl.constexpr
 ) -> tuple[Tensor, Tensor]:
     """Stores the scales. Gives the values to round, and what undoes their scaling."""
-    _, _, scales, _, workspace = out
+    scales = out[2]
     if SPEC.amax_from == "history" or SPEC.amax_from == "none":
-        scale = delayed if SPEC.amax_from == "history" else tl.full((), 1.0, tl.float32)
-        scaled, unscale = infinity_as_nan(tile) * scale, divide(1.0, scale)
+        scale = whole if SPEC.amax_from == "history" else tl.full((), 1.0, tl.float32)
+        scaled, unscale = infinity_as_nan(tile) * scale, reciprocal(scale)
         if SPEC.layout.has_scales:
             tl.store(scales, unscale, tl.program_id(0) == 0)
     else:
         if SPEC.amax_from == "tensor":
-            multiplier, stored = block_scales(tl.load(workspace), 1.0, SPEC)
+            multiplier, stored = whole
             unscale = scale_values(stored, SPEC)
             if SPEC.layout.has_scales:
                 tl.store(scales, stored, tl.program_id(0) == 0)
         else:
-            multiplier, unscale = _scale_by_blocks(tile, place, out, SPEC)
+            multiplier, unscale = _scale_by_blocks(tile, place, out, SPEC, ALIGNED)
         scaled = tl.where(multiplier > 0, tile * multiplier, 0.0)
     return scaled, unscale
 
@@ -108,7 +109,7 @@ def _write_output(
     tile: Tensor,
     source_place: tl.tuple,
     out: tl.tuple,
-    delayed: Tensor,
+    whole: Tensor,
     noise: tl.tuple,
     SPEC: tl.constexpr,
     ALIGNED: tl.constexpr,
@@ -119,7 +120,7 @@ def _write_output(
     LAYOUT: tl.constexpr = SPEC.layout
     place = oriented_place(*source_place, SPEC)
     top, left, rows, cols = place
-    scaled, unscale = _scaled(tile, place, out, delayed, SPEC)
+    scaled, unscale = _scaled(tile, place, out, whole, SPEC, ALIGNED)
     row = top + tl.arange(0, tile.shape[0])[:, None]
     col = left + tl.arange(0, tile.shape[1])[None, :]
     random = None
@@ -173,6 +174,18 @@ def _sum_columns(tile: Tensor, place: tl.tuple, sums: tl.tuple) -> None:
 
 
 @triton.jit
+def _whole_scale(known: tl.tuple, workspace: Tensor, SPEC: tl.constexpr) -> Tensor:
+    """A delayed scale; or a current one's multiplier and what is stored. Both orientations may share it."""
+    if SPEC.amax_from == "history":
+        whole = delayed_scale(known, workspace, SPEC)
+    elif SPEC.amax_from == "tensor":
+        whole = block_scales(tl.load(workspace), 1.0, SPEC)
+    else:
+        whole = 1.0
+    return whole
+
+
+@triton.jit
 def cast_tile(
     tile: Tensor,
     place: tl.tuple,
@@ -184,20 +197,18 @@ def cast_tile(
 ) -> None:
     first, second, state, sums = target
     known, records, rng = state
-    OWN_SCALE: tl.constexpr = (
-        SECOND is not None and SECOND.amax_from == "history" and SECOND.salt != FIRST.salt
-    )
-    scale = delayed_scale(known, first[4], FIRST) if FIRST.amax_from == "history" else 1.0
+    OWN_SCALE: tl.constexpr = SECOND is not None and SECOND.salt != FIRST.salt
+    scale = _whole_scale(known, first[4], FIRST)
     turned = oriented(tile, FIRST)
     _write_output(turned, place, first, scale, (rng, rank), FIRST, ALIGNED)
     if FIRST.amax_from == "history":
         _record(turned, records, first[4], FIRST)
     if SECOND is not None:
         if OWN_SCALE:
-            scale = delayed_scale(known, second[4], SECOND)
+            scale = _whole_scale(known, second[4], SECOND)
         turned = oriented(tile, SECOND)
         _write_output(turned, place, second, scale, (rng, rank), SECOND, ALIGNED)
-        if OWN_SCALE:
+        if OWN_SCALE and SECOND.amax_from == "history":
             _record(turned, records, second[4], SECOND)
     if sums is not None:
         _sum_columns(tile, place, sums)

@@ -11,6 +11,7 @@ from octavo.kernels.cuda.elements import (
     decode,
     float_of,
     nan,
+    reciprocal,
     round_to,
     round_up,
 )
@@ -56,11 +57,11 @@ def block_scales(amax: Tensor, tensor_scale: Tensor, SPEC: tl.constexpr) -> tupl
         stored = tl.where(finite, float_of(tl.maximum((127 - exponent) << 23, _SMALLEST_E8M0_BITS)), nan())
     elif SPEC.rule == "float32":
         multiplier = guarded_ratio(SPEC.target, amax)
-        stored = tl.where(finite, divide(1.0, multiplier), nan())
+        stored = tl.where(finite, reciprocal(multiplier), nan())
     elif SPEC.rule == "e4m3":
         wanted = float_of(amax) * (tensor_scale * (1 / SPEC.element.largest))
         stored, block = round_to(wanted, None, E4M3, 0, MAY_BE_NAN=True)
-        multiplier = tl.minimum(divide(1.0, block * divide(1.0, tensor_scale)), float_of(LARGEST_BITS))
+        multiplier = tl.minimum(reciprocal(block * reciprocal(tensor_scale)), float_of(LARGEST_BITS))
         finite = block > 0
     else:
         if SPEC.rule == "e8m0-floor":
