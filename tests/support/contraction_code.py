@@ -8,7 +8,14 @@ import sys
 
 from octavo import RECIPES
 from tests.support.contraction_steps import convolution_step, grouped_step
-from tests.support.machine_code import compiled, inspect, specialisation, triton_launches, use_absent_card
+from tests.support.machine_code import (
+    compiled,
+    every_turn,
+    inspect,
+    specialisation,
+    triton_launches,
+    use_absent_card,
+)
 
 KERNELS = ("convolution", "weight_gradient", "pad_groups", "scale_groups", "grouped_matmul")
 # By default the recipes take turns over the architectures.
@@ -26,13 +33,12 @@ def launches_of(arch, step, *arguments, turns):
 def report(arch):
     use_absent_card(arch)
     everything, seen = os.environ.get("OCTAVO_TEST_EVERY_CONFIGURATION"), set()
-    turns = collections.defaultdict(itertools.count)
-    for step, recipes in RECIPES_OF.items():
+    for turns, (step, recipes) in itertools.product(every_turn(), RECIPES_OF.items()):
         for recipe in RECIPES if everything else recipes[arch]:
             for launch in launches_of(arch, step, recipe, turns=turns):
                 if (kernel := compiled(launch)).hash not in seen:
                     seen.add(kernel.hash)
-                    how = launch.arguments[-1]
+                    how = launch.launcher.constants[-1]
                     facts = {
                         "how": str(how)[:160],
                         "promotes": getattr(how, "promote", False),
@@ -48,9 +54,8 @@ def report(arch):
 def require_one_kernel_for_all_sizes(arch):
     def keys(step, *sizes):
         turns = collections.defaultdict(itertools.count)
-        return {
-            specialisation(launch) for launch in launches_of(arch, step, "fp8-rowwise", *sizes, turns=turns)
-        }
+        launches = launches_of(arch, step, "fp8-rowwise", *sizes, turns=turns)
+        return {specialisation(launch.launcher, launch.arguments) for launch in launches}
 
     assert keys(grouped_step, 8, 4096) == keys(grouped_step, 16, 1) == keys(grouped_step, 1, 1001)
     assert (

@@ -3,37 +3,31 @@
 import torch
 
 import octavo
-import octavo.kernels.cuda.convolution
-import octavo.kernels.cuda.grouped  # a trace sees only the modules that are loaded when it starts
 from octavo.core.plan import plan_for
 from octavo.ops import convolution, grouped
+from tests.support.launches import empty, scales_and_amax
 
 DTYPE = torch.bfloat16
-
-
-def _empty(*shape, dtype=DTYPE):
-    return torch.empty(shape, dtype=dtype, device="meta")
 
 
 def _shared(recipe):
     """The state, the recipe and the back end; and whether the input's codes are kept."""
     text = octavo.recipe(recipe).to_json()
     plan = plan_for(text)
-    vectors = [_empty(len(plan.slots), dtype=torch.float32) if plan.slots else None for _ in range(2)]
-    stream = _empty(2, dtype=torch.int64) if plan.random_backward else None
-    return (*vectors, stream, text, "cuda"), plan.x_for_weight.cast is not None
+    rng = empty(2, dtype=torch.int64) if plan.random_backward else None
+    return (*scales_and_amax(plan), rng, text, "cuda"), plan.x_for_weight.cast is not None
 
 
 def convolution_step(recipe, size=3, batch=32, side=56):
     shared, keep = _shared(recipe)
-    x, w = _empty(batch, side, side, 128).permute(0, 3, 1, 2), _empty(128, 128, size, size)
+    x, w = empty(batch, side, side, 128).permute(0, 3, 1, 2), empty(128, 128, size, size)
     form = ([size, size, 1, 1, 1, 1, 1, 1, 1], True)
-    y, *kept = convolution.convolution_forward(x, w, _empty(128), *shared, *form, DTYPE, keep)
+    y, *kept = convolution.convolution_forward(x, w, empty(128), *shared, *form, DTYPE, keep)
     convolution.convolution_backward(y, w, kept if keep else [x], *shared, *form, x.shape, *[DTYPE] * 3, True)
 
 
 def grouped_step(recipe, groups=8, rows=4096):
     shared, keep = _shared(recipe)
-    x, w, sizes = _empty(rows, 2048), _empty(groups, 1024, 2048), _empty(groups, dtype=torch.int64)
+    x, w, sizes = empty(rows, 2048), empty(groups, 1024, 2048), empty(groups, dtype=torch.int64)
     y, *kept = grouped.grouped_forward(x, w, sizes, *shared, DTYPE, keep)
     grouped.grouped_backward(y, w, kept if keep else [x], sizes, *shared, 2048, DTYPE, DTYPE, True)

@@ -1,50 +1,82 @@
 """The bodies of the fused ops on the meta device, at a large model's sizes."""
 
 import functools
-import importlib
+import itertools
 import os
 
+import pytest
 import torch
 
 import octavo
 from octavo.core.plan import plan_for
-from octavo.kernels.common.operands import Quantized, empty_codes, empty_scales
-from octavo.ops import activation, attention, cross_entropy, norm, rotary, softmax
+from octavo.kernels.common.operands import CastRequest, CastState, Quantized, empty_codes, empty_scales
+from octavo.nn.fused import half_block
+from octavo.nn.fused.norm import NormKind
+from octavo.ops import activation, attention, cross_entropy, library, norm, rotary, softmax
 from octavo.ops.packed import packed_linear
+from octavo.ops.quantize import plan_cast
 from octavo.serving.formats import FORMATS
 from tests.support.cases import QUANTISED
-
-# Loaded now, so that tracing finds their launches.
-for _op in ("norm", "activation", "softmax", "rotary", "cross_entropy", "attention", "packed"):
-    importlib.import_module(f"octavo.kernels.cuda.{_op}")
+from tests.support.launches import empty, scales_and_amax
 
 BF16 = torch.bfloat16
+# The arguments of `layer_step`. 8,191 tokens need masks.
+LAYERS = {
+    89: [("fp8-delayed", 8191, False, False), ("fp8-rowwise", 8192, True, False)],
+    90: [("fp8-delayed", 8192), ("fp8", 8192), ("fp8-block", 8192)],
+    100: [("mxfp8", 8192), ("nvfp4", 8191)],
+    120: [("fp8-delayed", 8191), ("fp8-delayed", 8192, False)],
+}
+EVERY_LAYER = [
+    (recipe, tokens, steady, merged)
+    for recipe in QUANTISED
+    for tokens, merged in itertools.product((8192, 8191), (True, False))
+    for steady in (True, False)[: 1 + ("delayed" in recipe)]
+]
 
 
-def empty(*shape, dtype=BF16):
-    return torch.empty(shape, dtype=dtype, device="meta")
-
-
-def feed(recipe):
+def _consumer(recipe):
     if recipe is None:
         return None, None, None, None, BF16, False, True
     text = octavo.recipe(recipe).to_json()
-    scales, amax = (empty(3, dtype=torch.float32) if plan_for(text).slots else None for _ in range(2))
-    return scales, amax, None, text, BF16, True, False
+    return *scales_and_amax(plan_for(text)), None, text, BF16, True, False
 
 
-def norm_step(recipe, centred=False, width=4096, tokens=4096):
-    x, w, compact = empty(tokens, width), empty(width), recipe is not None
-    options = (1e-5, centred, False, BF16, compact, "cuda")
-    _, moments, saved, *_ = norm._forward(x, x, w, w if centred else None, *options, *feed(recipe))
-    norm._backward(x, x, saved if compact else x, moments, w, *options)
+def norm_step(centred=False, width=4096):
+    x, w, options = empty(4096, width), empty(width), (1e-5, centred, False, BF16, False, "cuda")
+    _, moments, *_ = norm._forward(x, x, w, w if centred else None, *options, *_consumer(None))
+    norm._backward(x, x, x, moments, w, *options, BF16, BF16 if centred else None)
 
 
 def activation_step(recipe, function="silu", gated=True, tokens=4096):
     x, bias = empty(tokens, 14336), None if gated else empty(14336)
     up, options = x if gated else None, (function, gated, recipe is not None, "cuda")
-    codes, scales, *_ = activation._forward(x, up, bias, *options, *feed(recipe))
+    codes, scales, *_ = activation._forward(x, up, bias, *options, *_consumer(recipe))
     activation._backward(x, *((codes, scales, None) if recipe else (x, up, bias)), *options, False)
+
+
+def layer_step(recipe, tokens=8192, steady=True, merged=True):
+    """A layer of Llama 3 8B as two half-blocks, with q in the place of attention's output."""
+    sizes = [(4096, 4096), (4096, 1024), (4096, 1024), (4096, 4096), *[(4096, 14336)] * 2, (14336, 4096)]
+    layers = [octavo.nn.Linear(*size, False, "meta", BF16, recipe=recipe) for size in sizes]
+    for scaling in [layer._scaling for layer in layers if steady and layer._scaling.slots]:
+        scaling.note_filled_slots([1.0] * len(scaling.slots))
+    layers[3]._scaling.keeps_codes = False
+    x, gain, table = (
+        empty(1, tokens, 4096).requires_grad_(),
+        empty(4096).requires_grad_(),
+        empty(1, tokens, 128),
+    )
+    options = half_block.Options(
+        (NormKind((4096,), 1e-5, False),) * 2, "swiglu", (True,) * 3, (merged,) * 2, 128
+    )
+    with pytest.MonkeyPatch.context() as patch:  # meta tensors would take the registered ops
+        patch.setattr(half_block, "are_plain", lambda *_: True)
+        patch.setattr(library, "runs_directly", lambda *_: True)
+        patch.setattr(torch, "is_autocast_enabled", lambda _: False)
+        step = half_block.layer_step(x, (table, table), (gain, None) * 2, layers, options)
+        x, q, _, _ = step.before(x, table, table)
+        step.after(q, x).backward(empty(*x.shape))
 
 
 def softmax_step(keys, mask_dtype):
@@ -79,13 +111,27 @@ def packed_step(name, tokens):
     packed_linear("cuda", empty(tokens, shape[1]), Quantized(*parts, cast, shape, 1), None, None, plan)
 
 
+def stack_step():
+    """Merged weights that no tile divides."""
+    request = CastRequest((plan_for(octavo.recipe("fp8").to_json()).w_for_input,), BF16, BF16)
+    weights = empty(4000, 4096), empty(1008, 4096)
+    plan_cast("cuda", request, (4000, 1008), 4096, weights[0].device, BF16)(weights, CastState())
+
+
+def layer_scenarios(arch):
+    for recipe, *variant in (
+        EVERY_LAYER if os.environ.get("OCTAVO_TEST_EVERY_CONFIGURATION") else LAYERS[arch]
+    ):
+        yield f"{recipe} layer {variant}", functools.partial(layer_step, recipe, *variant)
+    yield "stack", stack_step
+
+
 def fused_scenarios(arch):
-    """By default the recipes take turns among the architectures."""
+    """By default activations and formats take turns among the architectures."""
     turn, everything = (89, 90, 100, 120).index(arch), os.environ.get("OCTAVO_TEST_EVERY_CONFIGURATION")
-    for recipe in (None, *(QUANTISED if everything else QUANTISED[(turn + 1) % 4 :: 4])):
-        yield f"norm into {recipe}", functools.partial(norm_step, recipe)
-        yield f"swiglu into {recipe}", functools.partial(activation_step, recipe)
-    yield "long norm", functools.partial(norm_step, None, True, 65536)
+    yield "norm", norm_step
+    yield "swiglu", functools.partial(activation_step, None)
+    yield "long norm", functools.partial(norm_step, True, 65536)
     for function in ("gelu", "gelu_tanh", "relu", "srelu")[
         slice(None) if everything else slice(turn, turn + 1)
     ]:

@@ -5,7 +5,6 @@
 
 import contextlib
 import dataclasses
-import sys
 
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -13,7 +12,9 @@ from torch.utils._pytree import tree_leaves
 
 import octavo
 from octavo.core.plan import plan_for
-from octavo.kernels.cuda import launch
+from octavo.kernels.common.operands import FILLED_SLOTS
+from octavo.kernels.cuda.counters import zeroed_counters
+from octavo.kernels.cuda.launch import Launcher
 from octavo.ops import linear
 from tests.support.cases import QUANTISED
 from tests.support.simulated_card import pretend
@@ -25,9 +26,13 @@ _FREE = ("empty", "new_empty", "empty_strided", "resize_", "detach", "_unsafe_vi
 class Launch:
     name: str
     tensors: list
-    kernel: object = None
+    launcher: Launcher | None = None
     arguments: tuple = ()
-    options: dict = dataclasses.field(default_factory=dict)
+
+    @property
+    def constants(self):
+        values = self.launcher.constants
+        return dict(zip(self.launcher.kernel.arg_names[len(self.arguments) :], values, strict=True))
 
     @property
     def nbytes(self):
@@ -51,45 +56,42 @@ def traced(arch):
                 launches.append(Launch(op.overloadpacket.__name__, _tensors(arguments, result)))
             return result
 
-    def record(kernel, programs, device, *arguments, **options):
-        launches.append(Launch(kernel.fn.__name__, _tensors(arguments), kernel, arguments, options))
+    def record(launcher, programs, *arguments):
+        launches.append(Launch(launcher.kernel.fn.__name__, _tensors(arguments), launcher, arguments))
 
-    real = launch.launch
-    launch.zeroed_counters(1, torch.device("meta"))
-    with pretend(arch) as patch:
-        for name, module in list(sys.modules.items()):
-            if name.startswith("octavo.kernels.cuda.") and getattr(module, "launch", None) is real:
-                patch.setattr(module, "launch", record)
-        with Recorder():
-            yield launches
+    zeroed_counters(1, torch.device("meta"))
+    with pretend(arch) as patch, Recorder():
+        patch.setattr(Launcher, "__call__", record)
+        yield launches
 
 
-def linear_step(recipe, tokens=4096, in_features=4096, out_features=4096, dtype=torch.bfloat16):
+def empty(*shape, dtype=torch.bfloat16):
+    return torch.empty(shape, dtype=dtype, device="meta")
+
+
+def scales_and_amax(plan, steady=True):
+    """With `steady`, the host knows that every delayed scale is set."""
+    if not plan.slots:
+        return None, None
+    scales, amax = (empty(len(plan.slots), dtype=torch.float32) for _ in range(2))
+    setattr(scales, FILLED_SLOTS, -1 if steady else 0)
+    return scales, amax
+
+
+def linear_step(recipe, tokens=4096, in_features=4096, out_features=4096, dtype=torch.bfloat16, steady=True):
     """The bodies of the two registered ops, for a layer with a bias."""
     text = octavo.recipe(recipe).to_json()
     plan = plan_for(text)
+    rng, keep = empty(2, dtype=torch.int64), plan.x_for_weight.cast is not None
 
-    def empty(*shape, dtype=dtype):
-        return torch.empty(shape, dtype=dtype, device="meta")
+    def shared(random):
+        return *scales_and_amax(plan, steady), rng if random else None, [], [], text, "cuda"
 
-    vectors = [empty(len(plan.slots), dtype=torch.float32) if plan.slots else None for _ in range(2)]
-    stream, keep = empty(2, dtype=torch.int64), plan.x_for_weight.cast is not None
-    x, w = empty(tokens, in_features), empty(out_features, in_features)
-    y, *kept = linear.linear_forward(
-        x,
-        w,
-        empty(out_features),
-        *vectors,
-        stream if plan.random_forward else None,
-        text,
-        "cuda",
-        dtype,
-        keep,
-    )
-    state = (*vectors, stream if plan.random_backward else None)
-    return y, *linear.linear_backward(
-        y, w, kept if keep else [x], *state, text, "cuda", in_features, dtype, dtype, dtype, True
-    )
+    x, w = empty(tokens, in_features, dtype=dtype), empty(out_features, in_features, dtype=dtype)
+    bias = empty(out_features, dtype=dtype)
+    y, *saved = linear._forward(x, [], [w], bias, None, *shared(plan.random_forward), dtype, keep, False)
+    form = (in_features, [out_features], dtype, dtype, dtype, False, True)
+    return y, *linear._backward(y, [w], saved[:3] if keep else [x], *shared(plan.random_backward), *form)
 
 
 def adamw_step(state_format, dtype, tensors=2):

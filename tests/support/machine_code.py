@@ -14,6 +14,7 @@ import sys
 import tempfile
 import types
 
+import pytest
 import torch
 import triton
 from triton.backends.compiler import GPUTarget
@@ -27,6 +28,7 @@ from octavo.kernels.runtime import registry
 from octavo.ops import fsdp_gather
 from octavo.ops.quantize import cast_matrix, dequantize_matrix
 from tests.support.cases import QUANTISED, UNUSUAL
+from tests.support.fused_launches import fused_scenarios, layer_scenarios, layer_step
 from tests.support.launches import adamw_step, linear_step, traced
 
 
@@ -41,36 +43,51 @@ def use_absent_card(arch):
 
 
 def compiled(launch):
-    return launch.kernel.warmup(*launch.arguments, grid=(1,), **launch.options)
-
-
-def run_triton_kernels(turns, key, describe, *arguments):
-    """All of a call's configurations, or by default one: they take turns from call to call."""
-    site = describe()
-    kernels = [kernel for name, kernel in site.kernels.items() if name.startswith("triton")]
-    if kernels and not os.environ.get("OCTAVO_TEST_EVERY_CONFIGURATION"):
-        kernels = [kernels[next(turns[tuple(site.kernels)]) % len(kernels)]]
-    results = [kernel(*arguments) for kernel in kernels or site.kernels.values()]
-    return results[0] if results else site.reference(*arguments)
+    launcher = launch.launcher
+    return launcher.kernel.warmup(*launch.arguments, *launcher.constants, grid=(1,), **launcher.options)
 
 
 def triton_launches(arch, turns, step, *arguments):
-    """What `step` launches when every call that has a Triton kernel takes it."""
-    with traced(arch) as launches:
-        real, registry.run = registry.run, functools.partial(run_triton_kernels, turns)
+    """What `step` launches when every call that has Triton kernels takes the one whose turn it is.
+
+    With no `turns`, calls take the shipped kernel.
+    """
+
+    def lookup(key, describe):
+        entry = describe()
+        kernels = [kernel for name, kernel in entry.kernels.items() if name.startswith("triton")]
+        if not kernels:
+            return next(iter(entry.kernels.values()), entry.reference)
+        return kernels[next(turns[tuple(entry.kernels)]) % len(kernels)]
+
+    with traced(arch) as launches, pytest.MonkeyPatch.context() as patch:
+        if turns is not None:
+            patch.setattr(registry, "lookup", lookup)
         step(*arguments)
-        registry.run = real
-    return launches
+    return [launch for launch in launches if launch.launcher]
 
 
-def scenarios():
-    for recipe in QUANTISED:
-        yield recipe, lambda recipe=recipe: linear_step(recipe)
-    yield "rescale", lambda: linear_step(octavo.recipe("fp8-delayed", overflow="rescale"))
+def every_turn():
+    """By default the configurations take turns from call to call. No call has more than four."""
+    if not os.environ.get("OCTAVO_TEST_EVERY_CONFIGURATION"):
+        return [collections.defaultdict(itertools.count)]
+    return [collections.defaultdict(functools.partial(itertools.repeat, turn)) for turn in range(4)]
+
+
+def scenarios(arch):
+    """Aligned and masked casts take turns, as do steady and guarded ones. Only Hopper has every recipe."""
+    turn, everything = (89, 90, 100, 120).index(arch), os.environ.get("OCTAVO_TEST_EVERY_CONFIGURATION")
+    for index, recipe in enumerate(QUANTISED):
+        if everything or arch != (89, 100, 120)[index % 3]:
+            yield recipe, functools.partial(linear_step, recipe, 4096 - (index + turn) % 2, steady=turn < 2)
+    yield (
+        "rescale",
+        functools.partial(linear_step, UNUSUAL["rescale"], 4096 - turn // 2, steady=turn % 2 == 0),
+    )
     for name in ("e4m3", "int8", "mxfp6", "nvfp4"):
         yield "quantize", lambda name=name: quantize_and_back(name)
     for name, recipe in UNUSUAL.items():
-        if os.environ.get("OCTAVO_TEST_EVERY_CONFIGURATION"):
+        if everything:
             yield "unusual " + name, lambda recipe=recipe: linear_step(recipe, dtype=torch.float32)
     yield "step", advance
     for recipe in ("fp8", "fp8-block", "nvfp4"):
@@ -98,20 +115,23 @@ def advance():
     amax_history.advance([DelayedScales(state.slots, *state.tensors[:3], state.histories)])
 
 
-def token_counts_share_kernels():
-    for recipe in QUANTISED:
+def token_counts_share_kernels(arch):
+    """What any token count launches is among what one count's launches compile."""
+    for step, recipe in itertools.product((linear_step, layer_step), QUANTISED):
         keys = []
         for tokens in (4096, 1, 17, 1000):
-            with traced(triton.runtime.driver.active.get_current_target().arch) as launches:
-                gpu.cuda_version = lambda: (12, 8)  # so that Triton does the block-scaled product
-                linear_step(recipe, tokens)
-            keys.append({specialisation(launch) for launch in launches if launch.kernel})
-        assert all(key == keys[0] for key in keys), recipe
+            with traced(arch) as launches:
+                gpu.cuda_version = lambda: (12, 8)  # so that Triton does the block-scaled GEMM
+                step(recipe, tokens)
+            pairs = [(each.launcher, each.arguments) for each in launches if each.launcher]
+            pairs += [(launcher.alternative, rest) for launcher, rest in pairs if launcher.alternative]
+            keys.append({specialisation(*pair) for pair in pairs})
+        assert all(key == keys[0] for key in keys), (recipe, [key ^ keys[0] for key in keys])
 
 
-def specialisation(launch):
-    binder = launch.kernel.device_caches[triton.runtime.driver.active.get_current_device()][-1]
-    return launch.name, str(binder(*launch.arguments, **launch.options)[1:])
+def specialisation(launcher, arguments):
+    binder = launcher.kernel.device_caches[triton.runtime.driver.active.get_current_device()][-1]
+    return launcher.kernel.fn.__name__, str(binder(*arguments, *launcher.constants, **launcher.options)[1:])
 
 
 def inspect(kernel):
@@ -136,27 +156,42 @@ def inspect(kernel):
     }
 
 
-def main(arch, only, chosen=None):
+def variant(launch):
+    """What a cast is compiled for: its prologue, whether it has masks, and whether a history may be empty."""
+    constants = launch.constants
+    if "TILE" not in constants or "PROLOGUE" not in constants:
+        return []
+    spec = constants.get("FIRST")
+    guard = ["guarded" if spec.may_be_empty else "steady"] if spec and spec.amax_from == "history" else []
+    return [constants["PROLOGUE"].op, "aligned" if constants["TILE"].aligned else "masked", *guard]
+
+
+_facts = {}
+
+
+def report(arch, chosen, shipped=False):
     use_absent_card(arch)
-    seen, report, turns = {}, [], collections.defaultdict(itertools.count)
-    for name, scenario in chosen or scenarios():
-        if only and name not in only:
-            continue
+    for turns, (name, scenario) in itertools.product([None] if shipped else every_turn(), chosen):
         for launch in triton_launches(arch, turns, scenario):
-            if launch.kernel is not None:
-                kernel = compiled(launch)
-                facts = seen.get(kernel.hash) or seen.setdefault(kernel.hash, inspect(kernel))
-                report.append(
-                    {
-                        "scenario": name,
-                        "kernel": launch.name,
-                        "options": launch.options,
-                        "promotes": launch.name == "scaled_matmul_kernel" and launch.arguments[9],
-                        **facts,
-                    }
-                )
-    print(json.dumps(report, default=str))
+            if (kernel := compiled(launch)).hash not in _facts:
+                _facts[kernel.hash] = inspect(kernel)
+            yield {
+                "scenario": name,
+                "kernel": launch.name,
+                "variant": variant(launch),
+                "options": launch.launcher.options,
+                "promotes": launch.constants.get("PROMOTE", False),
+                **_facts[kernel.hash],
+            }
+
+
+def main(arch, which):
+    if which == "linear":
+        kernels = [*report(arch, scenarios(arch))]
+    else:
+        kernels = [*report(arch, fused_scenarios(arch)), *report(arch, layer_scenarios(arch), shipped=True)]
+    print(json.dumps(kernels))
 
 
 if __name__ == "__main__":
-    main(int(sys.argv[1]), sys.argv[2:])
+    main(int(sys.argv[1]), sys.argv[2])

@@ -34,6 +34,13 @@ def test_delayed_scaling_takes_seven_launches(arch, tokens):
     assert [launch.name for launch in launches] == [cast, cast, product, cast, cast, product, product]
 
 
+def test_a_cast_whose_history_may_be_empty_follows_a_pass_for_its_amax():
+    with traced(90) as launches:
+        linear_step("fp8-delayed", steady=False)
+    cast, product = ["zeros", "amax_kernel", "cast_kernel"], ["_scaled_mm"]
+    assert [launch.name for launch in launches] == cast * 2 + product + cast * 2 + product * 2
+
+
 def test_one_launch_advances_every_layers_scales():
     recipes = ["fp8-delayed", octavo.recipe("fp8-delayed", history=4, algorithm="most_recent")] * 10
     states = [octavo.nn.Linear(4, 4, recipe=recipe)._scaling.delayed_scales() for recipe in recipes]

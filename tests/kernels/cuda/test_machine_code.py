@@ -12,6 +12,16 @@ FP8_PRODUCT = {89: "QMMA", 90: "QGMMA", 100: "UTCQMMA", 120: "QMMA"}
 INT8_PRODUCT = {89: "IMMA", 90: "IGMMA", 100: "IMMA", 120: "IMMA"}
 BF16_PRODUCT = {89: "HMMA", 90: "HGMMA"}
 BLOCK_SCALED_PRODUCT = {100: ("UTCQMMA", "UTCOMMA"), 120: ("QMMA.SF", "OMMA.SF")}
+REDUCTIONS = ("amax", "weight_amaxes", "column_sums", "packed")
+# What the layers that `fused_launches.LAYERS` gives each architecture must reach.
+LAYER_KERNELS = {89: set(), 90: {"transpose", "weight_amaxes"}, 100: {"weight_amaxes"}, 120: {"transpose"}}
+PROLOGUES = ("read", "activation", "activation_gradient", "rope_gradient")
+CAST_VARIANTS = {
+    89: ("masked guarded", "aligned"),
+    90: ("aligned steady", "aligned"),
+    100: ("masked", "aligned"),
+    120: ("masked steady", "aligned guarded"),
+}
 
 
 def without_interpreter(code, *arguments):
@@ -52,7 +62,7 @@ def faults(kernel, arch):
 
 @pytest.mark.parametrize("arch", SHARED_KIB)
 def test_kernels_compile_to_wide_accesses_and_tensor_cores_without_spills(arch):
-    kernels = json.loads(without_interpreter("main(int(sys.argv[1]), [])", arch))
+    kernels = json.loads(without_interpreter(f"main({arch}, 'linear')"))
     assert [fault for kernel in kernels for fault in faults(kernel, arch)] == []
     names = {
         "amax",
@@ -74,26 +84,35 @@ def test_kernels_compile_to_wide_accesses_and_tensor_cores_without_spills(arch):
 @pytest.mark.parametrize("arch", [90, 100])
 def test_a_new_token_count_compiles_nothing(arch):
     assert (
-        without_interpreter(f"use_absent_card({arch}); token_counts_share_kernels(); print('same')")
+        without_interpreter(f"use_absent_card({arch}); token_counts_share_kernels({arch}); print('same')")
         == "same\n"
     )
 
 
 @pytest.mark.parametrize("arch", SHARED_KIB)
 def test_fused_kernels_compile_to_wide_accesses_and_tensor_cores_without_spills(arch):
-    code = f"from tests.support.fused_launches import *; main({arch}, [], fused_scenarios({arch}))"
-    kernels, faults = json.loads(without_interpreter(code)), []
+    kernels, faults = json.loads(without_interpreter(f"main({arch}, 'fused')")), []
     for kernel in kernels:
         name = kernel["kernel"].removesuffix("_kernel")
         wanted = {
             "fits shared memory": kernel["shared"] <= SHARED_KIB[arch] * 1024,
             "no spills": kernel["stack"] == 0 and not has(kernel, "STL"),
             "128-bit loads": has(kernel, "LDG", "128"),
-            "128-bit stores": name in ("amax", "packed") or has(kernel, "STG", "128"),
+            "128-bit stores": name in REDUCTIONS or has(kernel, "STG", "128"),
             "FP8 tensor cores": name != "attention" or has(kernel, FP8_PRODUCT[arch]),
         }
-        faults += [f"{kernel['scenario']} {name}: {what}" for what, met in wanted.items() if not met]
+        faults += [
+            f"{kernel['scenario']} {name} {kernel['variant']}: {what}"
+            for what, met in wanted.items()
+            if not met
+        ]
     assert faults == []
     both_ways = {op + way for op in ("norm", "activation", "softmax") for way in ("", "_backward")}
     names = {kernel["kernel"].removesuffix("_kernel") for kernel in kernels}
-    assert names == {*both_ways, "amax", "cast", "rotary", "cross_entropy", "attention", "packed"}
+    others = {"amax", "cast", "column_sums", "rotary", "cross_entropy", "attention", "packed"}
+    assert names >= both_ways | others | LAYER_KERNELS[arch]
+    casts = {" ".join(kernel["variant"]) for kernel in kernels if kernel["kernel"] == "cast_kernel"}
+    wanted = {f"{op} {how}" for op in PROLOGUES for how in CAST_VARIANTS[arch]}
+    # In the steady state the norm's own kernel writes the codes.
+    wanted |= {f"norm {how}" for how in CAST_VARIANTS[arch] if "steady" not in how}
+    assert casts >= wanted | {"stack masked"}
