@@ -278,7 +278,8 @@ class _Plan:
 
 class Forward(_Plan):
     def __init__(self, problem: Problem) -> None:
-        super().__init__(problem, problem.options, problem.options.dtype, per_thread=32)
+        per_thread = 16 if row_options(problem.shape[1], 32)["LONG"] else 32  # the loops need registers too
+        super().__init__(problem, problem.options, problem.options.dtype, per_thread)
         constants = self._prologue, self._spec, self._aligned
         self._launch = launcher(norm_kernel, problem.device, *constants, **self._options)
         self._saved_scale = normalised_scale(problem.shape[1])
