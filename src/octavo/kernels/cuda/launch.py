@@ -44,6 +44,7 @@ class Launcher:
         self._index, self._is_meta = device.index if device.type == "cuda" else None, device.type == "meta"
         self._specialise = None if self._index is None else _specialiser()
         self._compiled: dict[Hashable, tuple[Any, ...]] = {}
+        self._has_run = False
         # The variant that another token count may need. It is compiled with this one, so none stalls a run.
         self.alternative: Launcher | None = None
 
@@ -55,18 +56,18 @@ class Launcher:
             with torch.cuda.device(self._index):
                 self(programs, *arguments)
         elif self._specialise is None or _is_profiled():
-            self._through_triton(programs, arguments)
+            self._through_triton(programs, arguments, not self._has_run)
         elif (compiled := self._compiled.get(key := self._specialise(arguments))) is None:
-            self._remember(key, self._through_triton(programs, arguments))
+            self._remember(key, self._through_triton(programs, arguments, True))
         else:
             run, settled = compiled
             stream = torch._C._cuda_getCurrentRawStream(self._index)
             run(programs, 1, 1, stream, *settled, *arguments, *self.constants)
 
-    def _through_triton(self, programs: int, arguments: tuple[Any, ...]) -> Any:
-        if not self._compiled and (other := self.alternative) is not None:
+    def _through_triton(self, programs: int, arguments: tuple[Any, ...], may_be_new: bool) -> Any:
+        if may_be_new and (other := self.alternative) is not None:
             other.kernel.run(*arguments, *other.constants, grid=(1,), warmup=True, **other.options)
-        self._compiled.setdefault(None, ())
+        self._has_run = True
         return self.kernel[(programs,)](*arguments, *self.constants, **self.options)
 
     def _remember(self, key: Hashable, kernel: Any) -> None:
@@ -81,8 +82,8 @@ class Launcher:
 
 def _is_profiled() -> bool:
     """Triton's profiler hooks into its launcher."""
-    hook = triton.knobs.runtime.launch_enter_hook
-    return bool(getattr(hook, "calls", hook))
+    before, after = triton.knobs.runtime.launch_enter_hook, triton.knobs.runtime.launch_exit_hook
+    return bool(getattr(before, "calls", before) or getattr(after, "calls", after))
 
 
 @functools.cache
