@@ -1,4 +1,5 @@
 import json
+from importlib.util import find_spec
 
 import pytest
 
@@ -52,3 +53,21 @@ def test_the_largest_batch_is_found_in_a_few_runs(budget):
     found, runs = largest_batch(peak, budget), len(tried)
     assert found == max((batch for batch in range(1, 300) if peak(batch) <= budget), default=0)
     assert runs <= 7
+
+
+@pytest.mark.skipif(not (find_spec("triton") and find_spec("transformers")), reason="needs both")
+def test_a_llama_layer_keeps_to_its_calls_launches_bytes_and_instructions(capfd):
+    def figures(options):
+        assert main(f"bench --quick --json --device cpu {options}".split()) == 0
+        rows = [row for table in json.loads(capfd.readouterr().out)["tables"] for row in table["rows"]]
+        assert [row["error"] for row in rows if row["error"]] == []
+        return {(row["name"].split(",")[0], row["unit"].split()[0]): row["value"] for row in rows}
+
+    found = figures("--only host,launches")
+    for recipe, launches, moved in (("fp8-delayed", 39, 5.5), ("fp8", 54, 7.4), ("fp8-block", 39, 5.6)):
+        assert found[recipe, "launches"] == launches
+        # The weights alone are 0.436 GB, and each of two casts reads them and writes half as much.
+        assert 3 * 0.436 < found[recipe, "GB"] <= moved
+        assert found["stock BF16", "Python"] < found[recipe, "Python"] <= 500
+    assert found["stock BF16", "GB"] > 15
+    assert 0.3 < figures("--only instructions --recipes fp8-delayed")["fp8-delayed", "×"] <= 0.6

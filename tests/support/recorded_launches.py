@@ -28,7 +28,9 @@ def fill_kernel(outs, count, value, TILE: tl.constexpr):
 
 def use_recording_driver():
     nvidia.library_dirs = list
-    nvidia.compile_module_from_src = lambda **_: types.SimpleNamespace(launch=lambda *own: launched.append(own))
+    nvidia.compile_module_from_src = lambda **_: types.SimpleNamespace(
+        launch=lambda *own: launched.append(own)
+    )
     utils = types.SimpleNamespace(
         load_binary=lambda *_: (object(), object(), 32, 0, 1024),
         get_device_properties=lambda _: {"max_shared_mem": 2**17},
@@ -90,7 +92,10 @@ def profilers_see_every_launch():
 
 def the_alternative_is_compiled_with_each_specialisation():
     aligned = launch.masked_or_not(new_launcher, True, True)
-    kernels, cases = fill_kernel.device_caches[0][0], [((x, None), 32, 0.5) for x in (X.double(), X.bfloat16())]
+    kernels, cases = (
+        fill_kernel.device_caches[0][0],
+        [((x, None), 32, 0.5) for x in (X.double(), X.bfloat16())],
+    )
     kernels.clear()
     for arguments in cases:
         aligned(5, *arguments)

@@ -1,5 +1,6 @@
 """The benchmark's sections, run on each thread count."""
 
+import functools
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 
@@ -12,6 +13,7 @@ from octavo.bench.llama import llama_layer
 from octavo.bench.measure import Row, Setting, setting_for
 from octavo.bench.optimizer import optimizer
 from octavo.bench.startup import startup
+from octavo.bench.without_gpu import dry_measure
 from octavo.core.errors import require_choice
 from octavo.core.presets import RECIPES
 
@@ -31,6 +33,11 @@ def _linears(setting: Setting, count: int | None = None) -> str:
     return f"{setting.tokens} tokens, {shapes}"
 
 
+_DRY_TITLES = {
+    "host": "the host's share of a Llama layer, fused and merged, and of one Linear, with launches left out",
+    "launches": "a Llama 3 8B layer at 8,192 tokens on an H100, fused and merged, on paper",
+    "instructions": "the time to issue the instructions of that layer's worst pass, on paper",
+}
 SECTIONS = {
     "casts": _Section(ops.casts, lambda s: f"quantize, {s.cast_side}×{s.cast_side} {s.dtype_name}"),
     "gradients": _Section(
@@ -63,6 +70,10 @@ SECTIONS = {
         False,
         False,
     ),
+    **{
+        name: _Section(functools.partial(dry_measure, name), lambda _, title=title: title, False, False)  # type: ignore[misc]
+        for name, title in _DRY_TITLES.items()
+    },
     "startup": _Section(startup, lambda s: "start-up", False),
 }
 

@@ -21,7 +21,8 @@ def bench(
         typer.Option(
             metavar="A,B",
             help="Some of: casts, gradients, products, linear, block, step, conv, memory, optimizer, "
-            "fused, llama, token, startup. Only when named: decode, peak, batch.",
+            "fused, llama, token, startup. Only when named: decode, peak, batch, and the GPU's "
+            "path measured with no GPU: host, launches, instructions.",
         ),
     ] = "",
     recipes: Annotated[str, typer.Option(metavar="A,B", help="The recipes to time; all by default.")] = "",

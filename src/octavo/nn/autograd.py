@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from octavo.core.errors import OctavoError, TensorError
-from octavo.kernels.common.operands import CastState
+from octavo.kernels.common.operands import NO_STATE, CastState
 from octavo.kernels.runtime.backends import backend_name
 from octavo.nn.input_codes import is_already_saved, take_codes
 from octavo.nn.operands import require_dense, require_one_device
@@ -15,7 +15,7 @@ from octavo.nn.scaling import Scaling
 from octavo.nn.shards import is_dtensor
 from octavo.nn.tensor_parallel import sharded_linear
 from octavo.ops.casts import count_backward, flat_parts, unfilled
-from octavo.ops.library import runs_directly
+from octavo.ops.library import direct_apply, runs_directly
 from octavo.ops.linear import Saved, linear_backward, linear_forward, plan_linear, take_prequantised
 
 LAYER_DTYPES = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
@@ -31,28 +31,31 @@ class _LinearFunction(torch.autograd.Function):
     def forward(ctx: Any, x: Tensor, bias: Tensor | None, how: tuple[Any, ...], *weights: Tensor) -> Tensor:
         scaling, siblings, training, dtype, needs_grad, keeps_codes, caster_amax, codes, direct = how
         # Backward may run after `with octavo.backend(...)` has ended.
-        names, shape = (scaling.recipe_json, backend_name(x.device)), x.shape
+        device, shape = x.device, x.shape
+        names = scaling.recipe_json, backend_name(device)
         heights = (weights[0].shape[0],) if len(weights) == 1 else tuple([w.shape[0] for w in weights])
         dtypes = (x.dtype, weights[0].dtype, None if bias is None else bias.dtype)
         keeps = needs_grad[1] and keeps_codes, needs_grad[0] and scaling.keeps_weight_cast
-        state = ctx.state = CastState()
-        if not x.is_meta:
+        state = backward_state = NO_STATE
+        if scaling.tensors and not x.is_meta:
             state = scaling.cast_state("forward", training, siblings, True)
-            ctx.state = scaling.cast_state("backward", training, siblings, True)
+            backward_state = scaling.cast_state("backward", training, siblings, True)
         saved_input: Saved = ()
+        plan = amax = None
         if direct:
             sizes = (shape[:-1].numel(), shape[-1], heights)
-            plan = ctx.plan = plan_linear(*names, x.device, *sizes, *dtypes, dtype, needs_grad, *keeps)
+            plan = plan_linear(*names, device, *sizes, *dtypes, dtype, needs_grad, *keeps)
             if codes is None:
                 operands = plan.cast_input(x.contiguous(), state)[0]
                 saved_input = flat_parts(operands[1].parts) if keeps[0] else ()
             else:
                 operands = [take_prequantised(plan, codes[:3], caster_amax, state)]
-            y, saved_weight = plan.forward(operands[0], weights, bias, state)
+            amax = plan.find_weight_amax(weights) if plan.casts_weight_twice else None
+            y, saved_weight = plan.forward(operands[0], weights, bias, state, amax)
             if len(shape) != 2:  # a view that is made in here could not be changed in place
                 y.resize_(*shape[:-1], y.shape[1])
         else:
-            ctx.plan, given = None, (x, list(codes[:3]) if codes else [], list(weights), bias, caster_amax)
+            given = x, list(codes[:3]) if codes else [], list(weights), bias, caster_amax
             y, *parts = linear_forward(
                 *given, *_arguments(state), *names, dtype, keeps[0] and not codes, keeps[1]
             )
@@ -66,22 +69,24 @@ class _LinearFunction(torch.autograd.Function):
         if not keeps[1]:
             saved_weight = weights if needs_grad[0] else ()
         ctx.save_for_backward(*saved_weight, *saved_input)
-        ctx.how = len(saved_weight), needs_grad, training, heights
-        ctx.options = *names, shape[-1], heights, *dtypes[:2], dtypes[2] if needs_grad[2] else None, keeps[1]
+        ctx.how = plan, amax, backward_state, len(saved_weight), needs_grad, training, heights
+        ctx.form = names, shape[-1], dtypes, keeps[1]
         return y
 
     @staticmethod
     def backward(ctx: Any, g: Tensor) -> tuple[Tensor | None, ...]:
         refuse_second_derivative()
-        saved, state, (count, needs_grad, training, heights) = ctx.saved_tensors, ctx.state, ctx.how
-        if ctx.plan is not None and runs_directly(g):
-            grad_x, grad_w, grad_bias = ctx.plan.backward(g, saved[:count], saved[count:], state)
+        saved, (plan, amax, state, count, needs_grad, training, heights) = ctx.saved_tensors, ctx.how
+        if plan is not None and runs_directly(g):
+            grad_x, grad_w, grad_bias = plan.backward(g, saved[:count], saved[count:], state, amax)
             if training and state.rng is not None:
                 count_backward(state)
         else:
             rows = g.unsqueeze(0) if g.ndim == 1 else g.flatten(0, -2)
+            names, width, dtypes, keeps_weight_cast = ctx.form
+            form = width, heights, *dtypes[:2], dtypes[2] if needs_grad[2] else None, keeps_weight_cast
             grads = linear_backward(
-                rows, list(saved[:count]), list(saved[count:]), *_arguments(state), *ctx.options, training
+                rows, list(saved[:count]), list(saved[count:]), *_arguments(state), *names, *form, training
             )
             grad_x, grad_w, grad_bias = [
                 grad if wanted else None for grad, wanted in zip(grads, needs_grad, strict=True)
@@ -98,6 +103,9 @@ class _LinearFunction(torch.autograd.Function):
         )
 
 
+_apply_directly = direct_apply(_LinearFunction)
+
+
 def _arguments(state: CastState) -> tuple[Any, ...]:
     return state.scales, state.amax, state.rng, list(state.sibling_amaxes), list(state.sibling_scales)
 
@@ -109,7 +117,7 @@ def _as_saved(parts: Sequence[Tensor]) -> tuple[Tensor | None, ...]:
 
 def refuse_second_derivative() -> None:
     """For the start of a backward pass."""
-    if not torch.compiler.is_compiling() and torch.is_grad_enabled():
+    if torch.is_grad_enabled() and not torch.compiler.is_compiling():
         raise OctavoError(
             "A converted layer has no second derivative, so create_graph=True cannot pass through it; "
             "leave such layers out with convert(..., skip=...)."
@@ -159,7 +167,9 @@ def _apply(
         *ahead,
         direct,
     )
-    if direct or x.ndim == 2:
+    if direct:
+        return _apply_directly(x, bias, how, *weights)
+    if x.ndim == 2:
         return _LinearFunction.apply(x, bias, how, *weights)
     y: Tensor = _LinearFunction.apply(
         x.unsqueeze(0) if x.ndim == 1 else x.flatten(0, -2), bias, how, *weights
@@ -173,7 +183,7 @@ def output_dtype(x: Tensor, weight: Tensor) -> torch.dtype:
             f"A converted layer takes floating-point tensors, but the input is {x.dtype} and the weight "
             f"{weight.dtype}; convert them, for example with .float()."
         )
-    kind = x.device.type
+    kind = "cuda" if x.is_cuda else "cpu" if x.is_cpu else x.device.type  # the last is slow
     if kind != "meta" and torch.is_autocast_enabled(kind) and torch.float64 not in (x.dtype, weight.dtype):
         return torch.get_autocast_dtype(kind)
     if x.dtype != weight.dtype:

@@ -10,13 +10,12 @@ from torch import Tensor
 from octavo.core.cast import BUILT_IN_ALGORITHMS
 from octavo.core.plan import plan_for
 from octavo.core.recipe import Recipe
-from octavo.kernels.common.operands import FILLED_SLOTS, CastState, DelayedScales
+from octavo.kernels.common.operands import FILLED_SLOTS, NO_STATE, CastState, DelayedScales
 from octavo.kernels.runtime.backends import process_rank
 from octavo.ops.weight_cache import drop_weight_casts
 
 PassState = tuple[Tensor | None, Tensor | None, Tensor | None]
 _NAMES = {name: (f"{name}_amax", f"{name}_stream") for name in ("forward", "backward")}
-_NO_STATE = CastState()
 
 
 class Scaling:
@@ -84,7 +83,7 @@ class Scaling:
         """For "forward" or "backward". `siblings` record the same amaxes; `merged` ones share the scales."""
         tensors, (amax_name, rng_name) = self.tensors, _NAMES[direction]
         if not tensors:
-            return _NO_STATE
+            return NO_STATE
         scales, amax, rng = (
             tensors.get("scales"),
             tensors.get(amax_name) if training else None,

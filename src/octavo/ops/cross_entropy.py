@@ -96,11 +96,10 @@ def _head_loss(
         head = _PlainHead(x, weight, bias, dtype, step)
     else:
         sizes = min(step, len(x)), x.shape[1], (len(weight),)
-        dtypes: Any = x.dtype, weight.dtype, None if bias is None else bias.dtype, dtype
+        dtypes = x.dtype, weight.dtype, None if bias is None else bias.dtype, dtype
         keeps = plan_for(recipe).x_for_weight.cast is not None, can_keep_weight_cast(recipe)
-        problem = LinearProblem(
-            recipe, backend, x.device, *sizes, *dtypes, (wanted[0], wanted[1], False), *keeps
-        )
+        needs_grad = wanted[0], wanted[1], False
+        problem = LinearProblem._make((recipe, backend, x.device, *sizes, *dtypes, needs_grad, *keeps))
         head = _ConvertedHead(problem, weight, bias, CastState(scales, amax))
     target, variant = target.contiguous(), (smoothing != 0, how.gradient)
     for start in range(0, len(x), step):

@@ -33,7 +33,12 @@ def are_plain(*arguments: Any) -> bool:
 def runs_directly(*arguments: Any) -> bool:
     if torch.compiler.is_compiling() or torch._C._len_torch_dispatch_stack():
         return False
-    return are_plain(*arguments)
+    return are_plain(*arguments) and not torch._C._are_functorch_transforms_active()
+
+
+def direct_apply(function: type[torch.autograd.Function]) -> Callable[..., Any]:
+    """`function.apply` for arguments that run directly, without its look at each for `torch.func`'s sake."""
+    return super(torch.autograd.Function, function).apply  # type: ignore[misc]
 
 
 def register(name: str, schema: str, function: Kernel, shapes: Kernel) -> Kernel:

@@ -114,11 +114,22 @@ class LinearPlan:
             return w, self._restore_weight(*flat_parts(kept[0].parts))
         return w, self.cast_weight_again(weights, state)[0] if self.input_grad else None
 
-    def backward(self, g: Tensor, w: Saved, x: Saved, state: CastState) -> tuple[Any, Any, Any]:
+    def backward(
+        self, g: Tensor, w: Saved, x: Saved, state: CastState, amax: Any = None
+    ) -> tuple[Any, Any, Any]:
         """The gradients of x, w and the bias, or None for each that is not needed."""
         operands, grad_bias = self.cast_gradient(g.contiguous(), state)
-        grad_x = self.grad_input(operands[0], w, state) if self.input_grad else None
+        grad_x = self.grad_input(operands[0], w, state, amax) if self.input_grad else None
         return grad_x, self.grad_weight(operands[-1], x, state) if self.weight_grad else None, grad_bias
+
+    def find_weight_amax(self, weights: Sequence[Tensor]) -> Tensor | None:
+        """A workspace for both of the weight's casts, unless they are reused across micro-batches anyway."""
+        return None if is_reusing() else self.cast_weight.cast.find_amax(_source(weights))  # type: ignore[attr-defined]
+
+    @cached_property
+    def casts_weight_twice(self) -> bool:
+        again = self.input_grad and not self.keeps_weight_cast
+        return again and self.cast_weight.takes_amax and self.cast_weight_again.takes_amax
 
     def plan_activation_cast(self, request: CastRequest, cols: int, dtype: torch.dtype) -> Kernel:
         return plan_cast(
@@ -192,14 +203,14 @@ class _WeightCast:
     def __init__(self, plan: LinearPlan, specs: tuple[OperandSpec, ...]) -> None:
         backend, device, _, cols, heights, _, dtype = plan.problem[1:8]
         request = CastRequest(specs, source_dtype(dtype), plan.plain)
-        self._cast = plan_cast(backend, request, heights, cols, device, dtype)
+        self.cast = plan_cast(backend, request, heights, cols, device, dtype)
         self._purpose = (backend, request) if is_reusable(request) else None
-        self.takes_amax: bool = getattr(self._cast, "takes_amax", False)
+        self.takes_amax: bool = getattr(self.cast, "takes_amax", False)
 
     def __call__(self, weights: Sequence[Tensor], state: CastState, amax: Any = None) -> list[Operand]:
         if self._purpose and is_reusing():
-            return reused(self._purpose, weights, state, lambda: self._cast(_source(weights), state, amax))[0]
-        return self._cast(_source(weights), state, amax)[0]
+            return reused(self._purpose, weights, state, lambda: self.cast(_source(weights), state, amax))[0]
+        return self.cast(_source(weights), state, amax)[0]
 
 
 def _source(weights: Sequence[Tensor]) -> Any:

@@ -9,7 +9,8 @@ from octavo.kernels.cuda.launch import TESTED_TRITONS
 from tests.support.checks import run_python
 
 pytestmark = pytest.mark.skipif(
-    ".".join(triton.__version__.split(".")[:2]) not in TESTED_TRITONS, reason="this Triton launches for itself"
+    ".".join(triton.__version__.split(".")[:2]) not in TESTED_TRITONS,
+    reason="this Triton launches for itself",
 )
 
 

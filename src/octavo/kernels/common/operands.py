@@ -120,6 +120,9 @@ class CastState(NamedTuple):
         )
 
 
+NO_STATE = CastState()
+
+
 # On a vector of delayed scales: a bit for each slot that the host knows to be set. Without it a GPU must
 # allow for an empty history, since reading the scales would wait for the device.
 FILLED_SLOTS = "_octavo_filled_slots"

@@ -24,7 +24,7 @@ def _by_tensor(problem: GemmProblem) -> Gemm:
     a_type, b_type, dtype = problem.a.gemm_dtype, problem.b.gemm_dtype, problem.dtype
     fast = problem.product.fast_accumulate
     return lambda a, b, bias: torch._scaled_mm(
-        a.data.view(a_type), b.data.view(b_type).t(), a.scales, b.scales, bias, None, dtype, fast
+        a.data.view(a_type), b.data.view(b_type).mT, a.scales, b.scales, bias, None, dtype, fast
     )
 
 
@@ -32,7 +32,7 @@ def _by_row(problem: GemmProblem) -> Gemm:
     a_type, b_type, dtype = problem.a.gemm_dtype, problem.b.gemm_dtype, problem.dtype
     fast = problem.product.fast_accumulate
     return lambda a, b, bias: torch._scaled_mm(
-        a.data.view(a_type), b.data.view(b_type).t(), a.scales, b.scales.view(1, -1), bias, None, dtype, fast
+        a.data.view(a_type), b.data.view(b_type).mT, a.scales, b.scales.view(1, -1), bias, None, dtype, fast
     )
 
 
@@ -44,9 +44,9 @@ def _by_128(problem: GemmProblem) -> Gemm:
     )
 
     def gemm(a: GemmOperand, b: GemmOperand, bias: Tensor | None) -> Tensor:
-        codes = a.data.view(e4m3), b.data.view(e4m3).t()
+        codes = a.data.view(e4m3), b.data.view(e4m3).mT
         return functional.scaled_mm(
-            *codes, a.scales.t(), a_kind, b.scales.t(), b_kind, bias=bias, output_dtype=dtype
+            *codes, a.scales.mT, a_kind, b.scales.mT, b_kind, bias=bias, output_dtype=dtype
         )
 
     return gemm
@@ -57,7 +57,7 @@ def _mxfp8(problem: GemmProblem) -> Gemm:
 
     def gemm(a: GemmOperand, b: GemmOperand, bias: Tensor | None) -> Tensor:
         codes, scales = (
-            (a.data.view(a_type), b.data.view(b_type).t()),
+            (a.data.view(a_type), b.data.view(b_type).mT),
             (a.scales.view(e8m0), b.scales.view(e8m0)),
         )
         return torch._scaled_mm(*codes, *scales, bias, None, problem.dtype, False)
@@ -70,7 +70,7 @@ def _nvfp4(problem: GemmProblem) -> Gemm:
     swizzles = [functional.SwizzleType.SWIZZLE_32_4_4, functional.SwizzleType.NO_SWIZZLE]
 
     def gemm(a: GemmOperand, b: GemmOperand, bias: Tensor | None) -> Tensor:
-        codes = a.data.view(torch.float4_e2m1fn_x2), b.data.view(torch.float4_e2m1fn_x2).t()
+        codes = a.data.view(torch.float4_e2m1fn_x2), b.data.view(torch.float4_e2m1fn_x2).mT
         a_scales, b_scales = [a.scales, a.tensor_scale], [b.scales, b.tensor_scale]
         return functional.scaled_mm(
             *codes, a_scales, kinds, b_scales, kinds, swizzles, swizzles, bias, problem.dtype

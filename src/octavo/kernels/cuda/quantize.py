@@ -11,6 +11,7 @@ from torch import Tensor
 from octavo.kernels import reference
 from octavo.kernels.common.operands import (
     FILLED_SLOTS,
+    NO_STATE,
     CastRequest,
     CastResult,
     CastState,
@@ -20,7 +21,7 @@ from octavo.kernels.common.operands import (
 )
 from octavo.kernels.cuda import gpu
 from octavo.kernels.cuda.amax import FIRST_BLOCK, amax_kernel
-from octavo.kernels.cuda.buffers import allocator
+from octavo.kernels.cuda.buffers import Allocator, allocator
 from octavo.kernels.cuda.counters import zeroed_counters
 from octavo.kernels.cuda.launch import Launcher, launcher, masked_or_not
 from octavo.kernels.cuda.layout import GemmOperand, gemm_shape, layout_for
@@ -113,9 +114,8 @@ def fused_cast(
         spec.element.bits == 4 and spec.layout.content == "codes" and spec.arch >= gpu.BLACKWELL
         for spec in specs
     )
-    light = _FUSED_LIGHT_TILES if prologue.op.startswith("activation") else _LIGHT_TILES
-    if prologue.op == "rope_gradient":
-        light = (_HALF_HEAD_TILE, *light)
+    lighter = {"norm": _LIGHT_TILES, "rope_gradient": (_HALF_HEAD_TILE, *_LIGHT_TILES)}
+    light = lighter.get(prologue.op, _FUSED_LIGHT_TILES)
     tiles = light if _is_light(specs) else (_FUSED_FP4_TILE,) * nibbles + _FUSED_TILES
     tile = _fitting(tiles, specs)[0]
     if prologue.tiles > 1 and any(spec.needs_second_look for spec in specs):
@@ -163,8 +163,9 @@ class _Launches(NamedTuple):
     """One way through a cast: in the steady state, or allowing for an empty history."""
 
     workspace_lengths: list[int]  # outputs that share an amax have one workspace; none, if none needs any
+    new_workspace: Allocator  # for all of them
     first_pass: Launcher | None
-    first_pass_outputs: tuple[int, ...]
+    first_pass_outputs: tuple[int, int]  # the first and the last
     cast: Launcher
     second_looks: list[tuple[int, Launcher]]
 
@@ -238,7 +239,7 @@ class CastPlan:
 
     def find_amax(self, source: Any) -> Tensor:
         """The first pass alone, for a matrix that is cast more than once."""
-        return self._first_pass(self._steady, source, (CastState(),))[0][0]
+        return self._first_pass(self._steady, (source, self.tops) if self.tops else source, (NO_STATE,))[0][0]
 
     def is_steady(self, state: CastState) -> bool:
         """A captured graph outlives what the host knows, since loading weights empties the histories."""
@@ -280,17 +281,17 @@ class CastPlan:
 
     def _first_pass(self, launches: _Launches, source: Any, states: Sequence[CastState]) -> list[Any]:
         """Gives each matrix's two workspaces."""
-        lengths, workspaces, targets = launches.workspace_lengths, [], []
+        lengths, new_workspace, first_pass, (first, last), _, _ = launches
+        workspaces: list[Any] = []
+        targets: tuple[Any, ...] = ()
         for state in states:
-            zeros = torch.zeros(sum(lengths), dtype=torch.int32, device=self.device)
+            zeros = new_workspace().zero_()
             own = (zeros, zeros) if len(lengths) == 1 else zeros.split_with_sizes(lengths)
-            chosen = launches.first_pass_outputs or (0,)
             workspaces.append(own)
             known = None if state.scales is None else (state.scales, *state.sibling_scales)
-            targets.append((known, own[chosen[0]], own[chosen[-1]]))
-        if launches.first_pass is not None:
-            sizes = self._rows, self._cols, self._amax_across
-            launches.first_pass(self._amax_programs, source, *sizes, tuple(targets))
+            targets += ((known, own[first], own[last]),)
+        if first_pass is not None:
+            first_pass(self._amax_programs, source, self._rows, self._cols, self._amax_across, targets)
         return workspaces
 
     @functools.cached_property
@@ -312,8 +313,9 @@ class CastPlan:
             first_pass = self._launcher(amax_kernel, (*constants, self._prologue), self._amax_tile, 255)
         return _Launches(
             lengths if any(lengths) else [],
+            allocator((sum(lengths),), torch.int32, self.device),
             first_pass,
-            early,
+            (early[0], early[-1]) if early else (0, 0),
             self._launcher(cast_kernel, (*(*specs, None)[:2], self._prologue), self._tile, limit),
             [
                 (index, self._launcher(recast_kernel, (spec, self._prologue), self._tile, limit))

@@ -16,7 +16,7 @@ from octavo.nn.fused.activation import GATED
 from octavo.nn.fused.norm import NormKind, epsilon, norm_dtype
 from octavo.nn.scaling import Scaling
 from octavo.ops.half_block import AfterAttention, BeforeAttention, LayerPlan, NormProblem, Pass, Siblings
-from octavo.ops.library import are_plain, as_one_op
+from octavo.ops.library import are_plain, as_one_op, direct_apply
 from octavo.ops.linear import plan_linear
 
 # The seven linear layers are q, k, v, o, gate, up and down. These read one input each.
@@ -98,6 +98,9 @@ class _AfterFunction(torch.autograd.Function):
         return None, grad_mixed.view(*g.shape[:-1], -1), grad_x.view_as(g), *rest
 
 
+_apply_before, _apply_after = direct_apply(_BeforeFunction), direct_apply(_AfterFunction)
+
+
 class LayerStep:
     """One call of one layer: `before`, the caller's attention, and then `after`."""
 
@@ -117,7 +120,7 @@ class LayerStep:
     def before(self, x: Tensor, cos: Tensor | None, sin: Tensor | None) -> tuple[Tensor, ...]:
         """Gives x, for `after`, and q, k and v."""
         biases = _gemm_biases(self.plan.before.consumers, self._biases[:3])
-        return _BeforeFunction.apply(self, x, *self._norms[:2], cos, sin, *self.weights[:3], *biases)
+        return _apply_before(self, x, *self._norms[:2], cos, sin, *self.weights[:3], *biases)
 
     def fits(self, mixed: Tensor, x: Tensor) -> bool:
         """Whether attention gave what `after` is planned for."""
@@ -128,7 +131,7 @@ class LayerStep:
     def after(self, mixed: Tensor, x: Tensor) -> Tensor:
         o, *gate_up, down = self._biases[3:]
         biases = o, *_gemm_biases(self.plan.after.consumers, gate_up), down
-        return _AfterFunction.apply(self, mixed.contiguous(), x, *self._norms[2:], *self.weights[3:], *biases)
+        return _apply_after(self, mixed.contiguous(), x, *self._norms[2:], *self.weights[3:], *biases)
 
     def state_of(self, half: int, direction: str) -> Pass:
         plan, training = self.plan.after if half else self.plan.before, self._training
@@ -163,7 +166,9 @@ def layer_step(
     """
     weights = [layer._parameters.get("weight") for layer in layers]
     tensors = (*norms, *weights, *[layer._parameters.get("bias") for layer in layers], *tables, x)
-    if not are_plain(*tensors) or [own for own in tensors if own is not None and not own.is_contiguous()]:
+    if not are_plain(*tensors) or torch._C._are_functorch_transforms_active():
+        return None
+    if [own for own in tensors if own is not None and not own.is_contiguous()]:
         return None
     device, scalings = x.device, [layer._scalings[0] for layer in layers]
     plan = _plan_layer(

@@ -1,0 +1,152 @@
+"""The `cuda` path with no GPU: every plan is made and every launch is issued, but nothing is computed.
+
+It changes Triton and PyTorch for good, so it belongs in a process of its own.
+"""
+
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any, NamedTuple
+
+import torch
+import triton
+from torch import Tensor, nn
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+from octavo.bench.llama import llama_config
+from octavo.conversion import convert
+from octavo.kernels.runtime import registry
+from octavo.kernels.runtime.backends import backend
+from octavo.kernels.runtime.timer import Work
+from octavo.nn.state import load_scaling_state, scaling_state
+from octavo.training.model import Size
+
+compile_or_launch = triton.JITFunction.run
+_NO_LAUNCH = {
+    "empty",
+    "empty_like",
+    "empty_strided",
+    "new_empty",
+    "new_empty_strided",
+    "resize_",
+    "_unsafe_view",
+}
+
+
+class Launch(NamedTuple):
+    name: str
+    nbytes: int  # each tensor that it is given counts as read or written whole
+    triton_call: tuple[Any, int, tuple[Any, ...], dict[str, Any]] | None = None  # kernel, programs, arguments
+
+    @property
+    def is_gemm_or_attention(self) -> bool:
+        return "mm" in self.name.split("_") or "attention" in self.name
+
+
+def pretend_hopper() -> None:
+    """From here on, the `cuda` back end plans for an H100 with CUDA 13, and its launches do nothing."""
+    triton.knobs.runtime.interpret = False
+    os.environ["TRITON_INTERPRET"] = "1"  # which lets the `cuda` back end take CPU tensors
+    from octavo.kernels.cuda import gpu
+
+    gpu.cuda_version = lambda: (13, 0)
+    registry._is_verified = lambda *_: True
+    triton.JITFunction.run = lambda *_, **__: None
+
+
+def skip_scaled_gemms() -> None:
+    def gemm(a: Tensor, b: Tensor, *_: Any, **__: Any) -> Tensor:
+        return torch.empty(a.shape[0], b.shape[1], dtype=torch.bfloat16)
+
+    torch._scaled_mm = torch.nn.functional.scaled_mm = gemm  # type: ignore[assignment]
+
+
+def _nbytes(*trees: Any) -> int:
+    tensors = [leaf for leaf in tree_leaves(trees) if isinstance(leaf, Tensor)]
+    return sum(min(own.nbytes, own.untyped_storage().nbytes()) for own in tensors)  # the latter if broadcast
+
+
+def _placed(tree: Any, device: str) -> Any:
+    return tree_map_only(
+        Tensor, lambda own: torch.empty_strided(own.shape, own.stride(), dtype=own.dtype, device=device), tree
+    )
+
+
+class _ShapesOnly(TorchDispatchMode):
+    """Answers each op with untouched memory, which the system does not even hand out."""
+
+    def __init__(self, launches: list[Launch]) -> None:
+        super().__init__()
+        self._launches = launches
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        name, kwargs = op.overloadpacket.__name__, kwargs or {}
+        if op.namespace == "octavo":  # what it launches counts, not the op
+            with self:
+                return op.redispatch(torch._C.DispatchKeySet(torch._C.DispatchKey.CPU), *args, **kwargs)
+        if op.is_view or name in _NO_LAUNCH or not _nbytes(args, kwargs):
+            result = op(*args, **kwargs)
+        elif op._schema.is_mutable:
+            result = kwargs.get("out", args[0])
+        else:
+            shapes = _placed(kwargs, "meta") | ({"device": "meta"} if "device" in kwargs else {})
+            result = _placed(op(*_placed(args, "meta"), **shapes), "cpu")
+        if not op.is_view and name not in _NO_LAUNCH and _nbytes(result):
+            self._launches.append(Launch(name, _nbytes(args, result)))
+        return result
+
+
+@contextmanager
+def recorded_launches() -> Iterator[list[Launch]]:
+    launches: list[Launch] = []
+
+    def record(kernel: Any, *arguments: Any, grid: tuple[int], warmup: bool, **options: Any) -> None:
+        # Autograd would copy a gradient that something else still holds.
+        call = kernel, grid[0], _placed(arguments, "meta"), options
+        launches.append(Launch(kernel.fn.__name__, _nbytes(arguments), call))
+
+    triton.JITFunction.run = record
+    with _ShapesOnly(launches):
+        yield launches
+
+
+def in_steady_state(model: nn.Module, recipe: str | None, **options: Any) -> nn.Module:
+    """Converted, with delayed scales as a step leaves them. An empty history costs an amax pass a cast."""
+    if recipe is not None:
+        with backend("reference"):
+            convert(model, recipe, **options)
+        state = scaling_state(model)
+        load_scaling_state(
+            model, state | {key: own + 1 for key, own in state.items() if key.endswith("scales")}
+        )
+    return model
+
+
+def llama_step(recipe: str | None, size: Size, shared_heads: int, batch: int, length: int) -> Work:
+    """Forward and backward through the decoder layers of a Llama in BF16: stock, or fused and merged."""
+    from transformers import LlamaModel
+
+    with torch.device("meta"):
+        layers = LlamaModel(llama_config(size, shared_heads)).layers.bfloat16()
+    in_steady_state(layers.to_empty(device="cpu"), recipe, fuse=True, merge_projections=True)
+    tables = tuple(torch.zeros(1, length, size.width // size.heads, dtype=torch.bfloat16) for _ in range(2))
+    return step_through(layers, (batch, length, size.width), position_embeddings=tables)
+
+
+def step_through(layers: nn.ModuleList, shape: tuple[int, ...], **kwargs: Any) -> Work:
+    x, g = (torch.empty(shape, dtype=torch.bfloat16) for _ in range(2))
+    leaves, chain = [x.requires_grad_(), *layers.parameters()], list(layers)
+    if x.numel() < 4096:  # small ones are really computed, and chance NaNs or subnormals would be slow
+        for leaf in (g, *leaves):
+            leaf.data.zero_()
+
+    def step() -> None:
+        y = x
+        for leaf in leaves:
+            leaf.grad = None
+        for layer in chain:
+            y = layer(y, **kwargs)
+        y.backward(g)
+
+    return step
