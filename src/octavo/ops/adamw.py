@@ -4,6 +4,7 @@ import copy
 import functools
 import math
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 
@@ -18,8 +19,11 @@ _CHECK_LENGTHS = (2085, 1, 77)
 def update(batch: Sequence[Trained], kind: Kind, settings: Settings) -> None:
     """The tensors are all on one device."""
     device = batch[0].weight.device
-    backend = backend_name(device)
+    _plan(backend_name(device), kind, device)(batch, kind, settings)
 
+
+@registry.planner
+def _plan(backend: str, kind: Kind, device: torch.device) -> registry.Kernel:
     def describe() -> registry.Entry:
         variant = f"{backend}, {kind.state_format}, {kind.weight_dtype}/{kind.grad_dtype}".replace(
             "torch.", ""
@@ -28,7 +32,8 @@ def update(batch: Sequence[Trained], kind: Kind, settings: Settings) -> None:
         check = functools.partial(_check, kind, device)
         return registry.Entry("adamw", variant, "any size", device, kernels, definition.update, check, True)
 
-    registry.run((update, backend, kind, device), describe, batch, kind, settings)
+    kernel: Any = registry.lookup((update, backend, kind, device), describe)
+    return kernel.plan(kind, device) if hasattr(kernel, "plan") else kernel
 
 
 def _sample(length: int, kind: Kind, device: torch.device) -> Trained:

@@ -5,8 +5,9 @@ x is [rows, in] in consecutive groups, w is [groups, out, in] and g is [rows, ou
 
 import functools
 import math
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -16,17 +17,30 @@ from octavo.core.errors import TensorError
 from octavo.core.plan import OperandPlan, OperandSpec, plan_for
 from octavo.kernels import reference
 from octavo.kernels.common.grouped import GroupedOperand, Groups, Task, padded_height
-from octavo.kernels.common.operands import HADAMARD_SIZE, round_up
+from octavo.kernels.common.operands import HADAMARD_SIZE, CastRequest, CastState, round_up
+from octavo.kernels.runtime import registry
 from octavo.kernels.runtime.backends import load_backend
+from octavo.kernels.runtime.registry import Kernel
 from octavo.ops import grouped_gemm
-from octavo.ops.casts import Casts, as_saved, as_source, count_backward, filled
+from octavo.ops.casts import (
+    as_saved,
+    as_source,
+    cast_state,
+    count_backward,
+    filled,
+    made_contiguous,
+    source_dtype,
+    unfilled,
+)
 from octavo.ops.library import register
+from octavo.ops.quantize import plan_cast
+from octavo.ops.weight_cache import is_reusable, is_reusing, reused
 
 _TILE_ROWS = 128
 
 
 @dataclass(frozen=True)
-class _GroupedPlan:
+class _GroupedRecipe:
     plan: OperandPlan
     # No padding can restart a block that spans all rows. Such a spec only rounds; its cast here scales first.
     column_casts: dict[OperandSpec, Cast]
@@ -35,7 +49,7 @@ class _GroupedPlan:
 
 
 @functools.cache
-def _grouped_plan(recipe: str, backend: str) -> _GroupedPlan:
+def _grouped_recipe(recipe: str, backend: str) -> _GroupedRecipe:
     plan, column_casts = plan_for(recipe), {}
 
     def only_rounding(spec: OperandSpec) -> Cast | None:
@@ -55,7 +69,7 @@ def _grouped_plan(recipe: str, backend: str) -> _GroupedPlan:
     original = plan_for(recipe)
     by_row = (original.x_forward, original.x_for_weight, original.g_for_input, original.g_for_weight)
     by_weight = (original.w_forward, original.w_for_input)
-    return _GroupedPlan(plan, column_casts, _multiple(by_row, backend), _multiple(by_weight, backend))
+    return _GroupedRecipe(plan, column_casts, _multiple(by_row, backend), _multiple(by_weight, backend))
 
 
 def _multiple(specs: tuple[OperandSpec, ...], backend: str) -> int:
@@ -67,60 +81,170 @@ def _multiple(specs: tuple[OperandSpec, ...], backend: str) -> int:
     return math.lcm(*heights)
 
 
+class _Problem(NamedTuple):
+    recipe: str
+    backend: str
+    device: torch.device
+    rows: int
+    groups: int
+    out_features: int
+    in_features: int
+    dtype: torch.dtype  # of y and g
+
+
+class _Step:
+    """`run` is planned from its first call's arguments."""
+
+    def __init__(self, planner: Callable[..., Kernel], *leading: Any) -> None:
+        self._planner = functools.partial(planner, *leading)
+        self.run: Kernel = self._first_run
+
+    def _first_run(self, *arguments: Any) -> Any:
+        self.run = self._planner(*arguments)
+        return self.run(*arguments)
+
+
 class _Pass:
-    def __init__(
-        self, recipe: str, backend: str, dtype: torch.dtype, state: list[Any], sizes: Tensor, *shape: int
-    ) -> None:
-        """`shape` is rows, out features and in features."""
-        self.grouped, self.original = _grouped_plan(recipe, backend), plan_for(recipe)
-        self.plan, self.backend = self.grouped.plan, backend
-        self.casts = Casts(self.plan, backend, dtype, *state)
-        rows, self.out_features, self.in_features = shape
-        self.groups = Groups(sizes.contiguous(), rows, self.grouped.row_multiple)
-        self.pitch = round_up(self.out_features, self.grouped.weight_multiple)
+    """What the casts and GEMMs of one direction share."""
 
-    def cast_rows(self, x: Tensor, specs: tuple[OperandSpec, ...]) -> list[GroupedOperand]:
-        """Only the last spec, that of the weight gradient, can have scales by column."""
-        padded = grouped_gemm.pad_groups(self.backend, as_source(x), self.groups)
-        by_column = [spec for spec in specs if spec in self.grouped.column_casts]
-        ordinary, _ = self.casts.cast(padded, specs[: len(specs) - len(by_column)])
-        rotate = self.original.x_for_weight.product.rotate
-        return [GroupedOperand(operand) for operand in ordinary] + [
-            self._cast_by_column(padded, self.groups, spec, rotate) for spec in by_column
-        ]
-
-    def cast_weight(self, w: Tensor, spec: OperandSpec) -> GroupedOperand:
-        padding = self.pitch - self.out_features
-        stacked = as_source(torch.nn.functional.pad(w, (0, 0, 0, padding)) if padding else w).flatten(0, 1)
-        if spec not in self.grouped.column_casts:
-            return GroupedOperand(self.casts.cast_weight(w, stacked, spec))
-        sizes = torch.full_like(self.groups.sizes, self.pitch)
-        groups = Groups(sizes, len(stacked), self.grouped.weight_multiple)
-        return self._cast_by_column(stacked, groups, spec, self.original.w_for_input.product.rotate)
-
-    def _cast_by_column(
-        self, padded: Tensor, groups: Groups, spec: OperandSpec, rotate: bool
-    ) -> GroupedOperand:
-        source = reference.hadamard(padded, 0) if rotate else padded
-        scaled, scales = grouped_gemm.scale_groups(
-            self.backend, source, groups, self.grouped.column_casts[spec]
+    def __init__(self, problem: _Problem) -> None:
+        self.problem, self.backend = problem, problem.backend
+        self.grouped, self.original = (
+            _grouped_recipe(problem.recipe, problem.backend),
+            plan_for(problem.recipe),
         )
-        return GroupedOperand(self.casts.cast(scaled, (spec,))[0][0], scales)
+        self.specs = self.grouped.plan
+        self.plain = self.specs.dtype or source_dtype(problem.dtype)
+        self.pitch = round_up(problem.out_features, self.grouped.weight_multiple)
 
-    def restore(self, saved: list[Tensor]) -> GroupedOperand:
-        spec = self.plan.x_for_weight
-        if spec.cast is None:
-            return self.cast_rows(saved[0], (spec,))[0]
-        matrix = self.casts.restore(saved[:3], (self.groups.height, self.in_features), spec)
-        return GroupedOperand(matrix, saved[3].contiguous() if spec in self.grouped.column_casts else None)
+    def plan_cast(self, specs: tuple[OperandSpec, ...], x: Tensor, _: CastState) -> Kernel:
+        request = CastRequest(specs, x.dtype, self.plain)
+        return plan_cast(self.backend, request, (len(x),), x.shape[1], x.device, x.dtype)
 
-    def matmul(self, product: str, names: tuple[str, str], *rest: Any) -> Tensor:
-        lhs, rhs, dtype = rest
-        specs = (getattr(self.plan, names[0]), getattr(self.plan, names[1]))
+    def plan_gemm(self, product: str, names: tuple[str, str], dtype: torch.dtype) -> Kernel:
+        specs = (getattr(self.specs, names[0]), getattr(self.specs, names[1]))
         rotated = getattr(self.original, names[0]).product.rotate
-        features = (self.out_features, self.in_features, self.pitch)
-        task = Task(product, specs, rotated, self.groups, *features, self.casts.plain, dtype)
-        return grouped_gemm.matmul(self.backend, task, lhs, rhs)
+        rest = (self.problem.out_features, self.problem.in_features, self.pitch, self.plain, dtype)
+        matmul = _Step(grouped_gemm.plan_matmul, self.backend)
+        return lambda groups, lhs, rhs: matmul.run(Task(product, specs, rotated, groups, *rest), lhs, rhs)
+
+
+class _ColumnCast:
+    """Gives each group its own scale for each column."""
+
+    def __init__(self, shared: _Pass, spec: OperandSpec, rotate: bool) -> None:
+        self._scales_as, self._rotate = shared.grouped.column_casts[spec], rotate
+        self._scale = _Step(grouped_gemm.plan_scaling, shared.backend)
+        self._round = _Step(shared.plan_cast, (spec,))
+
+    def __call__(self, padded: Tensor, groups: Groups, state: CastState) -> GroupedOperand:
+        source = reference.hadamard(padded, 0) if self._rotate else padded
+        scaled, scales = self._scale.run(source, groups, self._scales_as)
+        return GroupedOperand(self._round.run(scaled, state)[0][0], scales)
+
+
+class _RowsCast:
+    """Only the last spec, that of the weight gradient, can have scales by column."""
+
+    def __init__(self, shared: _Pass, specs: tuple[OperandSpec, ...]) -> None:
+        self._by_column = None
+        if specs and specs[-1] in shared.grouped.column_casts:
+            self._by_column = _ColumnCast(shared, specs[-1], shared.original.x_for_weight.product.rotate)
+            specs = specs[:-1]
+        self._pad, self._cast = (
+            _Step(grouped_gemm.plan_padding, shared.backend),
+            _Step(shared.plan_cast, specs),
+        )
+
+    def __call__(self, x: Tensor, groups: Groups, state: CastState) -> list[GroupedOperand]:
+        padded = self._pad.run(as_source(x), groups)
+        operands = list(map(GroupedOperand, self._cast.run(padded, state)[0]))
+        return operands if self._by_column is None else [*operands, self._by_column(padded, groups, state)]
+
+
+class _WeightCast:
+    def __init__(self, shared: _Pass, spec: OperandSpec, dtype: torch.dtype) -> None:
+        self._pitch, self._multiple = shared.pitch, shared.grouped.weight_multiple
+        self._cast, self._by_column = _Step(shared.plan_cast, (spec,)), None
+        request = CastRequest((spec,), source_dtype(dtype), shared.plain)
+        self._purpose = (shared.backend, request) if is_reusable(request) else None
+        if spec in shared.grouped.column_casts:
+            self._by_column = _ColumnCast(shared, spec, shared.original.w_for_input.product.rotate)
+
+    def __call__(self, w: Tensor, groups: Groups, state: CastState) -> GroupedOperand:
+        if self._by_column is not None:
+            own = Groups(torch.full_like(groups.sizes, self._pitch), len(w) * self._pitch, self._multiple)
+            return self._by_column(self._stacked(w), own, state)
+        if self._purpose and is_reusing():
+            operands, _ = reused(self._purpose, (w,), state, lambda: self._cast.run(self._stacked(w), state))
+        else:
+            operands, _ = self._cast.run(self._stacked(w), state)
+        return GroupedOperand(operands[0])
+
+    def _stacked(self, w: Tensor) -> Tensor:
+        padding = self._pitch - w.shape[1]
+        return as_source(torch.nn.functional.pad(w, (0, 0, 0, padding)) if padding else w).flatten(0, 1)
+
+
+@registry.planner
+def _plan_forward(fields: tuple[Any, ...], x_dtype: torch.dtype, w_dtype: torch.dtype, keep: bool) -> Kernel:
+    """`fields` are a `_Problem`'s. The steps learn `x_dtype` from their first call."""
+    shared = _Pass(problem := _Problem(*fields))
+    cast_input = _RowsCast(shared, (shared.specs.x_forward, shared.specs.x_for_weight)[: 1 + keep])
+    cast_weight = _WeightCast(shared, shared.specs.w_forward, w_dtype)
+    gemm = shared.plan_gemm("forward", ("x_forward", "w_forward"), problem.dtype)
+
+    def forward(x: Tensor, w: Tensor, sizes: Tensor, state: CastState) -> tuple[Tensor, ...]:
+        groups = Groups(sizes, problem.rows, shared.grouped.row_multiple)
+        x_cast = cast_input(x, groups, state)
+        y = gemm(groups, x_cast[0], cast_weight(w, groups, state))
+        parts, by_column = (x_cast[1].matrix.parts, x_cast[1].scales) if keep else (None, None)
+        return y, *as_saved(parts, x), *filled([by_column], x)
+
+    return forward
+
+
+@registry.planner
+def _plan_backward(
+    fields: tuple[Any, ...],
+    x_dtype: torch.dtype | None,
+    w_dtype: torch.dtype,
+    saved_dtype: torch.dtype | None,
+) -> Kernel:
+    """With no `x_dtype`, x needs no gradient. With no `saved_dtype`, that of x or its codes, w needs none."""
+    shared = _Pass(problem := _Problem(*fields))
+    specs, multiple = shared.specs, shared.grouped.row_multiple
+    cast_gradient = _RowsCast(
+        shared, (specs.g_for_input,) * bool(x_dtype) + (specs.g_for_weight,) * bool(saved_dtype)
+    )
+    if x_dtype:
+        cast_weight = _WeightCast(shared, specs.w_for_input, w_dtype)
+        input_gemm = shared.plan_gemm("grad_input", ("g_for_input", "w_for_input"), x_dtype)
+    if saved_dtype:
+        restore = _plan_restoring(shared)
+        weight_gemm = shared.plan_gemm("grad_weight", ("g_for_weight", "x_for_weight"), w_dtype)
+
+    def backward(g: Tensor, w: Tensor, saved: Sequence[Tensor], sizes: Tensor, state: CastState) -> Any:
+        groups = Groups(sizes, problem.rows, multiple)
+        g_cast = cast_gradient(g, groups, state)
+        grad_x = input_gemm(groups, g_cast[0], cast_weight(w, groups, state)) if x_dtype else None
+        return grad_x, weight_gemm(groups, g_cast[-1], restore(saved, groups, state)) if saved_dtype else None
+
+    return backward
+
+
+def _plan_restoring(shared: _Pass) -> Kernel:
+    """Gives the weight gradient's operand, from what forward saved of x."""
+    spec, problem = shared.specs.x_for_weight, shared.problem
+    if spec.cast is None:
+        cast = _RowsCast(shared, (spec,))
+        return lambda saved, groups, state: cast(saved[0], groups, state)[0]
+    shape = padded_height(problem.rows, problem.groups, shared.grouped.row_multiple), problem.in_features
+    restore = load_backend(shared.backend).restorer(shape, spec, shared.plain, problem.device)
+    by_column = spec in shared.grouped.column_casts
+    return lambda saved, *_: GroupedOperand(
+        restore(*made_contiguous(unfilled(saved[:3]))), saved[3].contiguous() if by_column else None
+    )
 
 
 def grouped_forward(x: Tensor, w: Tensor, sizes: Tensor, *rest: Any) -> tuple[Tensor, ...]:
@@ -128,34 +252,21 @@ def grouped_forward(x: Tensor, w: Tensor, sizes: Tensor, *rest: Any) -> tuple[Te
     *state, recipe, backend, dtype, keep = rest
     if sizes.is_cpu:
         require_sizes(sizes.tolist(), len(x))
-    run = _Pass(recipe, backend, dtype, state, sizes, len(x), *w.shape[1:])
-    plan = run.plan
-    x_cast = run.cast_rows(x, (plan.x_forward, plan.x_for_weight) if keep else (plan.x_forward,))
-    y = run.matmul(
-        "forward", ("x_forward", "w_forward"), x_cast[0], run.cast_weight(w, plan.w_forward), dtype
-    )
-    parts, by_column = (x_cast[1].matrix.parts, x_cast[1].scales) if keep else (None, None)
-    return y, *as_saved(parts, x), *filled([by_column], x)
+    plan = _plan_forward((recipe, backend, x.device, x.shape[0], *w.shape, dtype), x.dtype, w.dtype, keep)
+    return plan(x, w, sizes.contiguous(), cast_state(*state))
 
 
 def grouped_backward(
     g: Tensor, w: Tensor | None, saved: list[Tensor], sizes: Tensor, *rest: Any
 ) -> tuple[Tensor, ...]:
     """The gradient of x if `w` is given, and of w if `saved` holds x or its codes."""
-    *state, recipe, backend, in_features, x_dtype, w_dtype, training = rest
-    run = _Pass(recipe, backend, g.dtype, state, sizes, *g.shape, in_features)
-    plan = run.plan
-    g_cast = run.cast_rows(g, (plan.g_for_input,) * (w is not None) + (plan.g_for_weight,) * bool(saved))
-    grad_x = grad_w = None
-    if w is not None:
-        w_cast = run.cast_weight(w, plan.w_for_input)
-        grad_x = run.matmul("grad_input", ("g_for_input", "w_for_input"), g_cast[0], w_cast, x_dtype)
-    if saved:
-        x_cast = run.restore(saved)
-        grad_w = run.matmul("grad_weight", ("g_for_weight", "x_for_weight"), g_cast[-1], x_cast, w_dtype)
+    *tensors, recipe, backend, in_features, x_dtype, w_dtype, training = rest
+    fields = (recipe, backend, g.device, g.shape[0], sizes.shape[0], g.shape[1], in_features, g.dtype)
+    plan = _plan_backward(fields, None if w is None else x_dtype, w_dtype, saved[0].dtype if saved else None)
+    grads = plan(g, w, saved, sizes.contiguous(), state := cast_state(*tensors))
     if training:
-        count_backward(run.casts.state)
-    return filled((grad_x, grad_w), g)
+        count_backward(state)
+    return filled(grads, g)
 
 
 def require_sizes(sizes: list[int], rows: int) -> None:
@@ -168,7 +279,7 @@ def require_sizes(sizes: list[int], rows: int) -> None:
 
 def _forward_shapes(x: Tensor, w: Tensor, *rest: Any) -> tuple[Tensor, ...]:
     *_, recipe, backend, dtype, keep = rest
-    grouped = _grouped_plan(recipe, backend)
+    grouped = _grouped_recipe(recipe, backend)
     spec, shape = (
         grouped.plan.x_for_weight,
         (padded_height(x.shape[0], w.shape[0], grouped.row_multiple), x.shape[1]),

@@ -1,7 +1,12 @@
-"""The ops of a grouped layer. Each finds its kernel among those that a back end offers, and checks it."""
+"""The ops of a grouped layer. Each finds its kernel among those that a back end offers, and checks it.
+
+A plan is made from one call's arguments, and serves all calls with the same shapes and types.
+"""
 
 import functools
 import math
+from collections.abc import Callable, Hashable
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -18,11 +23,16 @@ from octavo.ops import self_check
 _CHECK_SIZES = (130, 0, 7)
 
 
-def pad_groups(backend: str, x: Tensor, groups: Groups) -> Tensor:
+def _planned(key: Hashable, describe: Callable[[], Entry], *arguments: Any) -> Kernel:
+    kernel: Any = registry.lookup(key, describe)
+    return kernel.plan(*arguments) if hasattr(kernel, "plan") else kernel
+
+
+def plan_padding(backend: str, x: Tensor, groups: Groups) -> Kernel:
     if groups.multiple == 1:
-        return x
+        return lambda x, _: x
     if x.numel() == 0:
-        return x.new_zeros((groups.height, x.shape[1]))
+        return lambda x, groups: x.new_zeros((groups.height, x.shape[1]))
     subject = (x.dtype, groups.multiple, _check_width(x.shape[1]))
 
     def describe() -> Entry:
@@ -33,12 +43,13 @@ def pad_groups(backend: str, x: Tensor, groups: Groups) -> Tensor:
         variant = f"{backend}, {subject}"
         return Entry("pad groups", variant, "any size", x.device, kernels, definition.pad_groups, check, True)
 
-    return registry.run((pad_groups, backend, subject, x.device), describe, x, groups)
+    return _planned((plan_padding, backend, subject, x.device), describe, x, groups)
 
 
-def scale_groups(backend: str, padded: Tensor, groups: Groups, cast: Cast) -> tuple[Tensor, Tensor]:
+def plan_scaling(backend: str, padded: Tensor, groups: Groups, cast: Cast) -> Kernel:
     if padded.numel() == 0:
-        return padded.float(), padded.new_ones((len(groups.sizes), padded.shape[1]), dtype=torch.float32)
+        shape = len(groups.sizes), padded.shape[1]
+        return lambda padded, *_: (padded.float(), padded.new_ones(shape, dtype=torch.float32))
     device, subject = padded.device, (padded.dtype, groups.multiple, _check_width(padded.shape[1]))
 
     def describe() -> Entry:
@@ -48,13 +59,13 @@ def scale_groups(backend: str, padded: Tensor, groups: Groups, cast: Cast) -> tu
             "scale groups", variant, "any size", device, kernels, definition.scale_groups, check, True
         )
 
-    return registry.run((scale_groups, backend, subject, cast, device), describe, padded, groups, cast)
+    return _planned((plan_scaling, backend, subject, cast, device), describe, padded, groups, cast)
 
 
-def matmul(backend: str, task: Task, lhs: GroupedOperand, rhs: GroupedOperand) -> Tensor:
+def plan_matmul(backend: str, task: Task, lhs: GroupedOperand, rhs: GroupedOperand) -> Kernel:
     device = lhs.matrix.device
     if 0 in (task.groups.rows, task.out_features, task.in_features):
-        return torch.zeros(task.result_shape, dtype=task.dtype, device=device)
+        return lambda task, *_: torch.zeros(task.result_shape, dtype=task.dtype, device=device)
     widths = (_check_width(task.out_features), _check_width(task.in_features))
     scaled = (lhs.scales is not None, rhs.scales is not None)
     subject = (task.product, task.rotated, task.plain, task.dtype, task.groups.multiple, widths, scaled)
@@ -67,7 +78,7 @@ def matmul(backend: str, task: Task, lhs: GroupedOperand, rhs: GroupedOperand) -
         kernels = kernels_of(backend, "grouped", "matmul", task, device)
         return Entry("grouped product", variant, "any size", device, kernels, fallback, check, False)
 
-    return registry.run((matmul, backend, task.specs, subject, device), describe, task, lhs, rhs)
+    return _planned((plan_matmul, backend, task.specs, subject, device), describe, task, lhs, rhs)
 
 
 def _check_width(width: int) -> int:

@@ -91,10 +91,16 @@ class AdamW(torch.optim.Optimizer):
                 if not weight.is_contiguous():
                     strided.append((weight, weight.contiguous()))
                     weight = strided[-1][1]
-                moments = state["exp_avg"], state["exp_avg_sq"]
-                batches[weight.device, weight.dtype, grad.dtype].append(
-                    Trained(weight, grad.contiguous(), *moments, state["step"], position)
+                fields = (
+                    weight,
+                    grad.contiguous(),
+                    state["exp_avg"],
+                    state["exp_avg_sq"],
+                    state["step"],
+                    position,
                 )
+                # Without the constructor, which is a Python function.
+                batches[weight.device, weight.dtype, grad.dtype].append(tuple.__new__(Trained, fields))
             for (device, *dtypes), batch in batches.items():
                 launches.append((batch, Kind(state_format, *dtypes), self._settings(group, device)))
 

@@ -1,15 +1,21 @@
 """Launches and synchronisation, on the meta device, where asking for a value raises."""
 
+import functools
+import sys
+import weakref
+
 import pytest
 import torch
 
 import octavo
 from octavo.kernels.common.operands import DelayedScales
+from octavo.kernels.runtime import registry
 from octavo.ops.amax_history import advance_scales
 from tests.support.cases import UNUSUAL
 from tests.support.checks import ROOT
 from tests.support.fused_launches import activation_step
 from tests.support.launches import linear_step, table, traced
+from tests.support.simulated_card import pretend
 
 
 @pytest.mark.parametrize("arch", [80, 89, 90, 100, 120])
@@ -63,3 +69,49 @@ def test_an_activation_and_the_next_cast_are_one_launch_that_writes_no_wide_outp
         activation_step(recipe)
     assert [launch.name for launch in launches] == ["cast_kernel", "activation_backward_kernel"]
     assert len({id(x) for x in launches[0].tensors if x.dtype == torch.bfloat16}) == 1
+
+
+@pytest.fixture
+def python_calls():
+    """Counts a step's calls into Octavo, on the `cuda` path with launches that do nothing."""
+
+    def count(step):
+        files, before = [], sys.getprofile()
+        sys.setprofile(lambda frame, event, _: event == "call" and files.append(frame.f_code.co_filename))
+        try:
+            step()
+        finally:
+            sys.setprofile(before)
+        return sum(file.startswith(octavo.__path__[0]) for file in files)
+
+    with pretend(90) as patch:
+        patch.setenv("TRITON_INTERPRET", "1")  # which lets the back end take CPU tensors
+        patch.setattr("octavo.kernels.cuda.launch.Launcher.__call__", lambda *_: None)
+        patch.setattr("octavo.nn.clock._watches", weakref.WeakKeyDictionary())
+        patch.setattr(registry, "_is_verified", lambda entry, name: True)
+        yield count
+
+
+@pytest.mark.parametrize("recipe", ["fp8", "fp8-delayed", "fp8-rowwise", "fp8-block"])
+def test_a_grouped_layer_is_planned_once_for_each_number_of_rows(recipe, python_calls):
+    layer = octavo.nn.GroupedLinear(4, 16, 128, bias=False, recipe=recipe)
+
+    def step(rows):
+        y = layer(torch.zeros(rows, 16, requires_grad=True), [rows, 0, 0, 0])
+        y.backward(y)
+
+    _, again, new = (python_calls(functools.partial(step, rows)) for rows in (16, 16, 17))
+    assert again <= 170
+    assert new <= 400
+
+
+def test_an_adamw_step_takes_two_calls_a_parameter(python_calls):
+    def calls(count):
+        weights = [torch.zeros(64, requires_grad=True) for _ in range(count)]
+        for weight in weights:
+            weight.grad = torch.zeros(64)
+        step = octavo.optim.AdamW(weights).step
+        return [python_calls(step) for _ in range(3)][-1]
+
+    assert calls(1) <= 30
+    assert calls(101) - calls(1) <= 200

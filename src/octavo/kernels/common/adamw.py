@@ -1,5 +1,6 @@
 """What the AdamW update reads and writes, and how its moments are stored."""
 
+import functools
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -62,6 +63,7 @@ class Settings(NamedTuple):
         return self.lr if isinstance(self.lr, Tensor) else None, self.grad_scale, self.found_inf
 
 
+@functools.lru_cache(maxsize=4096)
 def moment_shape(shape: torch.Size, state_format: str) -> tuple[int, ...]:
     return (shape.numel() + ceil_div(shape.numel(), BLOCK),) if state_format == "fp8" else shape
 

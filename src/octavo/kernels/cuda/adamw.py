@@ -11,7 +11,7 @@ from octavo.kernels.common import adamw as layout
 from octavo.kernels.common import random_bits as noise
 from octavo.kernels.common.adamw import STATE_DTYPES, Kind, Settings, Trained, address_table
 from octavo.kernels.cuda.elements import Tensor, bits_of, float_of, magnitude_bits, mix
-from octavo.kernels.cuda.launch import launch
+from octavo.kernels.cuda.launch import launcher
 from octavo.kernels.runtime.backends import is_capturing
 from octavo.kernels.runtime.registry import Kernel
 
@@ -220,19 +220,27 @@ def _on_device(words: list[int], device: torch.device) -> torch.Tensor:
     return _captured_tables[-1].to(device, non_blocking=True)
 
 
-def update(batch: Sequence[Trained], kind: Kind, settings: Settings) -> None:
-    device, numbers = batch[0].weight.device, settings.numbers
-    words, chunks = address_table(batch, _CHUNK.value)
-    table = _on_device(words, device)
-    factors = torch.empty(len(batch) * _FACTORS.value, dtype=torch.float32, device=device)
-    dtypes = (kind.weight_dtype, kind.grad_dtype, STATE_DTYPES[kind.state_format])
-    # Fused multiply-adds would round differently from the other back ends.
-    for kernel, programs, warps, arguments in (
-        (adamw_factors_kernel, len(batch), 1, (numbers, *settings.tensors)),
-        (adamw_kernel, chunks, 4, (len(batch), numbers, *[_STORED_AS[dtype] for dtype in dtypes])),
-    ):
-        launch(kernel, programs, device, table, factors, *arguments, num_warps=warps, enable_fp_fusion=False)
+class _Update:
+    def __call__(self, batch: Sequence[Trained], kind: Kind, settings: Settings) -> None:
+        self.plan(kind, batch[0].weight.device)(batch, kind, settings)
+
+    def plan(self, kind: Kind, device: torch.device) -> Kernel:
+        dtypes = (kind.weight_dtype, kind.grad_dtype, STATE_DTYPES[kind.state_format])
+        # Fused multiply-adds would round differently from the other back ends.
+        find_factors = launcher(adamw_factors_kernel, device, num_warps=1, enable_fp_fusion=False)
+        step = launcher(
+            adamw_kernel, device, *map(_STORED_AS.get, dtypes), num_warps=4, enable_fp_fusion=False
+        )
+
+        def update(batch: Sequence[Trained], _: Kind, settings: Settings) -> None:
+            words, chunks = address_table(batch, _CHUNK.value)
+            table, numbers = _on_device(words, device), settings.numbers
+            factors = torch.empty(len(batch) * _FACTORS.value, dtype=torch.float32, device=device)
+            find_factors(len(batch), table, factors, numbers, *settings.tensors)
+            step(chunks, table, factors, len(batch), numbers)
+
+        return update
 
 
 def kernels() -> dict[str, Kernel]:
-    return {"triton": update}
+    return {"triton": _Update()}
