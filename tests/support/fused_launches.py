@@ -85,10 +85,8 @@ def softmax_step(keys, mask_dtype):
 
 
 def head_loss_step():
-    target = empty(64, dtype=torch.int64)
-    cross_entropy._head_loss(
-        empty(64, 64), empty(128256, 64), None, target, -100, 0.1, BF16, [True] * 3, "cuda"
-    )
+    tensors = empty(64, 64), empty(128256, 64), None, empty(64, dtype=torch.int64)
+    cross_entropy._head_loss(*tensors, None, None, None, -100, 0.1, BF16, [True] * 3, "cuda")
 
 
 def attention_step(width, masked):
