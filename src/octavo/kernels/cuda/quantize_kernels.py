@@ -230,12 +230,8 @@ def cast_kernel(
     top, left = tile_corner(tl.program_id(0), tiles_across, TILE.rows, TILE.cols)
     tiles = source_tiles(source, (top, left, rows, cols), PROLOGUE, TILE, True)
     for part in tl.static_range(len(tiles)):
-        # 16 warps leave 128 registers. At best two tiles fit in turn; else the second is computed again.
-        if len(tiles) > 1 and TILE.warps == 16:
-            if TILE.aligned and PROLOGUE.arch >= 90 and PROLOGUE.arch < 120:
-                tl.debug_barrier()
-            elif part:
-                tiles = source_tiles(source, (top, left, rows, cols), PROLOGUE, TILE, False)
+        if part > 0 and TILE.warps == 16:  # 128 registers hold one tile, so the second is computed again
+            tiles = source_tiles(source, (top, left, rows, cols), PROLOGUE, TILE, False)
         place = place_of_tile((top, left, rows, cols), part, PROLOGUE)
         cast_tile(tiles[part], place, targets[part % PROLOGUE.targets], rank, FIRST, SECOND, TILE.aligned)
 
