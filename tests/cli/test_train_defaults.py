@@ -90,7 +90,6 @@ def test_the_simulated_gpu_learns_real_text_as_the_cpu_does_and_multiplies_nothi
         ({"fp8_attention": True}, set()),
         *(({name: False}, {name}) for name in SWITCHES),
     ],
-    ids=str,
 )
 def test_a_gpu_turns_on_all_that_the_other_flags_allow(flags, off):
     assert switched_on(with_defaults(Options(**flags), torch.device("cuda"), False)) == set(SWITCHES) - off
