@@ -43,7 +43,7 @@ def test_delayed_scaling_takes_seven_launches(arch, tokens):
 def test_a_cast_whose_history_may_be_empty_follows_a_pass_for_its_amax():
     with traced(90) as launches:
         linear_step("fp8-delayed", steady=False)
-    cast, product = ["zeros", "amax_kernel", "cast_kernel"], ["_scaled_mm"]
+    cast, product = ["zero_", "amax_kernel", "cast_kernel"], ["_scaled_mm"]
     assert [launch.name for launch in launches] == cast * 2 + product + cast * 2 + product * 2
 
 
