@@ -48,6 +48,7 @@ def test_the_simulated_gpu_learns_real_text_as_the_cpu_does_and_multiplies_nothi
 ):
     monkeypatch.setitem(SIZES, "narrow", Size(width=32, layers=1, ffn=64, heads=2))
     monkeypatch.setattr(BuiltIn, "validation_tokens", 32)
+    monkeypatch.setattr("octavo.ops.fused.ALIGNED_ROWS", 2)  # the interpreter is slow at checking many rows
     # Otherwise the head would be widened for a CPU that lacks them, which a GPU never needs.
     monkeypatch.setattr("octavo.ops.cross_entropy.has_bf16_instructions", lambda: True)
     Path("text.txt").write_text("".join(next(python_reference())))

@@ -62,6 +62,7 @@ def test_the_triton_cast_computes_its_own_tiles(anywhere, name):
 
 @pytest.mark.parametrize("anywhere", ["hopper"], indirect=True)
 def test_the_triton_kernels_pass_their_own_checks(anywhere, monkeypatch):
+    monkeypatch.setattr("octavo.ops.fused.ALIGNED_ROWS", 64)
     real = registry._problem
     monkeypatch.setattr(
         registry,
@@ -75,7 +76,7 @@ def test_the_triton_kernels_pass_their_own_checks(anywhere, monkeypatch):
     y = functional.softmax(block(torch.randn(1, 5, 32)), is_causal=True)
     functional.linear_cross_entropy(y, torch.randn(9, 32), torch.ones(1, 5).long()).backward()
     assert {problem for _, problem in problems} == {None}
-    assert len({op for op, _ in problems}) == 9
+    assert len({op for op, _ in problems}) == 10
 
 
 @pytest.mark.parametrize("op", ["norm", "activation"])

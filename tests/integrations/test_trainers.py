@@ -205,7 +205,7 @@ def test_a_model_with_other_recipes_keeps_them_and_says_so():
     ("changes", "message"),
     [
         ({"format": "other"}, "not what RecipeState"),
-        ({"version": 2}, "upgrade Octavo"),
+        ({"version": 3}, "upgrade Octavo"),
         ({"scaling": "AAAA"}, "damaged"),
         ({"scaling": "?"}, "damaged"),
         ({"layers": {"0": 5}}, "damaged"),

@@ -286,7 +286,9 @@ def test_fusion_is_planned_only_where_it_gains(stopwatch, monkeypatch, capsys, t
         for name, work in rivals.items():
             with torch.profiler.profile() as profile:
                 work()
-            fused_norms[name] = any("norm_forward" in event.name for event in profile.events())
+            fused_norms[name] = any(
+                "_NormFunction" in event.name or "_BeforeFunction" in event.name for event in profile.events()
+            )
         timings = stopwatch(rivals, *rest)
         return {
             name: Timing([each * (fused_cost if fused_norms[name] else 1) for each in timings[name].samples])

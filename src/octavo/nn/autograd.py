@@ -55,9 +55,9 @@ class _LinearFunction(torch.autograd.Function):
             if len(shape) != 2:  # a view that is made in here could not be changed in place
                 y.resize_(*shape[:-1], y.shape[1])
         else:
-            given = x, list(codes[:3]) if codes else [], list(weights), bias, caster_amax
+            given = x, [] if codes is None else list(codes[:3]), list(weights), bias, caster_amax
             y, *parts = linear_forward(
-                *given, *_arguments(state), *names, dtype, keeps[0] and not codes, keeps[1]
+                *given, *_arguments(state), *names, dtype, keeps[0] and codes is None, keeps[1]
             )
             saved_input, saved_weight = _as_saved(parts[:3]), _as_saved(parts[3:])
         if not needs_grad[1]:

@@ -35,10 +35,11 @@ def test_any_shape_gives_the_products_of_the_dequantised_operands(recipe, target
         )
 
 
-@on_cards(90, 100)
+@on_cards("simulated")
 @pytest.mark.parametrize("recipe", octavo.RECIPES)
 def test_every_kernel_passes_its_self_check_in_bfloat16(recipe, target, run_on):
-    device, _ = run_on(target)
+    oldest = 100 if recipe in ("mxfp8", "mxfp4", "nvfp4") else 90  # with tensor cores; mxfp6 is emulated
+    device, _ = run_on(oldest if target == "simulated" else target)
     layer, x = layers.layer(recipe, 48, 32, dtype=torch.bfloat16), layers.batch(0).bfloat16()
     with octavo.backend("reference"):
         expected = layers.forward_backward(copy.deepcopy(layer), x)
@@ -128,17 +129,9 @@ def test_compiled_code_predicts_the_kept_layout(recipe, target, run_on):
     torch.compiler.reset()
     eager, traced = layers.layer(recipe).to(device), layers.layer(recipe).to(device)
     x, json = layers.batch(0, 37, 48).to(device), eager._scaling.recipe_json
-    arguments = (
-        x,
-        eager.weight.detach(),
-        None,
-        *eager._scaling.forward_state(False, False),
-        json,
-        "cuda",
-        x.dtype,
-        True,
-    )
-    torch.library.opcheck(torch.ops.octavo.linear_forward_v1, arguments, test_utils="test_faketensor")
+    state = (*eager._scaling.forward_state(False, False), [], [])
+    arguments = (x, [], [eager.weight.detach()], None, None, *state, json, "cuda", x.dtype, True, True)
+    torch.library.opcheck(torch.ops.octavo.linear_forward_v2, arguments, test_utils="test_faketensor")
     compiled = torch.compile(traced, fullgraph=True, dynamic=True, backend="aot_eager")
     for rows in (x, x[:20].clone()):
         assert_all_same(
