@@ -156,7 +156,7 @@ def _apply(
     needs_grad = (False, False, False)
     if torch.is_grad_enabled():
         needs_grad = (x.requires_grad, weight.requires_grad, bias is not None and bias.requires_grad)
-    ahead = take_codes(x, scaling, dtype, needs_grad[1], bool(siblings))
+    ahead = take_codes(x, scaling, dtype, needs_grad[1], len(siblings) > 0)
     how = (
         scaling,
         siblings,
