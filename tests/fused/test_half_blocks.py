@@ -1,5 +1,6 @@
 """A decoder layer as two autograd nodes, against the same layer run module by module."""
 
+import contextlib
 import copy
 import functools
 import pickle
@@ -189,6 +190,10 @@ def test_the_summary_says_which_layers_step_aside():
     model = fused(skip="*.1.mlp.up_proj")
     assert "decoder layers that run as half-blocks ×1" in str(octavo.summary(model))
     assert "module by module ×1: a projection is not converted" in str(octavo.summary(model))
+    model.model.layers[0].self_attn.k_proj.requires_grad_(False)
+    assert "×1: sibling projections differ in what they train" in str(octavo.summary(model))
+    model.model.layers[0].mlp.act_fn = nn.Tanh()
+    assert "×1: a norm or the MLP runs its own code" in str(octavo.summary(model))
 
 
 def save_all(*_, **__):
@@ -216,13 +221,31 @@ def test_checkpointing_changes_no_bit(recipe, how):
     assert_all_same(train(model), train(other))
 
 
-def test_a_hook_may_go_between_a_checkpoints_two_passes():
-    model = fused(recipe="fp8")
-    expected = loss_and_gradients(copy.deepcopy(model), tokens())[1:]
+@pytest.mark.parametrize("hooked", [(True, False, True), (False, True, False), (False, False, True)])
+def test_a_checkpoints_second_pass_takes_the_route_of_its_own_first(hooked):
+    """`hooked` is for two forward passes, and then the backward pass through both."""
+    model = fused(recipe="fp8", sizes={"use_cache": False})
+    expected = [2 * grad for grad in loss_and_gradients(copy.deepcopy(model), tokens())[1:]]
     model.gradient_checkpointing_enable({"use_reentrant": False})
-    with model.model.layers[0].mlp.register_forward_hook(lambda *_: None):
-        loss = model(tokens(), labels=tokens()).loss
-    assert_all_same(torch.autograd.grad(loss, model.parameters()), expected)
+
+    def watching(wanted):
+        act = model.model.layers[0].mlp.gate_proj
+        return act.register_forward_hook(lambda *_: None) if wanted else contextlib.nullcontext()
+
+    loss = 0
+    for wanted in hooked[:2]:
+        with watching(wanted):
+            loss = loss + model(tokens(), labels=tokens()).loss
+    with watching(hooked[2]):
+        actual = torch.autograd.grad(loss, model.parameters())
+    assert relative_error(joined(actual), joined(expected)) < 1e-6
+
+
+def test_the_hooks_that_transformers_leaves_behind_count_only_while_they_collect():
+    model = fused(sizes={"attn_implementation": "eager"})
+    assert len(model(tokens(), output_attentions=True).attentions) == 2
+    assert half_blocks(model) == 2
+    assert len(model(tokens(), output_hidden_states=True).hidden_states) == 3
 
 
 def test_generation_with_a_cache_and_padding_gives_the_same_logits():

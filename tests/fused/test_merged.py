@@ -94,6 +94,15 @@ def test_models_run_fewer_gemms_and_follow_float64(family, fuse):
     assert errors[1] < 1.3 * errors[0]
 
 
+def test_the_monitor_reports_the_weight_scale_that_siblings_share():
+    model, records = octavo.convert(ThreeWayAttention(), "fp8", merge_projections=True), []
+    with octavo.Monitor(model, callback=records.append) as monitor:
+        model(torch.randn(3, 24)).sum().backward()
+        monitor.step()
+    shared = 448 / model.k_proj.weight.abs().max().item()
+    assert records[0]["layers"]["v_proj"]["weight"]["scale"] == pytest.approx(shared)
+
+
 def test_compiled_code_merges_too():
     model, x = octavo.convert(ThreeWayAttention(), "fp8", merge_projections=True), torch.randn(3, 5, 24)
     compiled = torch.compile(model, fullgraph=True, backend="aot_eager")

@@ -219,6 +219,23 @@ def fsdp_runs_every_recipe_and_codes_give_the_same_bits(folder):
             assert_all_same(octavo.scaling_state(coded), octavo.scaling_state(plain))
 
 
+def merged_projections_are_gathered_under_the_scale_that_they_share(folder):
+    def trained(recipe, in_8_bits):
+        torch.manual_seed(0)
+        model = octavo.convert(ByteLlama(SIZE), recipe, fuse=True, merge_projections=True)
+        optimizer, results = torch.optim.SGD(fsdp(model, in_8_bits).parameters(), 0.5), []
+        for rows in TEXT[:54].view(3, 2, 9):
+            optimizer.zero_grad()
+            model(rows + dist.get_rank(), rows).backward()
+            results += [whole(weight.grad) for weight in model.parameters()]
+            optimizer.step()
+        return results
+
+    # Under nvfp4, q, k and v fill whole tiles, and gate and up do not.
+    for recipe in ("fp8", "fp8-delayed", "nvfp4"):
+        assert_all_same(trained(recipe, True), trained(recipe, False))
+
+
 def gathered_codes_are_never_stale(folder):
     options = {"mp_policy": MixedPrecisionPolicy(torch.bfloat16), "reshard_after_forward": True}
 
@@ -523,6 +540,7 @@ CHECKS = [
     every_mode_follows_one_process,
     fused_models_spread_too,
     fsdp_runs_every_recipe_and_codes_give_the_same_bits,
+    merged_projections_are_gathered_under_the_scale_that_they_share,
     gathered_codes_are_never_stale,
     codes_survive_recomputation_offloading_and_the_meta_device,
     other_kinds_of_layer_are_gathered_as_before,

@@ -15,6 +15,7 @@ from torch.distributed.fsdp._fully_shard import _fsdp_api
 from torch.distributed.fsdp._fully_shard._fsdp_param import FSDPParam, ShardedState
 from torch.nn.functional import pad
 
+from octavo.conversion.fusion.plan import merged_siblings
 from octavo.core.cast import Cast
 from octavo.core.errors import UsageError
 from octavo.core.plan import OperandSpec, plan_for
@@ -44,7 +45,8 @@ def gather_weights_in_8_bits(model: nn.Module) -> list[str]:
     shards = list(dict.fromkeys(shards))
     for group in dict.fromkeys(shard.mesh_info.shard_process_group for shard in shards):
         check_ranks_agree(model, group)
-    chosen = [shard for shard in shards if _weight_use(shard)]
+    siblings = merged_siblings(model)
+    chosen = _with_whole_groups([shard for shard in shards if _weight_use(shard)], siblings)
     new = [shard for shard in chosen if not isinstance(shard, _CodedParam)]
     for shard in new:
         _require_usable(shard)
@@ -57,7 +59,7 @@ def gather_weights_in_8_bits(model: nn.Module) -> list[str]:
     scales: dict[Any, _Scales] = {}
     for shard in new:
         group = shard.mesh_info.shard_process_group
-        scales[group] = scales.get(group) or _Scales(group)
+        scales[group] = scales.get(group) or _Scales(group, siblings)
         shard.__class__, shard.sender = _CodedParam, _Sender(shard, scales[group])
         shard._init_extensions()
     return [names[shard._module_info.module] for shard in chosen]
@@ -84,6 +86,16 @@ def _weight_use(shard: Any) -> OperandSpec | None:
     use = plan.w_forward
     usable = use.cast and fsdp_gather.can_gather_codes(use.cast) and use.shares_codes_with(plan.w_for_input)
     return use if usable else None
+
+
+def _with_whole_groups(shards: list[Any], siblings: dict[nn.Module, tuple[Any, ...]]) -> list[Any]:
+    """Merged layers are cast as one matrix. So all travel as codes or none, and no tile may span two."""
+    uses: dict[Any, Any] = {shard._module_info.module: _weight_use(shard) for shard in shards}
+
+    def is_whole(group: tuple[Any, ...]) -> bool:
+        return all(own in uses and len(own.weight) % (uses[own].cast.block or (1,))[0] == 0 for own in group)
+
+    return [shard for shard in shards if is_whole(siblings.get(shard._module_info.module, ()))]
 
 
 def _require_usable(shard: Any) -> None:
@@ -164,7 +176,8 @@ class _Sender:
 class _Scales:
     """The scales of all weights that are sharded over one group, found with one all-reduce a pass."""
 
-    def __init__(self, group: Any) -> None:
+    def __init__(self, group: Any, siblings: dict[nn.Module, tuple[Any, ...]]) -> None:
+        self._siblings = siblings
         self.senders: list[_Sender] = []
         self._group = group
         self._factors: dict[_Sender, tuple[object, Tensor]] = {}
@@ -181,16 +194,25 @@ class _Scales:
 
     def _refresh(self) -> None:
         alike: dict[tuple[Cast, object], list[tuple[_Sender, Tensor, Tensor]]] = defaultdict(list)
+        found: dict[nn.Module, tuple[_Sender, Cast, Tensor, Tensor]] = {}
         for sender in self.senders:
             if (use := _weight_use(sender.shard)) and (cast := use.cast):
-                rows = sender.shard._orig_size[0]
+                layer, rows = sender.shard._module_info.module, sender.shard._orig_size[0]
                 amax = fsdp_gather.piece_amaxes(sender.piece(), sender.first_row, rows, cast).float()
                 known = amax[0, :0]
                 if use.slot is not None:
-                    scales = sender.shard._module_info.module._scaling.tensors["scales"]
-                    known = scales[use.slot : use.slot + 1].to(amax.device)
-                # Under NVFP4's rule, a block's scale depends on the rest of its tensor.
-                alike[cast, sender if cast.scale == "e4m3" else None].append((sender, amax, known))
+                    known = layer._scaling.tensors["scales"][use.slot : use.slot + 1].to(amax.device)
+                found[layer] = sender, cast, amax, known
+        for layer, (sender, cast, amax, known) in found.items():
+            merged = [
+                found[own] for own in self._siblings.get(layer, ()) if own in found and found[own][1] == cast
+            ]
+            if merged and cast.block is None:  # one scale serves them all
+                amax = torch.stack([own[2] for own in merged]).amax(0)
+                known = torch.stack([own[3] for own in merged]).amin(0)
+            # Under NVFP4's rule, a block's scale depends on the rest of its matrix.
+            matrix = merged[0][0] if merged else sender
+            alike[cast, matrix if cast.scale == "e4m3" else None].append((sender, amax, known))
         # Delayed scales travel too: they differ if a layer has run on some ranks only.
         parts = []
         for entries in alike.values():

@@ -1,5 +1,6 @@
 """A Llama-style decoder layer as two autograd nodes, wherever nothing watches the modules inside it."""
 
+import collections
 import functools
 import inspect
 import operator
@@ -18,7 +19,7 @@ from octavo.conversion.fusion.norms import NormForward
 from octavo.conversion.fusion.reads import HOOKS, Reads
 from octavo.conversion.fusion.rebuild import is_from, with_body
 from octavo.nn.autograd import LAYER_DTYPES
-from octavo.nn.fused.half_block import LayerStep, Options, has_one_recipe, layer_step
+from octavo.nn.fused.half_block import Options, layer_step, why_layers_differ
 from octavo.nn.linear import LinearForward
 
 PARTS = ("input_layernorm", "self_attn", "post_attention_layernorm", "mlp")
@@ -39,7 +40,8 @@ class Route:
         self.defaults, self.gives_pair = defaults, gives_pair
         self.fusions: list[Any] = [None] * len(PARTS)
         self.options: Options | None = None
-        self.stepped_aside = False
+        # Each change of route: the number of the next autograd node, and the options if it took half-blocks.
+        self.changes: collections.deque[tuple[int, Options | None]] = collections.deque([(0, None)], 256)
 
     def __reduce__(self) -> tuple[Any, ...]:
         """The copy's own probe makes it again."""
@@ -100,15 +102,23 @@ def _probe(module: nn.Module) -> Route | None:
     return route if route.forward else None
 
 
-def _half_blocks(layer: DecoderLayerForward, x: Any, **kwargs: Any) -> Any:
+def _half_blocks(layer: Any, x: Any, **kwargs: Any) -> Any:
     route, modules = layer._fusion.found, layer._modules
-    # A checkpoint's second pass must save what the first did, though a hook may be gone by then.
-    is_repeat = torch._C._current_graph_task_id() != -1
-    started = None if is_repeat and route.stepped_aside else _start(route, modules, x, kwargs)
-    route.stepped_aside = route.stepped_aside if is_repeat else started is None
-    if started is None:
+    is_repeat = torch._C._current_graph_task_id() != -1 and _is_recomputing()
+    options = _as_before(route) if is_repeat else _options_now(route, modules, x)
+    attention, step = modules["self_attn"], None
+    if options is not None and (tables := _tables(route, attention, x, kwargs)) is not None:
+        norms = [
+            *map(modules[PARTS[0]]._parameters.get, _AFFINE),
+            *map(modules[PARTS[2]]._parameters.get, _AFFINE),
+        ]
+        layers = [*map(attention._modules.get, PROJECTIONS), *map(modules["mlp"]._modules.get, GATED_LAYERS)]
+        step = layer_step(x, tables, norms, layers, options)
+    if not is_repeat and route.changes[-1][1] is not options and torch.is_grad_enabled():
+        route.changes.append((torch.autograd._get_sequence_nr(), options))
+    if step is None:
         return route.stock_body(layer, x, **kwargs)
-    (step, tables), attention, found = started, modules["self_attn"], route.fusions[1].found
+    found = attention._fusion.found
     x, *qkv = step.before(x, *tables)
     arguments: Any = attention, tuple.__new__(Projected, (x.shape, *qkv))
     del qkv
@@ -118,28 +128,48 @@ def _half_blocks(layer: DecoderLayerForward, x: Any, **kwargs: Any) -> Any:
     mixed = mixed[0] if route.gives_pair else mixed
     if step.fits(mixed, x):
         return step.after(mixed, x)
-    x = x + attention.o_proj(mixed)  # type: ignore[union-attr, operator]
-    return x + modules["mlp"](modules["post_attention_layernorm"](x))  # type: ignore[misc]
+    x = x + attention.o_proj(mixed)
+    return x + modules["mlp"](modules["post_attention_layernorm"](x))
 
 
-def _start(route: Route, modules: Any, x: Any, kwargs: dict[str, Any]) -> tuple[LayerStep, Any] | None:
-    """The step and RoPE's tables, or None if the modules must run one by one."""
+def _is_recomputing() -> bool:
+    """Whether this is a non-reentrant checkpoint's second pass, which must save what the first one did."""
+    hooks = torch._C._autograd._top_saved_tensors_default_hooks(True)
+    return hooks is not None and getattr(hooks[0], "__qualname__", "").startswith("_recomputation_hook")
+
+
+def _as_before(route: Route) -> Options | None:
+    """The route of the pass that made the node whose backward is running, whatever has changed since."""
+    number = torch._C._current_autograd_node()._sequence_nr()
+    return next((options for first, options in reversed(route.changes) if first <= number), None)
+
+
+def _options_now(route: Route, modules: Any, x: Any) -> Options | None:
+    """None if the modules must run one by one."""
     if not isinstance(x, Tensor) or torch._C._get_tracing_state():
         return None
-    if (torch._C._len_torch_dispatch_stack() and get_proxy_mode()) or isinstance(
-        found := _insides(modules), str
-    ):
+    found = _insides(modules)
+    if isinstance(found, str) or (torch._C._len_torch_dispatch_stack() and get_proxy_mode()):
         return None
-    (parts, layers), fusions = found, []
+    parts, fusions = found[0], []
     for part in parts:  # a comprehension would be one more Python call
         fusions.append(part.fusion_for(x, True))
     if not all(map(operator.is_, fusions, route.fusions)):
         route.options, route.fusions = _options(parts, fusions), fusions
-    if route.options is None or (tables := _tables(route, parts[1], x, kwargs)) is None:
-        return None
-    norms = [*map(parts[0]._parameters.get, _AFFINE), *map(parts[2]._parameters.get, _AFFINE)]
-    step = layer_step(x, tables, norms, layers, route.options)
-    return None if step is None else (step, tables)
+    return route.options
+
+
+def _is_idle(hook: Any) -> bool:
+    """transformers leaves this hook on attention after any call for hidden states or attention weights."""
+    if not is_from(hook, "transformers.") or hook.__name__ != "output_capturing_hook":
+        return False
+    collector, key = hook.__globals__.get("_active_collector"), _closure_of(hook).get("key")
+    return collector is not None and key is not None and key not in (collector.get() or ())
+
+
+def _closure_of(function: Any) -> dict[str, Any]:
+    cells = zip(function.__code__.co_freevars, function.__closure__ or (), strict=True)
+    return {name: cell.cell_contents for name, cell in cells}
 
 
 def _insides(modules: Any) -> tuple[list[Any], list[Any]] | str:
@@ -153,7 +183,9 @@ def _insides(modules: Any) -> tuple[list[Any], list[Any]] | str:
         if getattr(type(layer), "forward", None) is not _LINEAR_FORWARD or layer._modules:
             return "a projection is not converted, or has an adapter or a parametrisation"
     for part in (*parts, *layers):
-        if any(_hooks_of(part.__dict__)) or not part.__dict__.keys().isdisjoint(_OVERRIDES):
+        hooks = _hooks_of(part.__dict__)
+        is_hooked = any(hooks) and not all(_is_idle(hook) for table in hooks for hook in table.values())
+        if is_hooked or not part.__dict__.keys().isdisjoint(_OVERRIDES):
             return "a module inside has a hook or a wrapper"
     return "a hook is set on all modules" if any(_global_hooks_of(nn.modules.module)) else (parts, layers)
 
@@ -165,10 +197,13 @@ def why_by_modules(layer: DecoderLayerForward) -> str | None:
     if isinstance(found := _insides(layer._modules), str):
         return found
     parts, layers = found
-    parts[1].fusion_for(None)
+    for part in parts:
+        part.fusion_for(None)  # it may have changed since its last call
+        if part._octavo_guard.refusal or any(part._octavo_guard.hooks):
+            return "a norm or the MLP runs its own code"
     if parts[1]._fusion.found.core is None:
         return "their attention does more than project, turn and attend"
-    return None if has_one_recipe(layers) else "their projections do not quantise all operands by one recipe"
+    return why_layers_differ(layers)
 
 
 def _options(parts: list[Any], fusions: list[Any]) -> Options | None:
@@ -188,7 +223,7 @@ def _options(parts: list[Any], fusions: list[Any]) -> Options | None:
 
 def _tables(route: Route, attention: Any, x: Tensor, kwargs: dict[str, Any]) -> Any:
     """RoPE's cosines and sines, or Nones if attention's own code turns q and k."""
-    if not route.fusions[1].found.core.leaves_rope:
+    if not attention._fusion.found.core.leaves_rope:
         return None, None
     if not route.gives_pair:  # the built-in model, whose tables have the type of q
         if x.ndim != 3 or x.is_meta:

@@ -4,7 +4,7 @@ import collections
 import functools
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from torch import nn
 
@@ -180,6 +180,14 @@ def wishes_of(model: nn.Module) -> Wishes:
     compact, merge = all(own.compact for own in blocks), any(own._fusion.merge for own in fused)
     fuses_loss = any(isinstance(own, loss.LossForward) for own in fused)
     return Wishes(bool(blocks), fuses_loss, compact, fp8, merge, keep)
+
+
+def merged_siblings(model: nn.Module) -> dict[nn.Module, tuple[Any, ...]]:
+    """For each layer that is part of one GEMM, all the layers of that GEMM."""
+    groups = [
+        own._fusion.readers for own in model.modules() if isinstance(own, FusedModule) and own._fusion.merge
+    ]
+    return {layer: group for group in groups if not why_not_merged(group) for layer in group}
 
 
 def describe_fusion(model: nn.Module) -> list[FusedSummary]:

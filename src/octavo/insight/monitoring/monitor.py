@@ -13,6 +13,7 @@ from typing import Any, Self
 import torch
 from torch import Tensor, nn
 
+from octavo.conversion.fusion.plan import merged_siblings
 from octavo.core.errors import UsageError, reason, require_choice, require_flag, require_integer
 from octavo.insight.arguments import require_number
 from octavo.insight.cost.cards import peak_flops_of
@@ -190,7 +191,7 @@ class Monitor:
             self._sample = Sample(
                 convertible(self._model), self._guard, hooks=self._hooks_run, histograms=histograms
             )
-            self._sample.read_weights()
+            self._sample.read_weights(merged_siblings(self._model))
             if self._syncs is None and stalls.is_idle(self._samples):
                 self._syncs = SyncCounter()
 

@@ -46,11 +46,14 @@ class Sample:
     def saw_input(self) -> bool:
         return any(role == "input" for _, role in self.figures)
 
-    def read_weights(self) -> None:
+    def read_weights(self, siblings: dict[nn.Module, tuple[Any, ...]]) -> None:
         """Before the step, after which one NaN would have reached them all."""
         for site in self.sites:
+            merged = [weight_matrix(own, own.weight) for own in siblings.get(site.module, ())]
+            amaxes = [torch.linalg.vector_norm(own, torch.inf).float() for own in merged if own.numel()]
+            shared = torch.stack(amaxes).amax() if amaxes else None
             for weight in site.weights:
-                self._measure(site.name, "weight", site.module, weight_matrix(site.module, weight))
+                self._measure(site.name, "weight", site.module, weight_matrix(site.module, weight), shared)
 
     def _see(self, name: str, module: nn.Module, args: Any, kwargs: Any, output: Any) -> None:
         x, y = first_float((args, kwargs)), first_float(output)
@@ -63,7 +66,10 @@ class Sample:
         if self.open and gradient is not None:
             self._measure(name, "grad_output", module, token_matrix(module, gradient))
 
-    def _measure(self, name: str, role: str, module: nn.Module, x: Tensor) -> None:
+    def _measure(
+        self, name: str, role: str, module: nn.Module, x: Tensor, shared: Tensor | None = None
+    ) -> None:
+        """`shared` is the amax that sets the scale, if that is not x's own."""
         if x.numel() == 0 or x.is_meta:
             return
         cast = casts_of(module.recipe)[role] if isinstance(module, RecipeLayer) else None
@@ -76,7 +82,9 @@ class Sample:
             ratio = torch.full_like(amax, torch.nan)
         parts = [amax, ratio]
         if cast is not None:
-            scale, magnitudes, scaled = _scaled(x, amax, cast, _delayed_scale(module, role))
+            scale, magnitudes, scaled = _scaled(
+                x, amax if shared is None else shared, cast, _delayed_scale(module, role)
+            )
             nonzero = torch.count_nonzero(magnitudes)
             clipped = torch.count_nonzero(scaled > clipping_point(cast.element))
             flushed = nonzero - torch.count_nonzero(scaled > smallest(cast.element) / 2)

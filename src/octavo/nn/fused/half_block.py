@@ -271,9 +271,17 @@ def _casts_all(recipe: str) -> bool:
     return all(spec.cast for spec in (*operands, specs.x_for_weight)) and specs.dtype is None
 
 
-def has_one_recipe(layers: Sequence[Any]) -> bool:
+def why_layers_differ(layers: Sequence[Any]) -> str | None:
+    """What keeps these seven from being one plan's, as far as that can be told with no input."""
     first, *others = {layer._scalings[0].recipe_json for layer in layers}
-    return not others and _casts_all(first)
+    if others or not _casts_all(first):
+        return "their projections do not quantise all operands by one recipe"
+    trains = [
+        [own is not None and own.requires_grad for own in (layer.weight, layer.bias)] for layer in layers
+    ]
+    if any(trains[index] != trains[members[0]] for members in _SIBLINGS for index in members):
+        return "sibling projections differ in what they train"
+    return None
 
 
 def _agree(weights: list[Any], biases: list[Any], scalings: tuple[tuple[str, bool, bool], ...]) -> bool:
