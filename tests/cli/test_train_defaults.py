@@ -10,6 +10,7 @@ from safetensors.torch import load_file
 
 from octavo.conversion.fusion.plan import wishes_of
 from octavo.core.errors import UsageError
+from octavo.kernels.runtime import registry
 from octavo.training import compare, learner
 from octavo.training.builtin import BuiltIn
 from octavo.training.checkpoint import read_checkpoint
@@ -49,6 +50,11 @@ def test_the_simulated_gpu_learns_real_text_as_the_cpu_does_and_multiplies_nothi
     monkeypatch.setitem(SIZES, "narrow", Size(width=32, layers=1, ffn=64, heads=2))
     monkeypatch.setattr(BuiltIn, "validation_tokens", 32)
     monkeypatch.setattr("octavo.ops.fused.ALIGNED_ROWS", 2)  # the interpreter is slow at checking many rows
+    # The fused kernels face their self-checks. Plain casts and GEMMs do so in their own tests.
+    verified = registry._is_verified
+    monkeypatch.setattr(
+        registry, "_is_verified", lambda entry, name: " " not in entry.op or verified(entry, name)
+    )
     # Otherwise the head would be widened for a CPU that lacks them, which a GPU never needs.
     monkeypatch.setattr("octavo.ops.cross_entropy.has_bf16_instructions", lambda: True)
     Path("text.txt").write_text("".join(next(python_reference())))

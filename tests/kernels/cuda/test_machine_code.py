@@ -24,6 +24,10 @@ CAST_VARIANTS = {
 }
 
 
+# Each takes minutes of compiling.
+ARCHITECTURES = list(SHARED_KIB) if os.environ.get("OCTAVO_TEST_EVERY_CONFIGURATION") else [90, 100]
+
+
 def without_interpreter(code, *arguments):
     environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
     return run_python(
@@ -60,7 +64,7 @@ def faults(kernel, arch):
     return [f"{scenario} {name} {kernel['options']}: {what}" for what, met in wanted.items() if not met]
 
 
-@pytest.mark.parametrize("arch", SHARED_KIB)
+@pytest.mark.parametrize("arch", ARCHITECTURES)
 def test_kernels_compile_to_wide_accesses_and_tensor_cores_without_spills(arch):
     kernels = json.loads(without_interpreter(f"main({arch}, 'linear')"))
     assert [fault for kernel in kernels for fault in faults(kernel, arch)] == []
@@ -89,7 +93,7 @@ def test_a_new_token_count_compiles_nothing(arch):
     )
 
 
-@pytest.mark.parametrize("arch", SHARED_KIB)
+@pytest.mark.parametrize("arch", ARCHITECTURES)
 def test_fused_kernels_compile_to_wide_accesses_and_tensor_cores_without_spills(arch):
     kernels, faults = json.loads(without_interpreter(f"main({arch}, 'fused')")), []
     for kernel in kernels:
