@@ -4,6 +4,7 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 from octavo import integrations, nn, optim
+from octavo._pickled_names import register_moved_modules
 from octavo.conversion import convert, revert, summary
 from octavo.conversion.custom import LayerAdapter
 from octavo.core.cast import Cast, Delayed, register_amax_algorithm
@@ -13,13 +14,13 @@ from octavo.core.recipe import Product, Recipe
 from octavo.kernels.common.operands import Quantized
 from octavo.kernels.runtime.backends import backend
 from octavo.nn.matmul import matmul
-from octavo.nn.state import load_scaling_state, scaling_state, step
+from octavo.nn.scaling.model_state import load_scaling_state, scaling_state, step
 from octavo.ops.quantize import quantize
 from octavo.ops.weight_cache import reuse_weight_casts
 from octavo.tuning import TuningPlan, tune
 
 if TYPE_CHECKING:
-    from octavo.insight.cost.plan import plan
+    from octavo.insight.cost.training_cost import plan
     from octavo.insight.monitoring.monitor import Monitor
     from octavo.insight.search import search
     from octavo.insight.validation.validate import validate
@@ -67,7 +68,7 @@ __all__ = [
 # Training needs none of these, so they load at their first use.
 _LATER = {
     "Monitor": "insight.monitoring.monitor",
-    "plan": "insight.cost.plan",
+    "plan": "insight.cost.training_cost",
     "search": "insight.search",
     "validate": "insight.validation.validate",
     "export": "serving.export",
@@ -85,3 +86,6 @@ if not TYPE_CHECKING:  # or a type checker would accept any name
 
 def __dir__() -> list[str]:
     return sorted({*globals(), *_LATER})
+
+
+register_moved_modules()

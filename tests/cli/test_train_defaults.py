@@ -8,7 +8,7 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-from octavo.conversion.fusion.plan import wishes_of
+from octavo.conversion.fusion.fusion_plan import wishes_of
 from octavo.core.errors import UsageError
 from octavo.kernels.runtime import registry
 from octavo.training import compare, learner

@@ -10,7 +10,7 @@ import torch.nn.functional as F
 import octavo
 from octavo.nn import functional
 from octavo.nn.fused.activation import activate
-from octavo.nn.fused.feeding import Feeding
+from octavo.nn.fused.consumers import Feeding
 from octavo.nn.fused.rotary import rotate
 from octavo.ops import cross_entropy
 from tests.support.checks import allocations, assert_all_same, relative_error

@@ -8,7 +8,7 @@ import torch
 from hypothesis import given, settings, strategies
 
 import octavo
-from octavo.core.plan import OperandSpec
+from octavo.core.operand_plan import OperandSpec
 from octavo.kernels import reference
 from octavo.kernels.common import precision
 from octavo.kernels.common.operands import CastRequest, CastState, Dense

@@ -10,7 +10,7 @@ from safetensors.torch import load, save
 from torch.utils.checkpoint import checkpoint
 
 import octavo
-from octavo.tuning.plan import Choice
+from octavo.tuning.tuning_plan import Choice
 from tests.support import layers
 from tests.support.checks import assert_all_same, assert_same_bits, relative_error
 from tests.support.contractions import KINDS, model_of

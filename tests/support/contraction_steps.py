@@ -3,7 +3,7 @@
 import torch
 
 import octavo
-from octavo.core.plan import plan_for
+from octavo.core.operand_plan import plan_for
 from octavo.ops import convolution, grouped
 from tests.support.launches import empty, scales_and_amax
 

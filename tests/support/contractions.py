@@ -7,7 +7,7 @@ import torch
 from torch import nn
 
 import octavo
-from octavo.core.plan import plan_for
+from octavo.core.operand_plan import plan_for
 from tests.support import layers, oracle
 from tests.support.products import on_a_grid, operand
 

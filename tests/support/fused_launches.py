@@ -8,7 +8,7 @@ import pytest
 import torch
 
 import octavo
-from octavo.core.plan import plan_for
+from octavo.core.operand_plan import plan_for
 from octavo.kernels.common.operands import CastRequest, CastState, Quantized, empty_codes, empty_scales
 from octavo.nn.fused import half_block
 from octavo.nn.fused.norm import NormKind

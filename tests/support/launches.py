@@ -11,7 +11,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 import octavo
-from octavo.core.plan import plan_for
+from octavo.core.operand_plan import plan_for
 from octavo.kernels.common.operands import FILLED_SLOTS
 from octavo.kernels.cuda.counters import zeroed_counters
 from octavo.kernels.cuda.launch import Launcher

@@ -20,7 +20,7 @@ import triton
 from triton.backends.compiler import GPUTarget
 
 import octavo
-from octavo.core.plan import codes_spec
+from octavo.core.operand_plan import codes_spec
 from octavo.core.presets import named_cast
 from octavo.kernels.common.operands import CastRequest, CastState, DelayedScales
 from octavo.kernels.cuda import amax_history, gpu

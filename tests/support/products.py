@@ -1,7 +1,7 @@
 import torch
 
 import octavo
-from octavo.core.plan import plan_for
+from octavo.core.operand_plan import plan_for
 from octavo.kernels import reference
 from octavo.kernels.common.operands import CastRequest, CastState
 from tests.support import layers, oracle

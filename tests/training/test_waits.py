@@ -12,7 +12,7 @@ from octavo.training.huggingface import HuggingFace
 from octavo.training.learner import Learner
 from octavo.training.model import Size
 from octavo.training.options import Options
-from octavo.training.team import Team
+from octavo.training.process_group import Team
 from octavo.training.trained import _byte_tokenizer
 from tests.support.simulated_card import simulated_card
 

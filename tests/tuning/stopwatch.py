@@ -51,7 +51,7 @@ class FakeStopwatch:
 def install(monkeypatch):
     """Kernels are raced too: there the shipped one always wins."""
     stopwatch = FakeStopwatch()
-    monkeypatch.setattr("octavo.tuning.contest.benchmark", stopwatch)
+    monkeypatch.setattr("octavo.tuning.block_benchmark.benchmark", stopwatch)
     monkeypatch.setattr(
         "octavo.kernels.runtime.registry.benchmark",
         lambda rivals, *_, **__: dict.fromkeys(rivals, Timing([1.0])),

@@ -9,10 +9,10 @@ import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import octavo
-from octavo.conversion.fusion.plan import wishes_of
+from octavo.conversion.fusion.fusion_plan import wishes_of
 from octavo.kernels.runtime.timer import Timing
 from octavo.tuning import attention, attention_order, headroom
-from octavo.tuning.plan import plan_fields
+from octavo.tuning.tuning_plan import plan_fields
 from tests.tuning.models import llama, narrow_and_wide, tokens
 
 SAMPLE = Path(__file__).parent / "samples" / "plan-v3.json"

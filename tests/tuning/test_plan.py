@@ -9,7 +9,7 @@ from torch import nn
 
 import octavo
 from octavo.kernels.runtime import registry
-from octavo.tuning.plan import plan_fields
+from octavo.tuning.tuning_plan import plan_fields
 from tests.tuning.models import narrow_and_wide, only_wide_layers_gain, reasons, recipes
 
 SAMPLE = Path(__file__).parent / "samples" / "plan-v1.json"

@@ -39,7 +39,7 @@ def test_small_layers_where_fp8_is_slower_are_reported_and_left_in_bf16(stopwatc
 )
 def test_only_a_clear_and_steady_gain_counts(monkeypatch, samples, recipe):
     timings = {"plain": Timing([1.0] * 7), "converted": Timing(samples)}
-    monkeypatch.setattr("octavo.tuning.contest.benchmark", lambda *_: timings)
+    monkeypatch.setattr("octavo.tuning.block_benchmark.benchmark", lambda *_: timings)
     layer = nn.Linear(8, 8)
     assert recipes(octavo.tune(layer, torch.ones(8)).apply(layer)) == {"": recipe}
 
@@ -252,7 +252,7 @@ def test_the_fastest_kernel_is_used_once_the_plan_is_applied(monkeypatch, capsys
 
 
 def test_the_real_timer_gives_a_plan_that_trains(monkeypatch, capsys, device):
-    monkeypatch.setattr("octavo.tuning.contest.benchmark", benchmark)
+    monkeypatch.setattr("octavo.tuning.block_benchmark.benchmark", benchmark)
     monkeypatch.setattr(registry, "benchmark", benchmark)
     monkeypatch.setattr("octavo.kernels.runtime.timer._SAMPLE_SECONDS", 0)
     model, batch = llama(2).to(device, torch.bfloat16), tokens().to(device)
@@ -295,7 +295,7 @@ def test_fusion_is_planned_only_where_it_gains(stopwatch, monkeypatch, capsys, t
             for name in rivals
         }
 
-    monkeypatch.setattr("octavo.tuning.contest.benchmark", with_fusion)
+    monkeypatch.setattr("octavo.tuning.block_benchmark.benchmark", with_fusion)
     model = llama()
     octavo.tune(model, tokens()).save(tmp_path / "plan.json")
     assert f"{1 / fused_cost:.2f}× as fast" in capsys.readouterr().out

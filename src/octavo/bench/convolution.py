@@ -14,7 +14,7 @@ from octavo.bench.measure import Row, Setting, narrowest_bits, ratio_rows
 from octavo.conversion import convert
 from octavo.core import presets
 from octavo.kernels.runtime.timer import Work
-from octavo.nn.state import step
+from octavo.nn.scaling.model_state import step
 
 _CPU_TARGET = 1.5
 

@@ -19,7 +19,7 @@ from octavo.conversion import convert
 from octavo.kernels.runtime import registry
 from octavo.kernels.runtime.backends import backend
 from octavo.kernels.runtime.timer import Work
-from octavo.nn.state import load_scaling_state, scaling_state
+from octavo.nn.scaling.model_state import load_scaling_state, scaling_state
 from octavo.training.model import Size
 
 compile_or_launch = triton.JITFunction.run

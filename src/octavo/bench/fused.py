@@ -15,9 +15,9 @@ from octavo.core.formats import E4M3
 from octavo.kernels.runtime.timer import Work
 from octavo.nn import Linear, functional
 from octavo.nn.fused.activation import activate
-from octavo.nn.fused.feeding import Feeding, feeding_for
+from octavo.nn.fused.consumers import Feeding, feeding_for
 from octavo.nn.fused.norm import NormKind, normalise
-from octavo.nn.state import step
+from octavo.nn.scaling.model_state import step
 
 _EPS, _HEAD_WIDTH = 1e-5, 64
 _SHARE_OF_A_COPY = 0.85

@@ -13,7 +13,7 @@ from octavo.conversion import convert
 from octavo.core import presets
 from octavo.kernels.common.precision import has_bf16_instructions
 from octavo.kernels.runtime.timer import Work
-from octavo.nn.state import step
+from octavo.nn.scaling.model_state import step
 from octavo.optim import AdamW
 from octavo.training.model import SIZES, VOCABULARY, Block, ByteLlama
 from octavo.training.options import Options

@@ -14,7 +14,7 @@ from octavo.bench.measure import Row, Setting, ratio_rows
 from octavo.bench.peers import peer_conversions
 from octavo.conversion import convert
 from octavo.kernels.runtime.timer import Work
-from octavo.nn.state import step
+from octavo.nn.scaling.model_state import step
 from octavo.training.model import Size
 
 NEEDS_TRANSFORMERS = 'this needs transformers: pip install "octavo[hf]"'

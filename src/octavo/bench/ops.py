@@ -9,7 +9,7 @@ from octavo.bench.measure import Row, Setting, narrowest_bits, ratio_rows
 from octavo.bench.peers import peer_casts
 from octavo.core import presets
 from octavo.core.cast import Cast
-from octavo.core.plan import codes_spec, plan_for
+from octavo.core.operand_plan import codes_spec, plan_for
 from octavo.kernels.common.operands import CastRequest, CastState
 from octavo.kernels.runtime.backends import backend_name
 from octavo.kernels.runtime.timer import Work

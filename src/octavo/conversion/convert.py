@@ -10,7 +10,7 @@ from typing import TypeVar
 from torch import nn
 
 from octavo.conversion.fast_paths import settle_fast_paths
-from octavo.conversion.fusion import plan as fusion
+from octavo.conversion.fusion import fusion_plan as fusion
 from octavo.conversion.packing import unpack
 from octavo.conversion.patterns import checked_patterns, matches
 from octavo.conversion.summary import REASON_ATTRIBUTE, emulation
@@ -20,7 +20,7 @@ from octavo.core import presets
 from octavo.core.errors import UsageError, require_flag
 from octavo.core.recipe import Recipe
 from octavo.nn.layer import RecipeLayer
-from octavo.nn.scaling import Scaling
+from octavo.nn.scaling.state import Scaling
 from octavo.ops.linear import can_keep_weight_cast
 
 Model = TypeVar("Model", bound=nn.Module)

@@ -5,12 +5,12 @@ from dataclasses import dataclass
 from torch import nn
 
 from octavo.conversion import pretrained
-from octavo.conversion.fusion.plan import apply_verdict
+from octavo.conversion.fusion.fusion_plan import apply_verdict
 from octavo.conversion.summary import REASON_ATTRIBUTE
 from octavo.conversion.swap import class_with, class_without, set_class
-from octavo.nn.decoding import STEPS_ATTRIBUTE, DecodingLayer, has_decoding_step
+from octavo.nn.inference.decoding import STEPS_ATTRIBUTE, DecodingLayer, has_decoding_step
+from octavo.nn.inference.packed import PackedEmbedding, PackedLayer
 from octavo.nn.layer import RecipeLayer
-from octavo.nn.packed import PackedEmbedding, PackedLayer
 
 _WAS_FROZEN = "_octavo_was_frozen"
 _TRAINED = "_octavo_trained"

@@ -7,7 +7,7 @@ from typing import Any
 from torch import nn
 
 from octavo.core.errors import UsageError
-from octavo.nn.packed import PackedEmbedding, PackedLayer
+from octavo.nn.inference.packed import PackedEmbedding, PackedLayer
 
 _UNREADABLE = (
     "from_pretrained cannot read packed weights from what save_pretrained writes, and would fill those "

@@ -9,14 +9,14 @@ import torch
 from torch import nn
 
 from octavo.conversion.bypass import bypassed_children
-from octavo.conversion.fusion.plan import FusedSummary, describe_fusion, fusion_lines, half_block_lines
+from octavo.conversion.fusion.fusion_plan import FusedSummary, describe_fusion, fusion_lines, half_block_lines
 from octavo.conversion.survey import Site, role_of, survey
 from octavo.core.recipe import Recipe
 from octavo.kernels.runtime.backends import backend_name, load_backend
 from octavo.nn.convolution import is_linear_map
+from octavo.nn.inference.packed import PackedLayer
 from octavo.nn.layer import RecipeLayer
-from octavo.nn.packed import PackedLayer
-from octavo.nn.state import named_modules
+from octavo.nn.module_names import named_modules
 from octavo.ops.convolution_gemm import convolution_backend
 
 REASON_ATTRIBUTE = "_octavo_reason"

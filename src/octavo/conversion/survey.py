@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from torch import Tensor, nn
 
 from octavo.conversion.adapters import Adapter, adapter_for
-from octavo.nn.state import named_modules, without_peft_wrapper
+from octavo.nn.module_names import named_modules, without_peft_wrapper
 
 _HEAD_NAMES = ("lm_head", "embed_out", "output_head", "classifier", "score", "qa_outputs")
 _TOP_LEVEL_HEAD_NAMES = ("head", "output")

@@ -12,11 +12,11 @@ from octavo.core import presets
 from octavo.core.errors import UsageError, require_integer
 from octavo.core.recipe import Recipe
 from octavo.insight.arguments import require_number
+from octavo.insight.copies import twin, undisturbed, unwrapped
 from octavo.insight.mixes import Mix, Options, upgrade_path, within_budget
 from octavo.insight.operands import convertible
 from octavo.insight.outputs import listed_batches, run, summed_kl
 from octavo.insight.sensitivity import sensitivities
-from octavo.insight.twins import twin, undisturbed, unwrapped
 
 LADDER: dict[int, str | Recipe] = {4: "nvfp4", 6: "mxfp6", 8: "mxfp8", 16: "bf16"}
 TRIALS = 8  # mixes that are run for real to meet `max_kl`

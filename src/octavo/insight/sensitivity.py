@@ -14,10 +14,10 @@ from torch import Tensor, nn
 
 from octavo.core.errors import UsageError
 from octavo.core.recipe import Recipe
+from octavo.insight.copies import twin
 from octavo.insight.operands import first_float, token_matrix
 from octavo.insight.outputs import log_probabilities, run
-from octavo.insight.twins import twin
-from octavo.nn.state import named_modules
+from octavo.nn.module_names import named_modules
 
 
 def sensitivities(

@@ -7,7 +7,7 @@ from torch import nn
 from octavo.core.recipe import Recipe
 from octavo.kernels.runtime import registry
 from octavo.kernels.runtime.backends import backend_name
-from octavo.nn.state import recipe_layers
+from octavo.nn.scaling.model_state import recipe_layers
 from octavo.tuning.ranks import require_same
 
 

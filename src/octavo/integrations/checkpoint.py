@@ -23,7 +23,8 @@ from torch.optim import Optimizer
 from octavo.core.errors import OctavoError, UsageError
 from octavo.integrations.storage import Reader, Writer
 from octavo.kernels.runtime.backends import is_distributed, process_rank
-from octavo.nn.state import load_scaling_state, merged_scaling_state, named_modules, scaling_state
+from octavo.nn.module_names import named_modules
+from octavo.nn.scaling.model_state import load_scaling_state, merged_scaling_state, scaling_state
 from octavo.optim import AdamW
 from octavo.optim.stored import portable_state
 

@@ -15,15 +15,15 @@ from torch.distributed.fsdp._fully_shard import _fsdp_api
 from torch.distributed.fsdp._fully_shard._fsdp_param import FSDPParam, ShardedState
 from torch.nn.functional import pad
 
-from octavo.conversion.fusion.plan import merged_siblings
+from octavo.conversion.fusion.fusion_plan import merged_siblings
 from octavo.core.cast import Cast
 from octavo.core.errors import UsageError
-from octavo.core.plan import OperandSpec, plan_for
+from octavo.core.operand_plan import OperandSpec, plan_for
 from octavo.integrations.agreement import check_ranks_agree
 from octavo.nn.linear import LinearForward
 from octavo.nn.linear_maps import SubclassLinearForward, TransposedLinearForward
+from octavo.nn.module_names import first_names
 from octavo.nn.shards import local_part
-from octavo.nn.state import first_names
 from octavo.ops import fsdp_gather
 from octavo.ops.step_hooks import after_step
 

@@ -12,13 +12,14 @@ from safetensors import SafetensorError
 from torch import Tensor, nn
 
 from octavo.conversion import convert, revert
+from octavo.conversion.fusion.fusion_plan import wishes_of
 from octavo.conversion.fusion.module import FusedModule
-from octavo.conversion.fusion.plan import wishes_of
 from octavo.conversion.survey import survey
 from octavo.core import presets
 from octavo.core.errors import OctavoError, UsageError, require_choice
 from octavo.core.recipe import Recipe
-from octavo.nn.state import load_scaling_state, named_modules, recipe_layers, scaling_state
+from octavo.nn.module_names import named_modules
+from octavo.nn.scaling.model_state import load_scaling_state, recipe_layers, scaling_state
 
 FORMAT, VERSION = "octavo recipe state", 2
 _OFF_IN_VERSION_1 = {"merge_projections": False, "keep_weight_casts": False}

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from octavo.core.errors import TensorError, UsageError, require_integer
 from octavo.core.recipe import Recipe
 from octavo.nn.fused.attention import Attending, attend
-from octavo.nn.fused.feeding import feeding_for, shared
+from octavo.nn.fused.consumers import feeding_for, shared
 from octavo.nn.fused.rotary import rotate, rotation_tables
 from octavo.nn.input_codes import already_saved
 from octavo.nn.linear import Linear

@@ -11,7 +11,7 @@ from octavo.kernels.common.operands import NO_STATE, CastState
 from octavo.kernels.runtime.backends import backend_name
 from octavo.nn.input_codes import is_already_saved, take_codes
 from octavo.nn.operands import require_dense, require_one_device
-from octavo.nn.scaling import Scaling
+from octavo.nn.scaling.state import Scaling
 from octavo.nn.shards import is_dtensor
 from octavo.nn.tensor_parallel import sharded_linear
 from octavo.ops.casts import count_backward, flat_parts, unfilled

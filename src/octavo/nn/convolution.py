@@ -11,7 +11,7 @@ from octavo.kernels.runtime.backends import backend_name
 from octavo.nn.autograd import linear, output_dtype, refuse_second_derivative
 from octavo.nn.layer import RecipeLayer
 from octavo.nn.operands import require_dense, require_one_device
-from octavo.nn.scaling import Scaling
+from octavo.nn.scaling.state import Scaling
 from octavo.ops import convolution as convolution_ops
 
 

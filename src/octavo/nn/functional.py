@@ -9,7 +9,7 @@ from torch import Tensor
 from octavo.core.errors import TensorError, UsageError
 from octavo.nn.fused.activation import activate
 from octavo.nn.fused.attention import Attending, attend
-from octavo.nn.fused.feeding import Feeding, require_floats
+from octavo.nn.fused.consumers import Feeding, require_floats
 from octavo.nn.fused.head_loss import Loss, head_loss
 from octavo.nn.fused.norm import NormKind, normalise
 from octavo.nn.fused.softmax import check_mask

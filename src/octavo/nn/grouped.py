@@ -15,7 +15,7 @@ from octavo.nn.autograd import output_dtype, refuse_second_derivative
 from octavo.nn.layer import RecipeLayer
 from octavo.nn.linear import seed_from_generator
 from octavo.nn.operands import require_dense, require_one_device
-from octavo.nn.scaling import Scaling
+from octavo.nn.scaling.state import Scaling
 from octavo.ops import grouped as grouped_ops
 from octavo.ops.grouped import require_sizes
 

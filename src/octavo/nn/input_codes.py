@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from octavo.kernels.runtime.backends import backend_name
-from octavo.nn.scaling import Scaling
+from octavo.nn.scaling.state import Scaling
 
 
 @dataclass

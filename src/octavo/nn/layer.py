@@ -7,8 +7,8 @@ import torch
 from torch import Tensor, nn
 
 from octavo.core.recipe import Recipe
-from octavo.nn import clock
-from octavo.nn.scaling import Scaling
+from octavo.nn.scaling import step_hook
+from octavo.nn.scaling.state import Scaling
 
 
 class RecipeLayer(nn.Module):
@@ -35,15 +35,15 @@ class RecipeLayer(nn.Module):
         return self._scalings[0].recipe
 
     def _attach(self, *scalings: Scaling) -> None:
-        clock.unwatch(self)
+        step_hook.unwatch(self)
         self._scalings = scalings
         for scaling in scalings:
             scaling.ran = False  # a copy has run no pass of its own
         if scalings[0].follows_steps:
-            clock.watch(self)
+            step_hook.watch(self)
 
     def _detach(self) -> None:
-        clock.unwatch(self)
+        step_hook.unwatch(self)
         del self._scalings
 
     def _scaling_for(self, weight: Tensor, index: int = 0) -> Scaling:
@@ -55,15 +55,15 @@ class RecipeLayer(nn.Module):
             if torch.compiler.is_compiling():
                 return scaling
             scaling.ran |= self.training
-            if clock.weight_changed(self, weight, index):
+            if step_hook.weight_changed(self, weight, index):
                 if not self.training:  # an evaluation, perhaps with borrowed weights, must leave no trace
                     return scaling.without_scales()
-                clock.start_afresh(self)
+                step_hook.start_afresh(self)
         return scaling
 
     def _settled_scalings(self) -> tuple[Scaling, ...]:
         """The state as the next training pass will find it, for saving or copying."""
-        if not clock.own_weights_changed(self):
+        if not step_hook.own_weights_changed(self):
             return self._scalings
         scalings = copy.deepcopy(self._scalings)
         for scaling in scalings:
@@ -72,23 +72,23 @@ class RecipeLayer(nn.Module):
         return scalings
 
     def _follow_weights(self) -> None:
-        for scaling, weight in zip(self._scalings, clock.own_weights(self), strict=True):
+        for scaling, weight in zip(self._scalings, step_hook.own_weights(self), strict=True):
             if weight is not None:
                 scaling.move_to(weight.device)
 
     def _apply(self, *args: Any, **kwargs: Any) -> Self:
-        accounted_for = not clock.own_weights_changed(self)
+        accounted_for = not step_hook.own_weights_changed(self)
         super()._apply(*args, **kwargs)
         self._follow_weights()
         if accounted_for:  # a move may put the same values in a new tensor
-            clock.accept_weight(self)
+            step_hook.accept_weight(self)
         return self
 
     def _load_from_state_dict(self, *args: Any, **kwargs: Any) -> None:
         super()._load_from_state_dict(*args, **kwargs)
         self._follow_weights()
         # Even a layer whose own weight is not among those loaded now sees other inputs.
-        clock.start_afresh(self)
+        step_hook.start_afresh(self)
 
     def __getstate__(self) -> dict[str, Any]:
         return super().__getstate__() | {"_scalings": self._settled_scalings()}

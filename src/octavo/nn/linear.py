@@ -12,7 +12,7 @@ from octavo.core.recipe import Recipe
 from octavo.nn.autograd import linear
 from octavo.nn.input_codes import take_output
 from octavo.nn.layer import RecipeLayer
-from octavo.nn.scaling import Scaling
+from octavo.nn.scaling.state import Scaling
 
 _meta_layers = itertools.count()
 

@@ -11,11 +11,11 @@ from torch import Tensor
 from octavo.core import presets
 from octavo.core.cast import Cast, Delayed
 from octavo.core.errors import TensorError
-from octavo.core.plan import plan_for
+from octavo.core.operand_plan import plan_for
 from octavo.core.recipe import Product, Recipe
 from octavo.nn.autograd import linear
 from octavo.nn.grouped import grouped_product
-from octavo.nn.scaling import Scaling
+from octavo.nn.scaling.state import Scaling
 
 _PARTS = (Recipe, Product, Cast, Delayed)
 _FIELDS = {part: [field.name for field in dataclasses.fields(part)] for part in _PARTS}

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from octavo.nn.autograd import merged_linear
-from octavo.nn.fused.feeding import is_hooked_before, is_plain
+from octavo.nn.fused.consumers import is_hooked_before, is_plain
 from octavo.nn.input_codes import attach_outputs
 from octavo.nn.linear import LinearForward
 

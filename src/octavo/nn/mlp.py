@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from octavo.core.errors import require_choice
 from octavo.core.recipe import Recipe
 from octavo.nn.fused.activation import ACTIVATIONS, GATED, activate
-from octavo.nn.fused.feeding import Feeding, feeding_for, quantises
+from octavo.nn.fused.consumers import Feeding, feeding_for, quantises
 from octavo.nn.linear import Linear
 from octavo.nn.norm import Device, named_norm, norm_into
 

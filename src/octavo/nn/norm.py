@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from octavo.core.errors import require_choice
-from octavo.nn.fused.feeding import Feeding, exposed, is_unwatched
+from octavo.nn.fused.consumers import Feeding, exposed, is_unwatched
 from octavo.nn.fused.norm import NormKind, normalise
 
 Device = torch.device | str | int | None

@@ -6,7 +6,7 @@ from torch import Tensor, nn
 
 from octavo.core.recipe import Recipe
 from octavo.nn.attention import Attention
-from octavo.nn.fused.feeding import feeding_for, is_unwatched, quantises
+from octavo.nn.fused.consumers import feeding_for, is_unwatched, quantises
 from octavo.nn.mlp import NormMLP
 from octavo.nn.norm import Device, named_norm, norm_into
 

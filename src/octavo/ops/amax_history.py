@@ -7,7 +7,7 @@ from collections.abc import Sequence
 import torch
 
 from octavo.core.cast import BUILT_IN_ALGORITHMS, Cast, Delayed
-from octavo.core.plan import Slot
+from octavo.core.operand_plan import Slot
 from octavo.kernels.common.operands import DelayedScales
 from octavo.kernels.reference import amax_history as definition
 from octavo.kernels.runtime import registry

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from octavo.core.cast import Cast
-from octavo.core.plan import codes_spec
+from octavo.core.operand_plan import codes_spec
 from octavo.kernels import reference
 from octavo.kernels.common.operands import CastRequest, CastState, Quantized
 from octavo.kernels.common.sdpa import stock_attention

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from octavo.core.plan import OperandPlan, OperandSpec
+from octavo.core.operand_plan import OperandPlan, OperandSpec
 from octavo.kernels.common.operands import CastRequest, CastResult, CastState, Operand, Parts
 from octavo.kernels.runtime.backends import load_backend, process_rank
 from octavo.ops.quantize import cast_matrix

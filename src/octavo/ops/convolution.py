@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from octavo.core.plan import OperandSpec, plan_for
+from octavo.core.operand_plan import OperandSpec, plan_for
 from octavo.kernels.common.convolution import Geometry, Task, Window, empty_result, pixel_matrix, tap_matrix
 from octavo.kernels.common.operands import CastResult, Operand
 from octavo.kernels.runtime.backends import load_backend

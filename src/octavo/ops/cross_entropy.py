@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from octavo.core.plan import plan_for
+from octavo.core.operand_plan import plan_for
 from octavo.kernels.common.fused import Targets
 from octavo.kernels.common.operands import CastState
 from octavo.kernels.common.precision import has_bf16_instructions

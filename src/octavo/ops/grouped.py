@@ -14,7 +14,7 @@ from torch import Tensor
 
 from octavo.core.cast import Cast
 from octavo.core.errors import TensorError
-from octavo.core.plan import OperandPlan, OperandSpec, plan_for
+from octavo.core.operand_plan import OperandPlan, OperandSpec, plan_for
 from octavo.kernels import reference
 from octavo.kernels.common.grouped import GroupedOperand, Groups, Task, padded_height
 from octavo.kernels.common.operands import HADAMARD_SIZE, CastRequest, CastState, round_up

@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from octavo.core.plan import OperandSpec, plan_for
+from octavo.core.operand_plan import OperandSpec, plan_for
 from octavo.kernels.common.operands import CastRequest, CastState, Operand, Restorer
 from octavo.kernels.runtime import registry
 from octavo.kernels.runtime.backends import load_backend

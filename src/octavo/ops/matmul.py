@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from octavo.core.plan import OperandSpec
+from octavo.core.operand_plan import OperandSpec
 from octavo.kernels.common.operands import Operand, hadamard_shape
 from octavo.kernels.runtime import registry
 from octavo.kernels.runtime.backends import kernels_of, load_backend

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from octavo.core.formats import E4M3
-from octavo.core.plan import OperandPlan, codes_spec, plan_for
+from octavo.core.operand_plan import OperandPlan, codes_spec, plan_for
 from octavo.core.recipe import Product, Recipe
 from octavo.kernels import reference
 from octavo.kernels.common.operands import CastRequest, CastState, Quantized

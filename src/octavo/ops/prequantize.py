@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from octavo.core.plan import plan_for
+from octavo.core.operand_plan import plan_for
 from octavo.kernels.common.fused import ConsumerCast, Fused, Problem
 from octavo.kernels.common.operands import CastRequest, CastState, Operand
 from octavo.kernels.runtime.backends import load_backend

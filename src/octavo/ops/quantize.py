@@ -10,7 +10,7 @@ from torch import Tensor
 
 from octavo.core.cast import Cast
 from octavo.core.errors import TensorError, require_integer
-from octavo.core.plan import codes_spec
+from octavo.core.operand_plan import codes_spec
 from octavo.core.presets import named_cast
 from octavo.core.recipe import DTYPES
 from octavo.kernels import reference

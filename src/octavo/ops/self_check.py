@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from octavo.core.cast import Cast
-from octavo.core.plan import OperandSpec, codes_spec
+from octavo.core.operand_plan import OperandSpec, codes_spec
 from octavo.kernels import reference
 from octavo.kernels.common.operands import FILLED_SLOTS, CastRequest, CastState, Quantized
 from octavo.kernels.runtime.backends import Backend

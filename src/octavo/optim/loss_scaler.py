@@ -8,9 +8,9 @@ from torch import Tensor, nn
 from torch.amp.grad_scaler import OptState
 
 from octavo.core.errors import UsageError, require_flag, require_integer
-from octavo.nn import clock
-from octavo.nn.delayed import discard_amaxes, follow_loss_scale
-from octavo.nn.scaling import Scaling
+from octavo.nn.scaling import step_hook
+from octavo.nn.scaling.delayed import discard_amaxes, follow_loss_scale
+from octavo.nn.scaling.state import Scaling
 from octavo.optim.overflow import Overflow, Trace, first_overflow
 
 
@@ -66,7 +66,7 @@ class LossScaler(torch.amp.GradScaler):
             raise UsageError("No loss has been scaled yet; call scaler.scale(loss).backward() first.")
         super().unscale_(optimizer)
         self._trace.see_gradients(optimizer)
-        scalings = clock.scalings_stepped_by(optimizer)
+        scalings = step_hook.scalings_stepped_by(optimizer)
         self._scalings |= {id(scaling): scaling for scaling in scalings}
         for found_inf in self._found_inf_per_device(optimizer).values():
             self._verdicts.append(found_inf.clone())  # `update` adds the verdicts up in place

@@ -11,8 +11,8 @@ import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves
 
+from octavo.nn.module_names import named_modules
 from octavo.nn.shards import is_dtensor
-from octavo.nn.state import named_modules
 
 
 @dataclass(frozen=True)

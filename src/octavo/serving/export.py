@@ -15,10 +15,10 @@ from torch import Tensor, nn
 
 from octavo.core.errors import UsageError
 from octavo.kernels.common.operands import Quantized
+from octavo.nn.inference.packed import PackedEmbedding, PackedExperts, PackedLayer
+from octavo.nn.inference.packed_weight import PackedWeight
 from octavo.nn.layer import RecipeLayer
-from octavo.nn.packed import PackedEmbedding, PackedExperts, PackedLayer
-from octavo.nn.packed_weight import PackedWeight
-from octavo.nn.state import first_names, named_modules
+from octavo.nn.module_names import first_names, named_modules
 from octavo.serving import layers, rounding, schemes
 from octavo.serving.folder import as_folder, publish, require_replaceable
 from octavo.serving.hub import find_tokenizer

@@ -13,11 +13,17 @@ from octavo.conversion.survey import Site
 from octavo.conversion.swap import class_without
 from octavo.core.errors import UsageError
 from octavo.nn.experts import ExpertsForward
+from octavo.nn.inference.packed import (
+    PackedEmbedding,
+    PackedExperts,
+    PackedLayer,
+    PackedLinear,
+    PackedTransposedLinear,
+)
+from octavo.nn.inference.packed_weight import PackedWeight
 from octavo.nn.layer import RecipeLayer
 from octavo.nn.linear import LinearForward
 from octavo.nn.linear_maps import CastingLinearForward, SubclassLinearForward, TransposedLinearForward
-from octavo.nn.packed import PackedEmbedding, PackedExperts, PackedLayer, PackedLinear, PackedTransposedLinear
-from octavo.nn.packed_weight import PackedWeight
 
 _MIXINS: dict[type, type[PackedLayer]] = {
     TransposedLinearForward: PackedTransposedLinear,

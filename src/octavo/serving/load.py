@@ -12,8 +12,8 @@ from torch import Tensor, nn
 from octavo.conversion.packing import Packing, commit_packings
 from octavo.conversion.survey import Site, survey
 from octavo.core.errors import OctavoError, UsageError
-from octavo.nn.packed import PackedEmbedding, PackedLayer
-from octavo.nn.state import named_modules
+from octavo.nn.inference.packed import PackedEmbedding, PackedLayer
+from octavo.nn.module_names import named_modules
 from octavo.serving import hub, layers, schemes
 from octavo.serving.folder import as_folder, read_manifest
 from octavo.serving.names import Piece, is_pretrained, own_tensors, pieces

@@ -17,8 +17,8 @@ from octavo.core.errors import UsageError, require_choice, require_flag
 from octavo.core.recipe import Recipe
 from octavo.kernels.common.operands import Quantized, rows_of
 from octavo.kernels.reference.scales import guarded_ratio
+from octavo.nn.inference.packed_weight import PackedWeight
 from octavo.nn.layer import RecipeLayer
-from octavo.nn.packed_weight import PackedWeight
 from octavo.serving import calibration, layers, rounding, trained
 from octavo.serving.calibration import Reading
 from octavo.serving.formats import FORMATS, PackedFormat, format_of, named_format, static_cast

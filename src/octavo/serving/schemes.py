@@ -10,7 +10,7 @@ from torch import Tensor
 from octavo.core.cast import Cast, Delayed
 from octavo.core.errors import UsageError
 from octavo.kernels.common.operands import Quantized, codes_dtype, scales_shape
-from octavo.nn.packed_weight import PackedWeight
+from octavo.nn.inference.packed_weight import PackedWeight
 from octavo.serving.formats import FORMATS, ROW
 
 _ELEMENTS = {("float", 8): "e4m3", ("float", 6): "e2m3", ("float", 4): "e2m1", ("int", 8): "int8"}

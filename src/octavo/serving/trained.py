@@ -8,11 +8,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from octavo.core.plan import OperandSpec, plan_for
+from octavo.core.operand_plan import OperandSpec, plan_for
 from octavo.core.recipe import Product
 from octavo.kernels.common.operands import Quantized, round_up, rows_of
 from octavo.kernels.runtime.backends import backend_name
-from octavo.nn.scaling import Scaling
+from octavo.nn.scaling.state import Scaling
 from octavo.ops.casts import Casts, as_source
 from octavo.serving.formats import as_stored
 from octavo.serving.layers import Matrix, Target

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from octavo.core.errors import UsageError, require_choice, require_integer
 from octavo.nn.fused.activation import GATED, activate
-from octavo.nn.fused.feeding import Feeding, shared
+from octavo.nn.fused.consumers import Feeding, shared
 from octavo.nn.fused.norm import NormKind, normalise
 from octavo.nn.grouped import grouped_linear
 from octavo.nn.input_codes import already_saved

@@ -10,11 +10,11 @@ from torch import Tensor, nn
 
 from octavo.core import presets
 from octavo.nn.autograd import linear, output_dtype
-from octavo.nn.fused.feeding import Feeding, Reader, quantises
+from octavo.nn.fused.consumers import Feeding, Reader, quantises
 from octavo.nn.layer import RecipeLayer
 from octavo.nn.linear import seed_from_generator
 from octavo.nn.norm import Device
-from octavo.nn.scaling import Scaling
+from octavo.nn.scaling.state import Scaling
 from octavo.te.context import region
 
 Initialiser = Callable[[Tensor], object]

@@ -7,7 +7,7 @@ import torch
 
 from octavo.training.corpus import Corpus
 from octavo.training.options import Options
-from octavo.training.team import Team
+from octavo.training.process_group import Team
 
 
 class Batch(NamedTuple):

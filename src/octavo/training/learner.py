@@ -25,12 +25,12 @@ from octavo.training.corpus import Corpus
 from octavo.training.errors import require_finite
 from octavo.training.options import Options
 from octavo.training.parallel import replicate, shard, whole_weights
+from octavo.training.process_group import Team
 from octavo.training.readback import Readback
 from octavo.training.schedule import learning_rate
 from octavo.training.source import Source
-from octavo.training.team import Team
 from octavo.tuning.measure import measure
-from octavo.tuning.plan import TuningPlan
+from octavo.tuning.tuning_plan import TuningPlan
 
 BETAS = (0.9, 0.95)
 WEIGHT_DECAY = 0.1

@@ -4,7 +4,7 @@ import time
 from collections import deque
 from contextlib import nullcontext
 
-from octavo.conversion.fusion.plan import wishes_of
+from octavo.conversion.fusion.fusion_plan import wishes_of
 from octavo.insight.monitoring.monitor import Monitor
 from octavo.training.errors import DivergedError, StoppedError
 from octavo.training.folder import RunFolder

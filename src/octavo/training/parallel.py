@@ -8,7 +8,7 @@ from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
 from octavo.nn.shards import is_dtensor, local_part
-from octavo.training.team import Team
+from octavo.training.process_group import Team
 
 
 def replicate(model: nn.Module) -> nn.Module:

@@ -10,7 +10,7 @@ from octavo.core.errors import UsageError, reason
 from octavo.core.recipe import Recipe
 from octavo.training.model import SIZES
 from octavo.training.options import SWITCHES, Options
-from octavo.tuning.plan import TuningPlan, plan_fields, plan_from_fields
+from octavo.tuning.tuning_plan import TuningPlan, plan_fields, plan_from_fields
 
 VERSION = 2
 

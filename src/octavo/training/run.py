@@ -23,9 +23,9 @@ from octavo.training.loop import take_steps
 from octavo.training.memory import explaining_exhaustion, peak_bytes, require_room
 from octavo.training.options import Options, flag, launched_ranks
 from octavo.training.pages import run_page
+from octavo.training.process_group import Team, joined_team, own_device
 from octavo.training.record import Record
 from octavo.training.report import Observer, Result, Setup
-from octavo.training.team import Team, joined_team, own_device
 from octavo.tuning import TuningPlan
 
 

@@ -12,8 +12,8 @@ from octavo.integrations.storage import INDEX, Reader
 from octavo.training.folder import RunFolder
 from octavo.training.learner import Learner
 from octavo.training.metrics import Metrics
+from octavo.training.process_group import Team
 from octavo.training.record import Record
-from octavo.training.team import Team
 
 
 class ShardedFolder(RunFolder):

@@ -4,7 +4,7 @@ import torch
 from torch import nn
 
 from octavo.core.errors import UsageError
-from octavo.nn.state import load_scaling_state, scaling_state
+from octavo.nn.scaling.model_state import load_scaling_state, scaling_state
 from octavo.optim import LossScaler
 
 Tensors = dict[str, torch.Tensor]

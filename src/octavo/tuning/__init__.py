@@ -1,6 +1,6 @@
 """Timing a model's blocks, and choosing recipes and kernels for them."""
 
-from octavo.tuning.plan import TuningPlan
 from octavo.tuning.tune import tune
+from octavo.tuning.tuning_plan import TuningPlan
 
 __all__ = ["TuningPlan", "tune"]

@@ -15,8 +15,8 @@ from torch.overrides import TorchFunctionMode
 from octavo.kernels.runtime.backends import backend_name
 from octavo.kernels.runtime.timer import benchmark
 from octavo.tuning.attention_order import BACKENDS, enabled_in_order, preferring
+from octavo.tuning.block_benchmark import ROUNDS, compared
 from octavo.tuning.calls import Call, autocast_dtype
-from octavo.tuning.contest import ROUNDS, compared
 from octavo.tuning.nested import cut_off, map_tensors, outline, tensors_in
 
 

@@ -8,25 +8,25 @@ import torch
 from torch import nn
 
 from octavo.conversion.convert import LEFT_OUT, SKIPPED
-from octavo.conversion.fusion.plan import wishes_of
+from octavo.conversion.fusion.fusion_plan import wishes_of
 from octavo.conversion.summary import REASON_ATTRIBUTE
 from octavo.conversion.survey import Site, survey
 from octavo.conversion.swap import class_without
 from octavo.core import presets
 from octavo.core.recipe import Recipe
 from octavo.kernels.runtime.registry import measuring
+from octavo.nn.inference.packed import PackedLayer
 from octavo.nn.layer import RecipeLayer
-from octavo.nn.packed import PackedLayer
-from octavo.nn.state import first_names
+from octavo.nn.module_names import first_names
 from octavo.tuning.attention import AttentionCalls, choose_attention
 from octavo.tuning.attention_order import preferring
+from octavo.tuning.block_benchmark import LEAST_SPEED_UP, Results, contest
 from octavo.tuning.blocks import find_blocks, structure
 from octavo.tuning.calls import Call, Forward, modules_that_run, record_calls
-from octavo.tuning.contest import LEAST_SPEED_UP, Results, contest
 from octavo.tuning.headroom import casts_fit
-from octavo.tuning.plan import Choice, TuningPlan, is_open_to_choice
 from octavo.tuning.scratch import borrowed, random_state_kept
 from octavo.tuning.table import NEVER_RAN, Finding, attention_line, format_table, keeping_line
+from octavo.tuning.tuning_plan import Choice, TuningPlan, is_open_to_choice
 
 DEFAULT_RECIPE = "fp8"
 

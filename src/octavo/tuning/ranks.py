@@ -8,7 +8,7 @@ import torch.distributed as dist
 
 from octavo.core.errors import OctavoError, UsageError
 from octavo.kernels.runtime.backends import is_distributed
-from octavo.tuning.plan import TuningPlan
+from octavo.tuning.tuning_plan import TuningPlan
 
 
 def agreed_plan(make: Callable[[], TuningPlan], group: Any) -> TuningPlan:

@@ -15,8 +15,8 @@ import torch
 from torch import Tensor, nn
 
 from octavo.core.errors import UsageError
-from octavo.nn import clock
 from octavo.nn.layer import RecipeLayer
+from octavo.nn.scaling import step_hook
 from octavo.tuning.nested import cut_off
 
 
@@ -55,13 +55,13 @@ def borrowed(model: nn.Module) -> Iterator[None]:
 
 @contextlib.contextmanager
 def _clock_kept(modules: list[nn.Module]) -> Iterator[None]:
-    watches = {module: clock._watches.pop(module) for module in modules if module in clock._watches}
+    watches = {module: step_hook._watches.pop(module) for module in modules if module in step_hook._watches}
     try:
         yield
     finally:
         for module in modules:
-            clock.unwatch(module)
-        clock._watches.update(watches)
+            step_hook.unwatch(module)
+        step_hook._watches.update(watches)
 
 
 @contextlib.contextmanager

@@ -9,8 +9,8 @@ from torch import nn
 from octavo.core.recipe import Recipe
 from octavo.kernels.runtime.registry import Measurement
 from octavo.tuning.attention import AttentionChoice
-from octavo.tuning.contest import LEAST_SPEED_UP, Outcome
-from octavo.tuning.plan import Choice
+from octavo.tuning.block_benchmark import LEAST_SPEED_UP, Outcome
+from octavo.tuning.tuning_plan import Choice
 
 NEVER_RAN = "tune could not time it, since the batch never reached it"
 

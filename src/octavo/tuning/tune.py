@@ -10,11 +10,11 @@ from octavo.core import presets
 from octavo.core.errors import UsageError, require_flag
 from octavo.core.recipe import Recipe
 from octavo.kernels.runtime.backends import is_distributed
-from octavo.nn.state import named_modules
+from octavo.nn.module_names import named_modules
 from octavo.tuning.measure import measure
 from octavo.tuning.nested import cut_off, map_tensors
-from octavo.tuning.plan import TuningPlan
 from octavo.tuning.ranks import agreed_plan
+from octavo.tuning.tuning_plan import TuningPlan
 
 Batch = Tensor | tuple[Any, ...] | Mapping[str, Any]
 

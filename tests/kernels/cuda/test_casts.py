@@ -7,7 +7,7 @@ from hypothesis import given, settings, strategies
 
 import octavo
 from octavo import Cast
-from octavo.core.plan import codes_spec, plan_for
+from octavo.core.operand_plan import codes_spec, plan_for
 from octavo.kernels import cuda, reference
 from octavo.kernels.common.operands import CastRequest, CastState
 from octavo.kernels.cuda import buffers, quantize

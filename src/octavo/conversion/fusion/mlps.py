@@ -22,7 +22,7 @@ from octavo.conversion.fusion.probe import agree, spread_input
 from octavo.conversion.fusion.reads import Reads
 from octavo.kernels.common.fused import FUNCTIONS
 from octavo.nn.fused.activation import GATED, activate
-from octavo.nn.fused.feeding import feeding_for, is_plain, is_unwatched, quantises
+from octavo.nn.fused.consumers import feeding_for, is_plain, is_unwatched, quantises
 from octavo.nn.merged import side_by_side
 
 GATED_LAYERS = ("gate_proj", "up_proj", "down_proj")

@@ -14,7 +14,7 @@ from octavo.conversion.fusion.guard import Guard, Inputs
 from octavo.conversion.fusion.probe import probing
 from octavo.conversion.fusion.reads import Absent, Reads
 from octavo.conversion.swap import rewrapped, split_off_fsdp
-from octavo.nn.fused.feeding import Feeding, exposed, feeding_for, quantises, shared
+from octavo.nn.fused.consumers import Feeding, exposed, feeding_for, quantises, shared
 from octavo.nn.merged import with_outputs
 
 REFUSAL_ATTRIBUTE = "_octavo_not_fused"

@@ -13,7 +13,7 @@ from typing import Any, Self
 import torch
 from torch import Tensor, nn
 
-from octavo.conversion.fusion.plan import merged_siblings
+from octavo.conversion.fusion.fusion_plan import merged_siblings
 from octavo.core.errors import UsageError, reason, require_choice, require_flag, require_integer
 from octavo.insight.arguments import require_number
 from octavo.insight.cost.cards import peak_flops_of
@@ -27,7 +27,7 @@ from octavo.insight.monitoring.timeline import PHASES, Mark, Timeline, split
 from octavo.insight.monitoring.trends import Trends
 from octavo.insight.operands import convertible, own_part
 from octavo.kernels.runtime.backends import is_distributed, process_rank
-from octavo.nn.state import named_modules
+from octavo.nn.module_names import named_modules
 
 EARLY_SAMPLES = (1, 2, 4, 8)
 HISTOGRAM_EVERY = 10  # samples

@@ -13,10 +13,10 @@ from octavo.conversion.patterns import matches
 from octavo.core import presets
 from octavo.core.errors import UsageError, require_flag
 from octavo.core.recipe import Recipe
+from octavo.insight.copies import twin, undisturbed, unwrapped
 from octavo.insight.findings import Finding, worst_first
 from octavo.insight.operands import convertible, weight_matrix
 from octavo.insight.outputs import listed_batches
-from octavo.insight.twins import twin, undisturbed, unwrapped
 from octavo.insight.validation.checkpoint import Checkpoint
 from octavo.insight.validation.judging import (
     Limits,

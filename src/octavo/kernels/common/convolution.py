@@ -10,7 +10,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from octavo.core.plan import OperandSpec
+from octavo.core.operand_plan import OperandSpec
 
 Shape = tuple[int, int, int, int]
 OPERANDS = {"forward": ("x", "w"), "grad_input": ("g", "w"), "grad_weight": ("g", "x")}

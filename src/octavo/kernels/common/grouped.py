@@ -10,7 +10,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from octavo.core.plan import OperandSpec
+from octavo.core.operand_plan import OperandSpec
 from octavo.kernels.common.operands import HADAMARD_SIZE, Operand, round_up
 
 

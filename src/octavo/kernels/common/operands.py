@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from octavo.core.cast import Cast
-from octavo.core.plan import OperandSpec, Slot
+from octavo.core.operand_plan import OperandSpec, Slot
 
 HADAMARD_SIZE = 16
 HADAMARD_SIGNS = tuple(1.0 if sign == "+" else -1.0 for sign in "+++-+------+-+--")

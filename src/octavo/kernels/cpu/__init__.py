@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import torch
 
-from octavo.core.plan import OperandSpec
+from octavo.core.operand_plan import OperandSpec
 from octavo.kernels import reference
 from octavo.kernels.common import precision
 from octavo.kernels.common.operands import Operand, Parts, Restorer, hadamard_shape

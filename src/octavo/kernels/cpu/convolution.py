@@ -7,7 +7,7 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from octavo.core.plan import OperandSpec
+from octavo.core.operand_plan import OperandSpec
 from octavo.kernels.common import convolution as windows
 from octavo.kernels.common.convolution import OPERANDS, Task
 from octavo.kernels.common.operands import (

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from octavo.core.cast import Cast
-from octavo.core.plan import OperandPlan
+from octavo.core.operand_plan import OperandPlan
 from octavo.kernels.common.operands import Dense, Quantized, ceil_div, round_up
 from octavo.kernels.cpu import matmul
 from octavo.kernels.cpu.arithmetic import filled, lane_sum, multiply_add

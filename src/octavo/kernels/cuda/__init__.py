@@ -16,7 +16,7 @@ if find_spec("triton") is None:
         "install it, or set OCTAVO_BACKEND=reference."
     )
 
-from octavo.core.plan import OperandSpec
+from octavo.core.operand_plan import OperandSpec
 from octavo.kernels.common.operands import Operand, Parts
 from octavo.kernels.cuda import gpu
 from octavo.kernels.cuda.layout import GemmOperand, gemm_shape, layout_for

@@ -14,7 +14,7 @@ from torch.nn.functional import pad
 
 from octavo.core.cast import Cast
 from octavo.core.errors import TensorError
-from octavo.core.plan import OperandSpec
+from octavo.core.operand_plan import OperandSpec
 from octavo.core.recipe import Product
 from octavo.kernels.common.convolution import OPERANDS, RESULTS, Task, Window
 from octavo.kernels.common.operands import HADAMARD_SIZE, Dense, Operand, ceil_div, round_up

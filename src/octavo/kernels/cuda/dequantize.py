@@ -7,7 +7,7 @@ import torch
 import triton
 import triton.language as tl
 
-from octavo.core.plan import codes_spec
+from octavo.core.operand_plan import codes_spec
 from octavo.core.recipe import Product
 from octavo.kernels.common.operands import Parts, Quantized, ceil_div
 from octavo.kernels.cuda import gpu

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from octavo.core.plan import OperandSpec
+from octavo.core.operand_plan import OperandSpec
 from octavo.core.recipe import Product
 from octavo.kernels.cuda import gpu
 from octavo.kernels.cuda.dequantize import widened, widening

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from octavo.core.cast import Cast
-from octavo.core.plan import OperandSpec, codes_spec
+from octavo.core.operand_plan import OperandSpec, codes_spec
 from octavo.kernels.common.grouped import GroupedOperand, Groups, Task
 from octavo.kernels.common.operands import Dense, ceil_div, round_up
 from octavo.kernels.cuda import gpu

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from octavo.core.cast import Cast
-from octavo.core.plan import OperandSpec
+from octavo.core.operand_plan import OperandSpec
 from octavo.core.recipe import Product
 from octavo.kernels.common.operands import Parts, ceil_div, codes_dtype, round_up, scales_dtype
 from octavo.kernels.common.precision import gemm_fits_bf16

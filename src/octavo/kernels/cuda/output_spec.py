@@ -4,7 +4,7 @@ import functools
 from dataclasses import dataclass
 
 from octavo.core.formats import E4M3, Format
-from octavo.core.plan import OperandSpec
+from octavo.core.operand_plan import OperandSpec
 from octavo.kernels.cuda.layout import Layout
 
 _TILE_SIDES = (1, 2, 4, 8, 16, 32, 64, 128)

@@ -5,7 +5,7 @@ import torch.nn.functional as F
 import triton
 import triton.language as tl
 
-from octavo.core.plan import OperandPlan, codes_spec
+from octavo.core.operand_plan import OperandPlan, codes_spec
 from octavo.kernels.common.operands import Quantized, block_extent, ceil_div
 from octavo.kernels.cuda import gpu, layout_reference
 from octavo.kernels.cuda.dequantize import expand

@@ -5,7 +5,7 @@ import math
 import torch
 from torch import Tensor
 
-from octavo.core.plan import codes_spec
+from octavo.core.operand_plan import codes_spec
 from octavo.kernels.common.fused import (
     GELU_TANH_CUBIC,
     GELU_TANH_SLOPE,

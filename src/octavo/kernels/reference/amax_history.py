@@ -9,7 +9,7 @@ from torch import Tensor
 
 from octavo.core.cast import USER_ALGORITHMS, Cast
 from octavo.core.errors import UsageError
-from octavo.core.plan import Slot
+from octavo.core.operand_plan import Slot
 from octavo.kernels.common.operands import DelayedScales
 from octavo.kernels.reference.scales import float_scale
 

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator
 
 from torch import Tensor
 
-from octavo.core.plan import OperandPlan
+from octavo.core.operand_plan import OperandPlan
 from octavo.kernels.common.operands import Quantized, round_up, rows_of
 from octavo.kernels.common.precision import float32_matmul
 from octavo.kernels.reference.dequantize import dequantize

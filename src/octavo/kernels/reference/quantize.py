@@ -7,7 +7,7 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from octavo.core.cast import Cast
-from octavo.core.plan import OperandSpec
+from octavo.core.operand_plan import OperandSpec
 from octavo.kernels.common.operands import CastState, Quantized, block_extent, codes_dtype, scales_shape
 from octavo.kernels.common.random_bits import random_bits, rng_key
 from octavo.kernels.reference.elements import encode, pack

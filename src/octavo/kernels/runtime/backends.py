@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from octavo.core.errors import UsageError, require_choice
-from octavo.core.plan import OperandSpec
+from octavo.core.operand_plan import OperandSpec
 from octavo.core.recipe import Product
 from octavo.kernels.common.operands import CastRequest, CastResult, CastState, Operand, Parts, Restorer
 

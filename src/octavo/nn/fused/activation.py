@@ -8,7 +8,7 @@ from torch import Tensor
 from octavo.core.errors import TensorError, require_choice
 from octavo.kernels.common.fused import FUNCTIONS
 from octavo.nn.autograd import refuse_second_derivative
-from octavo.nn.fused.feeding import (
+from octavo.nn.fused.consumers import (
     Feeding,
     Handover,
     as_rows,

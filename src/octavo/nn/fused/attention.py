@@ -11,7 +11,7 @@ from octavo.core.errors import TensorError, UsageError
 from octavo.kernels.common.sdpa import stock_attention
 from octavo.kernels.runtime.backends import backend_name
 from octavo.nn.autograd import refuse_second_derivative
-from octavo.nn.fused.feeding import require_floats
+from octavo.nn.fused.consumers import require_floats
 from octavo.nn.fused.softmax import check_mask, softmax
 from octavo.ops import attention as attention_ops
 

@@ -7,14 +7,14 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from octavo.core.plan import plan_for
+from octavo.core.operand_plan import plan_for
 from octavo.kernels.common.fused import Activation, Norm
 from octavo.kernels.runtime import registry
 from octavo.kernels.runtime.backends import backend_name
 from octavo.nn.autograd import refuse_second_derivative
 from octavo.nn.fused.activation import GATED
 from octavo.nn.fused.norm import NormKind, epsilon, norm_dtype
-from octavo.nn.scaling import Scaling
+from octavo.nn.scaling.state import Scaling
 from octavo.ops.half_block import AfterAttention, BeforeAttention, LayerPlan, NormProblem, Pass, Siblings
 from octavo.ops.library import are_plain, as_one_op, direct_apply
 from octavo.ops.linear import plan_linear

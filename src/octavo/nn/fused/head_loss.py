@@ -10,7 +10,7 @@ from torch.utils.checkpoint import checkpoint
 
 from octavo.core.errors import TensorError, UsageError, require_choice
 from octavo.nn.autograd import output_dtype, refuse_second_derivative
-from octavo.nn.fused.feeding import backend_for, is_plain, is_unwatched, require_floats
+from octavo.nn.fused.consumers import backend_for, is_plain, is_unwatched, require_floats
 from octavo.nn.linear import LinearForward
 from octavo.ops import cross_entropy as cross_entropy_ops
 from octavo.ops.cross_entropy import chunk_rows

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from octavo.nn.autograd import refuse_second_derivative
-from octavo.nn.fused.feeding import backend_for, is_plain
+from octavo.nn.fused.consumers import backend_for, is_plain
 from octavo.ops.rotary import rotary
 
 

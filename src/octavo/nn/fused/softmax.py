@@ -8,7 +8,7 @@ from torch import Tensor
 from octavo.core.errors import TensorError
 from octavo.kernels.common.sdpa import hiding
 from octavo.nn.autograd import refuse_second_derivative
-from octavo.nn.fused.feeding import backend_for, require_floats
+from octavo.nn.fused.consumers import backend_for, require_floats
 from octavo.ops import softmax as softmax_ops
 
 

@@ -13,10 +13,10 @@ from octavo.conversion.fusion.guard import Guard
 from octavo.conversion.fusion.module import REFUSAL_ATTRIBUTE, FusedModule, Fusion, Unfit, class_for, examined
 from octavo.conversion.swap import set_class
 from octavo.conversion.wrappers import runs_class_forward
-from octavo.core.plan import plan_for
+from octavo.core.operand_plan import plan_for
 from octavo.nn.layer import RecipeLayer
 from octavo.nn.merged import why_not_merged
-from octavo.nn.state import named_modules
+from octavo.nn.module_names import named_modules
 
 _MERGING = (attention.AttentionForward, attention.MergedForward, mlps.GatedForward)
 

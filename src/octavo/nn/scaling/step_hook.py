@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.modules.module import register_module_module_registration_hook
 
-from octavo.nn.delayed import advance, forget_if_idle
+from octavo.nn.scaling.delayed import advance, forget_if_idle
 from octavo.nn.shards import local_part
 from octavo.ops.step_hooks import after_step
 

@@ -9,7 +9,7 @@ from torch.utils._pytree import tree_map_only
 
 from octavo.core.cast import Cast
 from octavo.core.errors import OctavoError, TensorError
-from octavo.core.plan import plan_for
+from octavo.core.operand_plan import plan_for
 from octavo.core.recipe import Product, Recipe
 from octavo.kernels.common.operands import Quantized, scales_dtype
 from octavo.kernels.runtime.backends import backend_name

@@ -12,16 +12,16 @@ import torch
 from torch import nn
 
 from octavo.conversion.convert import SKIPPED, convert
+from octavo.conversion.fusion.fusion_plan import wishes_of
 from octavo.conversion.fusion.module import REFUSAL_ATTRIBUTE
-from octavo.conversion.fusion.plan import wishes_of
 from octavo.conversion.summary import REASON_ATTRIBUTE
 from octavo.conversion.survey import Site, survey
 from octavo.core.errors import OctavoError, UsageError
 from octavo.core.recipe import Recipe
 from octavo.kernels.runtime.registry import use_choices
+from octavo.nn.inference.packed import PackedLayer
 from octavo.nn.layer import RecipeLayer
-from octavo.nn.packed import PackedLayer
-from octavo.nn.state import is_ordinary_linear
+from octavo.nn.scaling.model_state import is_ordinary_linear
 from octavo.tuning.attention_order import BACKENDS, prefer
 
 FORMAT, VERSION = "octavo tuning plan", 3

@@ -11,8 +11,8 @@ from torch import nn
 from octavo.conversion.convert import allowing_no_conversion, convert
 from octavo.core.errors import UsageError, reason
 from octavo.core.recipe import Recipe
+from octavo.nn.module_names import named_modules
 from octavo.nn.shards import is_dtensor
-from octavo.nn.state import named_modules
 
 
 def unwrapped(model: nn.Module) -> nn.Module:

@@ -16,7 +16,7 @@ from torch.nn.modules import module as module_globals
 
 from octavo.kernels.runtime import registry
 from octavo.kernels.runtime.backends import backend_name
-from octavo.nn.packed import PackedLinear
+from octavo.nn.inference.packed import PackedLinear
 
 STEPS_ATTRIBUTE = "_octavo_steps"
 _FAMILIES = ("Llama", "Mistral", "Qwen2", "Qwen3")

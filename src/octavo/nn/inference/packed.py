@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from octavo.core.errors import OctavoError
 from octavo.nn.experts import ExpertsForward
-from octavo.nn.packed_weight import READ_ONLY, DecodedOnDemand, PackedWeight
+from octavo.nn.inference.packed_weight import READ_ONLY, DecodedOnDemand, PackedWeight
 
 
 def _read_only(name: str) -> Any:

@@ -6,12 +6,12 @@ from dataclasses import dataclass, replace
 from torch import nn
 
 from octavo.conversion.convert import convert, revert
-from octavo.conversion.fusion import plan as fusion
+from octavo.conversion.fusion import fusion_plan as fusion
 from octavo.core import presets
 from octavo.core.recipe import Recipe
 from octavo.kernels.runtime.timer import Timing, Work, benchmark
-from octavo.nn import clock
 from octavo.nn.layer import RecipeLayer
+from octavo.nn.scaling import step_hook
 from octavo.tuning.calls import Call
 from octavo.tuning.scratch import Snapshot
 
@@ -108,7 +108,7 @@ def _work(block: nn.Module, form: Snapshot, calls: Sequence[Call]) -> Work:
         for call in calls:
             call.replay(block)
         if stepped:
-            clock.step_layers(stepped)
+            step_hook.step_layers(stepped)
         for weight in weights:
             weight.grad = None
 

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from octavo.core.cast import BUILT_IN_ALGORITHMS
-from octavo.core.plan import plan_for
+from octavo.core.operand_plan import plan_for
 from octavo.core.recipe import Recipe
 from octavo.kernels.common.operands import FILLED_SLOTS, NO_STATE, CastState, DelayedScales
 from octavo.kernels.runtime.backends import process_rank

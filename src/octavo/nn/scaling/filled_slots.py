@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from octavo.kernels.runtime.backends import is_capturing
-from octavo.nn.scaling import Scaling
+from octavo.nn.scaling.state import Scaling
 
 # Each copy on its way: its event, its values, and each layer with its count of resets at the time.
 _Copy = tuple["torch.cuda.Event", Tensor, list[tuple[Scaling, int]]]

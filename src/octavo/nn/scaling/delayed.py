@@ -8,8 +8,8 @@ from torch import Tensor
 
 from octavo.kernels.common.operands import FLOAT32_MAX, DelayedScales
 from octavo.kernels.runtime.backends import is_distributed
-from octavo.nn.filled_slots import watch_slots
-from octavo.nn.scaling import Scaling
+from octavo.nn.scaling.filled_slots import watch_slots
+from octavo.nn.scaling.state import Scaling
 from octavo.ops.amax_history import advance_scales
 from octavo.ops.weight_cache import drop_weight_casts
 

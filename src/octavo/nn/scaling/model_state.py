@@ -1,6 +1,5 @@
 """Stepping, saving and loading a model's scaling state."""
 
-import re
 import warnings
 from collections.abc import Mapping, Sequence
 
@@ -8,39 +7,13 @@ import torch
 from torch import Tensor, nn
 
 from octavo.core.errors import UsageError
-from octavo.nn import clock
 from octavo.nn.layer import RecipeLayer
+from octavo.nn.module_names import named_modules, without_peft_wrapper
+from octavo.nn.scaling import step_hook
 from octavo.ops.weight_cache import drop_weight_casts
 
 STATE_VERSION = 1
 _VERSION_KEY = "format_version"
-# torch.compile and activation checkpointing add these to module names; state_dict keys may lack them.
-_WRAPPER_NAMES = ("_orig_mod", "_checkpoint_wrapped_module", "_fsdp_wrapped_module")
-
-
-def named_modules(model: nn.Module) -> list[tuple[str, nn.Module]]:
-    """Every path to every module, named as if the model were not wrapped."""
-    if not isinstance(model, nn.Module):
-        raise UsageError(f"The model must be a torch.nn.Module, not {type(model).__name__}.")
-    while (
-        isinstance(model, nn.parallel.DistributedDataParallel | nn.DataParallel)
-        or "_orig_mod" in model._modules
-    ):
-        (model,) = model.children()
-    return [
-        (".".join(part for part in name.split(".") if part not in _WRAPPER_NAMES), module)
-        for name, module in model.named_modules(remove_duplicate=False)
-    ]
-
-
-def first_names(model: nn.Module) -> dict[nn.Module, str]:
-    """Each module once, the last first."""
-    return {module: name for name, module in reversed(named_modules(model))}
-
-
-def without_peft_wrapper(name: str) -> str:
-    """The name that a layer had before PEFT put it inside one of its own."""
-    return re.sub(r"(\.(base_layer|original_module|modules_to_save\.\w+))+$", "", name)
 
 
 def recipe_layers(model: nn.Module) -> dict[RecipeLayer, str]:
@@ -58,8 +31,8 @@ def step(model: nn.Module) -> None:
     If the weights changed and no training pass ran, as in an EMA copy, the histories are emptied.
     """
     layers = list(recipe_layers(model))
-    clock.notice_update(model, layers)
-    clock.step_layers(layers)
+    step_hook.notice_update(model, layers)
+    step_hook.step_layers(layers)
 
 
 def is_ordinary_linear(module: nn.Module) -> bool:
@@ -128,9 +101,9 @@ def load_scaling_state(model: nn.Module, state: Mapping[str, Tensor]) -> None:
     for layer in known:
         for scaling in layer._scalings:
             scaling.scales_were_replaced(scaling.tensors["scales"].tolist() if scaling.slots else ())
-        clock.accept_weight(layer)
+        step_hook.accept_weight(layer)
     for layer in unknown:
-        clock.start_afresh(layer)
+        step_hook.start_afresh(layer)
     drop_weight_casts()
 
 

@@ -14,7 +14,7 @@ from octavo.nn.input_codes import InputCodes, attach_codes, has_codes
 from octavo.nn.layer import RecipeLayer
 from octavo.nn.linear import LinearForward
 from octavo.nn.linear_maps import SubclassLinearForward, TransposedLinearForward
-from octavo.nn.scaling import Scaling
+from octavo.nn.scaling.state import Scaling
 from octavo.ops.prequantize import cast_input
 
 _ONE_MAP = (LinearForward, SubclassLinearForward, TransposedLinearForward)
