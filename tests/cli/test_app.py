@@ -22,16 +22,16 @@ def test_help_names_every_model_size(octavo):
     assert ", ".join(SIZES) in " ".join(octavo("train --help").stdout.split())
 
 
-def test_the_commands_give_help_without_pytorch():
-    # The package is entered without running its __init__, so this holds the commands alone to account.
+def test_help_and_version_import_neither_torch_nor_numpy():
     script = """
-import importlib.util, sys
-sys.modules["torch"] = None
-sys.modules["octavo"] = importlib.util.module_from_spec(importlib.util.find_spec("octavo"))
-from octavo.cli import main
-sys.exit(main(["train", "--help"]))
+import sys
+from octavo.cli.app import app, main
+commands = [[command.callback.__name__, "--help"] for command in app.registered_commands]
+assert not any(main(line) for line in [["--help"], ["--version"], *commands])
+assert not {"torch", "numpy"} & sys.modules.keys()
 """
-    done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, check=True)
+    done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
     assert "--recipe" in done.stdout
 
 

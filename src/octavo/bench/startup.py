@@ -1,9 +1,10 @@
-"""The import and the first step, in a fresh process with an empty kernel cache."""
+"""Times `octavo --help`, the import and the first step, in fresh processes with an empty kernel cache."""
 
 import os
 import subprocess
 import sys
 import tempfile
+import time
 from collections.abc import Iterator
 
 import torch
@@ -14,6 +15,7 @@ _SCRIPT = """
 import sys, time, torch
 began = time.perf_counter()
 import octavo
+octavo.convert  # the package is lazy, so the first use of a name is what pays for the import
 print(time.perf_counter() - began)
 
 from octavo.training.model import SIZES, VOCABULARY, ByteLlama
@@ -31,7 +33,16 @@ print(time.perf_counter() - began)
 """
 
 
+def _help() -> Row:
+    began = time.perf_counter()
+    done = subprocess.run([sys.executable, "-P", "-m", "octavo", "--help"], capture_output=True, text=True)
+    if done.returncode:
+        return Row("octavo --help", None, "s", error=done.stderr.strip().rpartition("\n")[2])
+    return Row("octavo --help", time.perf_counter() - began, "s", target=0.3)
+
+
 def startup(setting: Setting) -> Iterator[Row]:
+    yield _help()
     with tempfile.TemporaryDirectory() as cache:
         done = subprocess.run(
             [sys.executable, "-c", _SCRIPT, setting.model, str(setting.device), str(torch.get_num_threads())],
@@ -43,5 +54,5 @@ def startup(setting: Setting) -> Iterator[Row]:
         yield Row("first step", None, "s", error=done.stderr.strip().rpartition("\n")[2])
         return
     imported, stepped = map(float, done.stdout.split())
-    yield Row("import octavo, after torch", imported, "s", target=0.3)
+    yield Row("import octavo and octavo.convert, after torch", imported, "s", target=0.3)
     yield Row("first fp8-delayed step, cold cache", stepped, "s", target=15.0)
