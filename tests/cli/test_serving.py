@@ -53,7 +53,7 @@ def test_a_run_exports_as_a_llama_that_stock_transformers_continues_alike(octavo
         ("export ./nowhere --format fp8 --out out", "not a folder"),
         ("export tiny --format fp8 --out out", "has no weights"),
         ("export run --format fp5 --out out", "Choose from"),
-        ("export run --format fp8 --out out --data missing.txt", "Cannot read --data"),
+        ("export run --format fp8 --out out --data missing.txt", "Cannot read the data file"),
         ("generate ./nowhere --prompt a", "not a folder"),
         ("generate run --prompt a --temperature -1", "--temperature"),
     ],

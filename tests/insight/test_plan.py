@@ -174,3 +174,11 @@ def test_bad_card_file(line, tmp_path):
 
 def test_the_plan_itself_says_that_its_speeds_are_too_high():
     assert "hours and dollars as a floor" in str(octavo.plan(llama_config()))
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_a_gpu_file_may_be_saved_as_windows_does(encoding, tmp_path):
+    (tmp_path / "cards.toml").write_text(
+        "version = 1\n[cards.h100]\nprice = 7 # €\n", encoding, newline="\r\n"
+    )
+    assert octavo.plan(llama(), cards=tmp_path / "cards.toml").price == 7

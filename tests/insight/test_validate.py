@@ -179,7 +179,7 @@ def test_bad_files_get_a_clear_message(tmp_path, monkeypatch):
         "old": "never unpickles",
         "renamed.safetensors": "is a pickle",
         "absent.safetensors": "no file or folder",
-        "index.json": "not a safetensors file beside it",
+        "index.json": "not a safetensors file inside the folder",
     }.items():
         with pytest.raises(OctavoError, match=message):
             octavo.validate(name)

@@ -339,7 +339,7 @@ def test_a_full_disk_or_a_kill_leaves_the_old_export_whole(tmp_path, monkeypatch
         raise OSError(errno.ENOSPC, "No space left on device")
 
     if not exchange:
-        monkeypatch.setattr("octavo.serving.folder._exchanged", lambda *_: False)
+        monkeypatch.setattr("octavo.core.files._exchange", lambda *_: False)
     folder, new = (
         octavo.export(octavo.pack(plain_model(), "fp8"), tmp_path / "out"),
         octavo.pack(plain_model(), "int8"),

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from octavo.cli.flags import listed
-from octavo.cli.terminal import say, show
+from octavo.cli.terminal import say, show, write_table
 
 if TYPE_CHECKING:
     from octavo.bench.measure import Row
@@ -47,9 +47,7 @@ def bench(
         tables.append(table)
         write("")
         write(table.title if chosen.type == "cuda" else f"{table.title}; threads: {table.threads}")
-        width = max((len(row.name) for row in table.rows), default=0)
-        for row in table.rows:
-            write(f"  {row.name:<{width}}  {_figures(row)}")
+        write_table([(row.name, _figures(row)) for row in table.rows], write, indent="  ")
     if as_json:
         print(
             json.dumps({"version": REPORT_VERSION, "machine": machine, "tables": [asdict(t) for t in tables]})

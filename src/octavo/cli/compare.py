@@ -47,7 +47,7 @@ def compare(
     assert folder is not None
 
     from octavo.cli.pages import leave_page
-    from octavo.insight.tables import aligned
+    from octavo.core.tables import render_figures
     from octavo.training.compare import compare as run_all
     from octavo.training.pages import comparison_page
 
@@ -58,4 +58,4 @@ def compare(
     if as_json:
         print(comparison.to_json(), flush=True)
     else:
-        show(f"{aligned(comparison.table())}\n\n{comparison.note()}")
+        show(f"{render_figures(comparison.table())}\n\n{comparison.note()}")

@@ -6,7 +6,7 @@ from typing import Annotated
 
 import typer
 
-from octavo.cli.terminal import say, show
+from octavo.cli.terminal import say, show, write_table
 
 
 def doctor(
@@ -19,22 +19,22 @@ def doctor(
 
     chosen = find_device(device)
     write, machine, recipes = say if as_json else show, describe_setup(chosen), list(routes(chosen))
-    width = max(map(len, [*machine, *(route.recipe for route in recipes)]))
-    for name, value in machine.items():
-        write(f"{name:<{width + 2}}  {value}")
+    write_table(list(machine.items()), write)
     write("")
     write("What each recipe runs on")
+    rows = []
     for route in recipes:
         kind = f"{route.backend}{', emulated' if route.emulated else ''}" if route.backend else "FAILED"
-        write(f"  {route.recipe:<{width}}  {kind}: {route.how}")
+        rows.append((route.recipe, f"{kind}: {route.how}"))
+    write_table(rows, write, indent="  ")
 
     write("")
     write("Self-checks")
     checks = []
-    for group in self_checks(chosen):
+    for group in self_checks(chosen):  # each is printed as it ends, since a kernel's first compile is slow
         checks += group
         faults = [check for check in group if check.problem]
-        write(f"  {group[0].recipe:<{width}}  {len(group) - len(faults)} of {len(group)} passed")
+        write(f"  {group[0].recipe}: {len(group) - len(faults)} of {len(group)} passed")
         for check in faults:
             write(f"    FAILED {', '.join(filter(None, (check.op, check.kernel)))}: {check.problem}")
     failures = sum(bool(check.problem) for check in checks) + sum(not route.backend for route in recipes)

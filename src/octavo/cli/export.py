@@ -1,5 +1,6 @@
 """`octavo export`."""
 
+import itertools
 import json
 import sys
 from contextlib import redirect_stdout
@@ -10,6 +11,7 @@ import typer
 
 from octavo.cli.terminal import say, show
 from octavo.core.errors import UsageError, require_choice, require_integer
+from octavo.training.text import read_chunks
 
 FORMAT_HELP = "fp8, fp8-block, int8, mxfp8, mxfp6, mxfp4 or nvfp4."
 _WINDOW = 512
@@ -75,13 +77,9 @@ def export(
 
 
 def _text(path: str, tokens: int) -> str:
-    try:
-        with Path(path).open(encoding="utf-8") as file:
-            return file.read(64 * tokens)  # far more characters than any tokenizer needs
-    except (OSError, ValueError) as error:
-        raise UsageError(
-            f"Cannot read --data {path} as UTF-8 text: {getattr(error, 'strerror', None) or error}."
-        ) from error
+    """Returns the start of the file, with far more characters than any tokenizer needs for `tokens`."""
+    characters = itertools.chain.from_iterable(read_chunks(Path(path)))
+    return "".join(itertools.islice(characters, 64 * tokens))
 
 
 def _batches(opened: Any, text: str, tokens: int) -> list[dict[str, Any]]:

@@ -48,7 +48,7 @@ def plan(
     """Estimate the memory, hours and dollars of a run in each recipe."""
     import octavo
     from octavo.cli.pages import leave_page
-    from octavo.insight.files import require_folder, write_whole
+    from octavo.insight.files import require_folder, save_text
     from octavo.insight.report.results import plan_page
     from octavo.training.builtin import BuiltIn
     from octavo.training.model import SIZES
@@ -64,7 +64,7 @@ def plan(
     with redirect_stdout(sys.stderr):
         result = octavo.plan(BuiltIn(SIZES[model]).outline() if model in SIZES else model, **given)
     if folder:
-        write_whole(folder / "plan.json", result.to_json() + "\n")
+        save_text(folder / "plan.json", result.to_json() + "\n")
         leave_page(folder, lambda: plan_page(model, result))
     if as_json:
         print(result.to_json(), flush=True)

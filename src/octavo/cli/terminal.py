@@ -1,11 +1,10 @@
 """Prints text that came from users or models, which must never act as markup or terminal codes."""
 
 import sys
-import unicodedata
+from collections.abc import Callable, Sequence
 from typing import TextIO
 
-# Controls, line and paragraph separators, and the lone surrogates of undecodable file names.
-_ESCAPED_CATEGORIES = ("Cc", "Zl", "Zp", "Cs")
+from octavo.core.tables import escape_controls, render_table
 
 
 def say(line: str) -> None:
@@ -24,11 +23,12 @@ def stream(text: str) -> None:
 
 
 def _write(text: str, target: TextIO, keep: str, end: str = "\n") -> None:
-    inert = "".join(
-        ascii(character)[1:-1]
-        if unicodedata.category(character) in _ESCAPED_CATEGORIES and character not in keep
-        else character
-        for character in text
-    )
+    inert = escape_controls(text, keep)
     encoding = target.encoding or "utf-8"
     print(inert.encode(encoding, "backslashreplace").decode(encoding), file=target, end=end, flush=True)
+
+
+def write_table(rows: Sequence[Sequence[str]], write: Callable[[str], None], indent: str = "") -> None:
+    """Lays out `rows` as a table, and passes each line to `write`, which is `say` or `show`."""
+    for line in render_table(rows).splitlines():
+        write(indent + line)

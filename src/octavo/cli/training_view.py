@@ -11,7 +11,7 @@ from rich.console import Console, RenderableType
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
 from rich.text import Text
 
-from octavo.cli.terminal import say, show
+from octavo.cli.terminal import say, show, write_table
 from octavo.insight.files import require_folder
 from octavo.insight.findings import Finding
 from octavo.insight.monitoring.log import TensorBoard, require_tensorboard
@@ -145,9 +145,7 @@ def show_result(result: Result, saved_in: object | None) -> None:
         "Peak memory": result.peak_bytes and f"{result.peak_bytes / 2**20:,.0f} MiB",
         "Saved in": saved_in,
     }
-    for label, value in rows.items():
-        if value:
-            show(f"{label:<17}{value}")
+    write_table([(label, str(value)) for label, value in rows.items() if value], show)
     show(f"\nSample:\n{result.sample}")
 
 

@@ -11,6 +11,7 @@ from octavo.cli import flags
 from octavo.cli.flags import option
 from octavo.cli.terminal import show
 from octavo.core.errors import UsageError
+from octavo.core.files import open_text
 
 LISTED_LAYERS, LISTED_FINDINGS = 10, 20
 
@@ -45,9 +46,9 @@ def validate(
     """Check what a recipe does to each layer of a model. Exits 1 if a threshold fails."""
     import octavo
     from octavo.cli.pages import leave_page
-    from octavo.insight.files import require_folder, write_whole
+    from octavo.core.tables import render_figures
+    from octavo.insight.files import require_folder, save_text
     from octavo.insight.report.results import validation_page
-    from octavo.insight.tables import aligned
     from octavo.training.probe import model_and_batches
 
     if folder := flags.out_folder(out):
@@ -59,7 +60,7 @@ def validate(
         subject, tokens = model_and_batches(model, data, (batches, batch_size, seq_len), device)
         result = octavo.validate(subject, chosen, tokens, reference, gradients=not forward_only, **given)
     if folder:
-        write_whole(folder / "validation.json", result.to_json() + "\n")
+        save_text(folder / "validation.json", result.to_json() + "\n")
         leave_page(folder, lambda: validation_page(model, result))
     if as_json:
         print(result.to_json(), flush=True)
@@ -67,7 +68,7 @@ def validate(
         for line in result.lines(LISTED_FINDINGS):
             show(line)
         if result.layers:
-            show(f"\nThe noisiest layers, in dB:\n{aligned(result.table(LISTED_LAYERS))}")
+            show(f"\nThe noisiest layers, in dB:\n{render_figures(result.table(LISTED_LAYERS))}")
     raise typer.Exit(0 if result.ok else 1)
 
 
@@ -77,6 +78,9 @@ def _recipe(name: str) -> Any:
     if not name.endswith(".json"):
         return octavo.recipe(name)
     try:
-        return octavo.Recipe.from_json(Path(name).read_text(errors="replace"))
+        with open_text(Path(name)) as file:
+            return octavo.Recipe.from_json(file.read())
     except OSError as error:
         raise UsageError(f"Cannot read the recipe {name}: {error.strerror}; check the path.") from error
+    except UnicodeError as error:
+        raise UsageError(f"The recipe {name} is not UTF-8 or UTF-16 text; save it as UTF-8.") from error

@@ -12,6 +12,7 @@ from octavo.conversion.bypass import bypassed_children
 from octavo.conversion.fusion.fusion_plan import FusedSummary, describe_fusion, fusion_lines, half_block_lines
 from octavo.conversion.survey import Site, role_of, survey
 from octavo.core.recipe import Recipe
+from octavo.core.tables import render_table
 from octavo.kernels.runtime.backends import backend_name, load_backend
 from octavo.nn.convolution import is_linear_map
 from octavo.nn.inference.packed import PackedLayer
@@ -70,16 +71,11 @@ class Summary:
             note = f"emulated: {layer.reason}" if layer.emulated else layer.reason or ""
             recipe = str(layer.recipe or "-")
             rows.append((layer.name or "(model)", f"{layer.weights:,}", recipe, layer.backend or "-", note))
-        name, weights, recipe_width, backend = (max(len(row[column]) for row in rows) for column in range(4))
-        lines = [
-            f"{a:<{name}}  {b:>{weights}}  {c:<{recipe_width}}  {d:<{backend}}  {e}".rstrip()
-            for a, b, c, d, e in rows
-        ]
         converted = sum(layer.recipe is not None for layer in self.layers)
         total = (
             f"{converted} of {len(self.layers)} layers converted, {self.coverage:.1%} of the matrix weights"
         )
-        return "\n".join([*lines, total, *fusion_lines(self.fused), *self._notes])
+        return "\n".join([render_table(rows, right={1}), total, *fusion_lines(self.fused), *self._notes])
 
 
 def summary(model: nn.Module) -> Summary:

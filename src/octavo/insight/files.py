@@ -3,11 +3,11 @@
 import json
 import math
 import os
-import uuid
 from pathlib import Path
 from typing import Any
 
 from octavo.core.errors import UsageError
+from octavo.core.files import atomic_write
 
 
 def strict_json(value: Any) -> str:
@@ -33,17 +33,11 @@ def require_folder(folder: Path) -> None:
         raise UsageError(f"Cannot write in {folder}: {nearest} is no writable folder; choose another.")
 
 
-def write_whole(path: Path, text: str) -> None:
-    draft = path.with_name(f".{path.name}.{uuid.uuid4().hex}")
+def save_text(path: Path, text: str) -> None:
+    """Writes a UTF-8 file atomically, creating its folder. Raises UsageError if that fails."""
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
-        try:
-            with draft.open("w", encoding="utf-8", errors="backslashreplace") as file:
-                file.write(text)
-                file.flush()
-                os.fsync(file.fileno())
-            draft.replace(path)
-        finally:
-            draft.unlink(missing_ok=True)
+        with atomic_write(path) as draft:
+            draft.path.write_text(text, encoding="utf-8", errors="backslashreplace")
     except OSError as error:
         raise UsageError(f"Cannot write {path}: {error.strerror}; choose another folder.") from error

@@ -7,9 +7,8 @@ checkpoint in the same folder whole.
 import contextlib
 import hashlib
 import json
-import os
 import re
-from collections.abc import Callable
+import shutil
 from pathlib import Path
 from typing import Any
 
@@ -33,12 +32,12 @@ from torch.distributed.checkpoint.storage import WriteResult
 from torch.futures import Future
 
 from octavo.core.errors import UsageError
+from octavo.core.files import STAGING_PREFIX, atomic_write
 from octavo.kernels.runtime.backends import process_rank
 
 VERSION = 1
 INDEX = "index.json"
 _SHARD = re.compile(r"shard-\d+-([0-9a-f]{32})\.safetensors")
-_DRAFT = ".octavo-partial-"
 
 
 class _Plain:
@@ -79,10 +78,11 @@ class Writer(_Plain, StorageWriter):
                 )
                 storages.add(storage)
                 items.append(item)
-        name = self._publish(
-            lambda path: save_file(tensors, path),
-            lambda path: f"shard-{process_rank()}-{_checksum(path)}.safetensors",
-        )
+        self._folder.mkdir(parents=True, exist_ok=True)
+        with atomic_write(self._folder / "shard") as draft:
+            save_file(tensors, draft.path)
+            name = f"shard-{process_rank()}-{_checksum(draft.path)}.safetensors"
+            draft.target = self._folder / name
         return _ready([WriteResult(item.index, 0, name) for item in items])
 
     def finish(self, metadata: Metadata, results: list[list[WriteResult]]) -> None:
@@ -109,23 +109,13 @@ class Writer(_Plain, StorageWriter):
         }
         index = json.loads(json.dumps({"version": VERSION, **self._fields, "tensors": tensors}))
         text = json.dumps(index | {"sha256": _index_checksum(index)}, sort_keys=True) + "\n"
-        self._publish(lambda path: path.write_text(text), lambda _: INDEX)
+        with atomic_write(self._folder / INDEX) as draft:
+            draft.path.write_text(text)
         for path in self._folder.iterdir():
-            if path.name not in needed and (_SHARD.fullmatch(path.name) or path.name.startswith(_DRAFT)):
+            is_draft = path.name.startswith(STAGING_PREFIX)  # a killed save left it
+            if is_draft or (_SHARD.fullmatch(path.name) and path.name not in needed):
                 with contextlib.suppress(OSError):  # the checkpoint is whole all the same
-                    path.unlink()
-
-    def _publish(self, write: Callable[[Path], object], name: Callable[[Path], str]) -> str:
-        self._folder.mkdir(parents=True, exist_ok=True)
-        draft = self._folder / f"{_DRAFT}{process_rank()}"
-        try:
-            write(draft)
-            with draft.open("rb+") as file:
-                os.fsync(file.fileno())
-            draft.chmod(self._folder.stat().st_mode & 0o666)  # safetensors makes its files private
-            return draft.replace(self._folder / name(draft)).name
-        finally:
-            draft.unlink(missing_ok=True)
+                    (shutil.rmtree if is_draft and path.is_dir() else Path.unlink)(path)
 
 
 class Reader(_Plain, StorageReader):

@@ -1,10 +1,7 @@
 """An export's folder: who may replace it, and how it arrives whole."""
 
-import ctypes
 import json
 import os
-import shutil
-import sys
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -13,9 +10,9 @@ from filelock import FileLock, Timeout
 from safetensors import SafetensorError
 
 from octavo.core.errors import UsageError
+from octavo.core.files import atomic_write
 
 MANIFEST, FORMAT, VERSION = "octavo.json", "octavo export", 1
-_CURRENT_FOLDER, _EXCHANGE, _MAC_SWAP = -100, 2, 2
 
 
 def as_folder(given: object) -> Path:
@@ -80,57 +77,17 @@ def publish(folder: Path, write: Callable[[Path], dict[str, Any]]) -> None:
     """`write` fills a draft and gives the manifest's other fields. The draft then replaces the folder."""
     folder = folder.resolve()
     staging = folder.with_name(f".{folder.name}.octavo-partial")
-    draft, previous = staging / "draft", staging / "previous"
     try:
         staging.mkdir(parents=True, exist_ok=True)
-        with FileLock(staging / "lock", timeout=0):
-            try:
-                if previous.exists() and not folder.exists():  # a kill fell between the two renames below
-                    previous.rename(folder)
-                for leftover in (draft, previous):
-                    shutil.rmtree(leftover, ignore_errors=True)
-                draft.mkdir()
-                fields = {"format": FORMAT, "version": VERSION, **write(draft), "files": _files(draft)}
-                (draft / MANIFEST).write_text(json.dumps(fields, indent=2) + "\n")
-                _flush(draft)
-                require_replaceable(folder)
-                _replace(draft, folder, previous)
-            finally:
-                if folder.exists() or not previous.exists():
-                    shutil.rmtree(staging, ignore_errors=True)
+        with (
+            FileLock(staging / "lock", timeout=0),
+            atomic_write(folder, staging, check=require_replaceable) as draft,
+        ):
+            draft.path.mkdir()
+            fields = {"format": FORMAT, "version": VERSION, **write(draft.path), "files": _files(draft.path)}
+            (draft.path / MANIFEST).write_text(json.dumps(fields, indent=2) + "\n")
     except Timeout:
         raise UsageError(f"Another process is exporting to {folder}; wait for it.") from None
     except (OSError, SafetensorError) as error:
         why = getattr(error, "strerror", None) or error
         raise UsageError(f"Cannot write {folder}: {why}. What was there is unchanged.") from error
-
-
-def _flush(draft: Path) -> None:
-    for name in _files(draft):
-        # safetensors makes its files private; follow the user's umask, as the new folder did.
-        (draft / name).chmod(draft.stat().st_mode & 0o666)
-        with (draft / name).open("rb+") as opened:
-            os.fsync(opened.fileno())
-
-
-def _replace(draft: Path, folder: Path, previous: Path) -> None:
-    if folder.exists() and _exchanged(draft, folder):
-        return
-    if folder.exists():
-        folder.rename(previous)
-    try:
-        draft.rename(folder)
-    except BaseException:
-        if previous.exists():
-            previous.rename(folder)
-        raise
-
-
-def _exchanged(one: Path, other: Path) -> bool:
-    """Swaps two folders in one step, where the system and the file system can."""
-    if sys.platform == "win32":
-        return False
-    library, first, second = ctypes.CDLL(None), os.fsencode(one), os.fsencode(other)
-    if hasattr(library, "renameat2"):
-        return library.renameat2(_CURRENT_FOLDER, first, _CURRENT_FOLDER, second, _EXCHANGE) == 0
-    return hasattr(library, "renamex_np") and library.renamex_np(first, second, _MAC_SWAP) == 0

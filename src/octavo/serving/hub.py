@@ -1,9 +1,10 @@
-"""What serving needs of Hugging Face: a checkpoint's files, its tokenizer, and its model with no weights."""
+"""Finds a Hugging Face model's files, tokenizer and classes. No other module looks anything up on the Hub."""
 
 import contextlib
 import copy
 import importlib
 import logging
+import os
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -11,7 +12,10 @@ from typing import Any
 import torch
 from torch import nn
 
-from octavo.core.errors import UsageError
+from octavo.core.errors import OctavoError, UsageError, reason
+
+CONFIG = "config.json"
+_FILE_ENDINGS = (".safetensors", ".json", ".bin", ".pt", ".pth", ".ckpt")
 
 
 def library(name: str = "transformers") -> Any:
@@ -38,11 +42,41 @@ def quietly() -> Iterator[None]:
             bars.enable_progress_bar()
 
 
-def _first_line(error: Exception) -> str:
-    return (str(error).strip() or type(error).__name__).splitlines()[0].rstrip(".: ")
+@contextlib.contextmanager
+def loading(name: str, advice: str = "Give a Hugging Face model with no code of its own.") -> Iterator[Any]:
+    """Yields transformers, keeps it quiet, and turns its errors into a UsageError that ends in `advice`."""
+    try:
+        with quietly():
+            yield library()
+    except (OctavoError, MemoryError):
+        raise
+    except Exception as error:  # transformers and the libraries under it share no base error
+        raise UsageError(f"Cannot load the model {name}: {reason(error)}. {advice}") from error
 
 
-def downloaded(name: str) -> Path:
+def looks_like_path(name: str) -> bool:
+    """Returns whether `name` cannot be a Hub name, so that asking the Hub would only waste time."""
+    return name.startswith((".", "~", "/")) or Path(name).is_absolute() or name.count("/") > 1
+
+
+def require_name(name: str) -> None:
+    """Raises UsageError if `name` is empty, or can only be a path and does not exist."""
+    is_path = looks_like_path(name) or name.endswith(_FILE_ENDINGS)
+    if not name or (is_path and not os.path.exists(name)):  # noqa: PTH110 - Path raises on a long name
+        raise UsageError(f"There is no file or folder {name!r}; give a path, or a Hugging Face name.")
+
+
+def fetch(name: str, file: str) -> Path | None:
+    """Returns the local path of one file of a model's folder or Hub repository, or None if it has none."""
+    if os.path.isdir(name):  # noqa: PTH112 - Path raises on a long name
+        return path if (path := Path(name, file)).is_file() else None
+    with loading(name) as transformers:
+        cached = transformers.utils.cached_file(name, file, _raise_exceptions_for_missing_entries=False)
+    return Path(cached) if cached else None
+
+
+def fetch_all(name: str) -> Path:
+    """Downloads one revision of a Hub repository's JSON and safetensors files, and returns their folder."""
     try:
         return Path(
             library("huggingface_hub").snapshot_download(name, allow_patterns=["*.json", "*.safetensors"])
@@ -50,7 +84,7 @@ def downloaded(name: str) -> Path:
     except UsageError:
         raise
     except Exception as error:  # the Hub's errors share no base
-        raise UsageError(f"It is not a folder, and the Hub does not give it: {_first_line(error)}") from error
+        raise UsageError(f"It is not a folder, and the Hub does not give it: {reason(error)}") from error
 
 
 def find_tokenizer(name: str) -> Any:
@@ -82,7 +116,7 @@ def empty_model(folder: Path, fields: dict[str, Any], dtype: torch.dtype | None,
         if (folder / "generation_config.json").exists():
             model.generation_config = transformers.GenerationConfig.from_pretrained(folder)
     except Exception as error:
-        raise UsageError(f"transformers cannot build its model: {_first_line(error)}") from error
+        raise UsageError(f"transformers cannot build its model: {reason(error)}") from error
     return model.eval()
 
 

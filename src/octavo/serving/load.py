@@ -54,7 +54,7 @@ def load(
                 or path.parent.is_dir()
             ):
                 raise UsageError("It is not a folder")
-            path = hub.downloaded(folder)
+            path = hub.fetch_all(folder)
         return _Loader(path, model, device, dtype).load()
     except OctavoError as error:
         clause = str(error).rstrip(".")

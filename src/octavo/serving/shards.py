@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Iterable
-from pathlib import Path, PurePosixPath, PureWindowsPath
+from pathlib import Path, PureWindowsPath
 from typing import Any
 
 from safetensors import SafetensorError, safe_open
@@ -55,6 +55,25 @@ def read_json(path: Path) -> dict[str, Any]:
     return fields
 
 
+def shard_names(index: Path) -> list[str]:
+    """Returns the distinct files that a shard index names, in its order."""
+    weight_map = read_json(index).get("weight_map")
+    if not isinstance(weight_map, dict) or not all(isinstance(file, str) for file in weight_map.values()):
+        raise UsageError(f"Its {index.name} has no weight_map from names to files")
+    return list(dict.fromkeys(weight_map.values()))
+
+
+def shards_beside(index: Path) -> list[str]:
+    """Returns `shard_names`, having checked that each is a safetensors file in the index's own folder."""
+    for file in (files := shard_names(index)):
+        # The check is on the name and not on the resolved path, since the Hub's cache is made of links.
+        if not file.endswith(".safetensors") or PureWindowsPath(file).name != file:  # either kind of slash
+            raise UsageError(
+                f"Its index points to {file!r}, which is not a safetensors file inside the folder"
+            )
+    return files
+
+
 class Shards:
     """Errors are clauses about "it", the checkpoint, which the caller names."""
 
@@ -69,18 +88,7 @@ class Shards:
             if not (self._folder / SINGLE).exists():
                 raise UsageError(f"It has no {SINGLE}, and Octavo never unpickles other weights")
             return [SINGLE]
-        places = read_json(self._folder / INDEX).get("weight_map")
-        if not isinstance(places, dict) or not all(isinstance(file, str) for file in places.values()):
-            raise UsageError(f"Its {INDEX} has no weight_map from names to files")
-        for file in places.values():
-            # By name, since the Hub's cache keeps its files behind links.
-            if not file.endswith(".safetensors") or any(
-                kind(file).name != file for kind in (PurePosixPath, PureWindowsPath)
-            ):
-                raise UsageError(
-                    f"Its index points to {file!r}, which is not a safetensors file inside the folder"
-                )
-        return list(dict.fromkeys(places.values()))
+        return shards_beside(self._folder / INDEX)
 
     def _open(self, file: str) -> Any:
         try:

@@ -5,6 +5,7 @@ import os
 from pathlib import Path
 
 from octavo.core.errors import UsageError, require_choice
+from octavo.serving.hub import looks_like_path
 from octavo.training.builtin import BuiltIn
 from octavo.training.huggingface import HuggingFace
 from octavo.training.model import SIZES
@@ -20,7 +21,7 @@ def find_model(name: str) -> Source:
     if name in SIZES:
         return BuiltIn(SIZES[name])
     if not _is_folder(name):
-        if name.startswith((".", "~")) or Path(name).is_absolute() or name.count("/") > 1:
+        if looks_like_path(name):
             raise UsageError(f"--model {name} is not a folder; give the one that holds config.json.")
         # A misspelt size is not worth a trip to the Hub.
         if difflib.get_close_matches(name.lower(), SIZES, cutoff=0.75):

@@ -10,7 +10,7 @@ from pathlib import Path
 
 from octavo.core import presets
 from octavo.core.errors import UsageError, reason, require_integer
-from octavo.insight.files import require_folder, write_whole
+from octavo.insight.files import require_folder, save_text
 from octavo.training.comparison import Comparison, Run, summarise
 from octavo.training.errors import StoppedError
 from octavo.training.folder import RECORD, RESULT
@@ -51,7 +51,7 @@ def compare(
     shared = {name: value for name, value in asdict(options).items() if name not in ("recipe", "seed")}
     rows = [summarise(recipe, runs[recipe], runs[recipes[0]]) for recipe in recipes]
     comparison = Comparison(recipes[0], [run.seed for run in runs[recipes[0]]], shared, rows)
-    write_whole(out / COMPARISON, comparison.to_json() + "\n")
+    save_text(out / COMPARISON, comparison.to_json() + "\n")
     return comparison
 
 

@@ -1,6 +1,5 @@
 """The `--out` folder: who may write there, and how each file arrives whole."""
 
-import os
 import shutil
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -11,6 +10,7 @@ from filelock import FileLock, Timeout
 from safetensors import SafetensorError
 
 from octavo.core.errors import UsageError, reason
+from octavo.core.files import atomic_write
 from octavo.training.checkpoint import Checkpoint, read_checkpoint, write_checkpoint
 from octavo.training.learner import Learner
 from octavo.training.metrics import Metrics, MetricsLog
@@ -127,24 +127,13 @@ class RunFolder:
             self._publish(RESULT, lambda path: path.write_text(result + "\n"))
 
     def _publish(self, name: str, write: Callable[[Path], object]) -> None:
-        """Write a file or a folder aside, flush it to the disk, and only then give it its name."""
-        staging, target = self.path / STAGING, self.path / name
-        draft = staging / name
+        """Has `write` create a file or a folder, which then atomically takes the place of `name`."""
         with self._explaining_faults():
-            shutil.rmtree(staging, ignore_errors=True)  # what a kill left
-            staging.mkdir()
-            try:
-                write(draft)
-                for file in [path for path in (draft, *draft.rglob("*")) if path.is_file()]:
-                    # safetensors makes its files private; follow the user's umask, as the new folder did.
-                    file.chmod(staging.stat().st_mode & 0o666)
-                    with file.open("rb+") as opened:
-                        os.fsync(opened.fileno())
-                if draft.is_dir() and target.exists():
-                    target.rename(staging / "replaced")
-                draft.replace(target)
-            finally:
-                shutil.rmtree(staging, ignore_errors=True)
+            shutil.rmtree(
+                self.path / STAGING, ignore_errors=True
+            )  # a kill may have left another name's draft
+            with atomic_write(self.path / name, self.path / STAGING) as draft:
+                write(draft.path)
 
     @contextmanager
     def _explaining_faults(self) -> Iterator[None]:

@@ -1,9 +1,8 @@
 """A Hugging Face causal language model as a `Source`: safetensors only, and no code from the model."""
 
 import copy
-import json
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -12,12 +11,17 @@ import torch
 from safetensors import safe_open
 from torch import nn
 
-from octavo.core.errors import OctavoError, UsageError, reason
+from octavo.core.errors import UsageError
 from octavo.serving import hub
 from octavo.serving.hub import quietly
+from octavo.serving.shards import INDEX, SINGLE, shard_names
 from octavo.training.source import CPU
 
 _16_BIT_TYPES = {"BF16": torch.bfloat16, "F16": torch.float16}
+_MODEL_ADVICE = (
+    "--model takes a built-in size, or a Hugging Face name or folder with safetensors weights, "
+    "a tokenizer and no code of its own."
+)
 
 
 class HuggingFace:
@@ -28,7 +32,10 @@ class HuggingFace:
 
     def __init__(self, name: str) -> None:
         self.name = name
-        self.library = _import_transformers(name)
+        try:
+            self.library = hub.library()
+        except UsageError as error:
+            raise UsageError(f"{name} is not a built-in size, and {error}") from error
         with self._loading():
             self.config = self.library.AutoConfig.from_pretrained(name, trust_remote_code=False)
             self._require_trainable()
@@ -94,8 +101,8 @@ class HuggingFace:
         """Weights that are loaded in their stored type stay mapped from their files, which ranks share."""
         with self._loading():
             stored = set()
-            for path in map(self._fetch, self._weight_files()):
-                with safe_open(path, framework="pt") as file:
+            for shard in self._weight_files():
+                with safe_open(hub.fetch(self.name, shard), framework="pt") as file:
                     stored |= {file.get_slice(name).get_dtype() for name in file.keys()}  # noqa: SIM118 - not a dict
         floats = {_16_BIT_TYPES.get(name, torch.float32) for name in stored if name.startswith(("F", "BF"))}
         yield from self.build(floats.pop() if len(floats) == 1 else torch.float32).state_dict().items()
@@ -142,23 +149,26 @@ class HuggingFace:
         if getattr(self.config, "quantization_config", None):
             raise UsageError(f"{self.name} is already quantised; train from its full-precision original.")
 
-    def _weight_files(self) -> set[str]:
-        """`use_safetensors` is not enough: the configuration or an index may still point to a pickle."""
+    def _weight_files(self) -> list[str]:
+        """Returns the weights' file names. Despite `use_safetensors`, a config or index may name a pickle."""
         named = getattr(self.config, "transformers_weights", None)
-        candidates = [named] if named else ["model.safetensors", "model.safetensors.index.json"]
+        candidates = [named] if named else [SINGLE, INDEX]
         usable = (name for name in candidates if name.endswith((".safetensors", ".index.json")))
-        name, path = next(((name, path) for name in usable if (path := self._fetch(name))), ("", ""))
-        indexed = name.endswith(".json")
-        files = set(json.loads(Path(path).read_bytes())["weight_map"].values()) if indexed else {name}
+        name, path = next(
+            ((name, path) for name in usable if (path := hub.fetch(self.name, name))), ("", Path())
+        )
+        try:
+            files = shard_names(path) if name.endswith(".json") else [name]
+        except UsageError as error:
+            raise UsageError(
+                f"Cannot load the model {self.name}. {error}; download or save it again."
+            ) from error
         if not all(file.endswith(".safetensors") for file in files):
             raise UsageError(
                 f"{self.name} has no safetensors weights, and Octavo never unpickles; "
                 "save the model again with save_pretrained()."
             )
         return files
-
-    def _fetch(self, file: str) -> str | None:
-        return self.library.utils.cached_file(self.name, file, _raise_exceptions_for_missing_entries=False)
 
     @torch.no_grad()
     def _require_causal(self, model: Any) -> None:
@@ -178,26 +188,5 @@ class HuggingFace:
             "not a causal language model such as Llama or Qwen."
         )
 
-    @contextmanager
-    def _loading(self) -> Iterator[None]:
-        try:
-            with quietly():
-                yield
-        except (OctavoError, MemoryError):
-            raise
-        except Exception as error:  # transformers and the libraries under it share no base error
-            raise UsageError(
-                f"Cannot load the model {self.name}: {reason(error)}. --model takes a built-in size, or a "
-                "Hugging Face name or folder with safetensors weights, a tokenizer and no code of its own."
-            ) from error
-
-
-def _import_transformers(name: str) -> Any:
-    try:
-        import transformers
-    except ImportError as error:
-        raise UsageError(
-            f"{name} is not a built-in size, and Hugging Face models need transformers: "
-            'run pip install ".[hf]" in a clone of Octavo.'
-        ) from error
-    return transformers
+    def _loading(self) -> AbstractContextManager[Any]:
+        return hub.loading(self.name, _MODEL_ADVICE)

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import TextIO
 
 from octavo.core.errors import UsageError, reason
+from octavo.core.files import open_text
 
 JSON_LINES_SUFFIXES = (".jsonl", ".ndjson", ".json")
 MAX_JSON_CHARACTERS = 8_000_000
@@ -35,12 +36,13 @@ def read_documents(path: Path) -> Iterator[Document]:
     """One document for a text file, or one for each line of JSON Lines."""
     if is_json_lines(path):
         return (_pieces(io.StringIO(text)) for text in _json_texts(path) if text)
-    return iter([_whole_words(_read(path, by_line=False))])
+    return iter([_whole_words(read_chunks(path))])
 
 
-def _read(path: Path, *, by_line: bool) -> Iterator[str]:
+def read_chunks(path: Path, *, by_line: bool = False) -> Iterator[str]:
+    """Yields a data file's text in short chunks, or line by line. Raises UsageError if it is not text."""
     try:
-        with path.open("rb") as raw, io.TextIOWrapper(raw, json.detect_encoding(raw.peek(4)[:4])) as stream:
+        with open_text(path) as stream:
             while (
                 text := stream.readline(MAX_JSON_CHARACTERS + 1) if by_line else stream.read(PIECE_CHARACTERS)
             ):
@@ -75,7 +77,7 @@ def _whole_words(chunks: Iterator[str]) -> Iterator[str]:
 
 
 def _json_texts(path: Path) -> Iterator[str]:
-    for number, line in enumerate(_read(path, by_line=True), start=1):
+    for number, line in enumerate(read_chunks(path, by_line=True), start=1):
         where = f"Line {number} of {path}"
         if len(line.removesuffix("\n")) > MAX_JSON_CHARACTERS:
             raise UsageError(f"{where} is longer than {MAX_JSON_CHARACTERS:,} characters; split its text.")

@@ -1,7 +1,7 @@
 """The model that a name stands for, ready to serve: a run's, an export's, or one from Hugging Face."""
 
+import contextlib
 import itertools
-import json
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -13,7 +13,9 @@ from octavo.conversion.convert import allowing_no_conversion
 from octavo.core.errors import UsageError
 from octavo.integrations.checkpoint import load_checkpoint
 from octavo.serving import hub
+from octavo.serving.folder import MANIFEST
 from octavo.serving.load import load
+from octavo.serving.shards import read_json
 from octavo.training.builtin import BuiltIn
 from octavo.training.catalogue import find_model
 from octavo.training.checkpoint import read_checkpoint
@@ -48,12 +50,11 @@ def open_model(name: str, device: torch.device, dtype: torch.dtype | None) -> Op
 
 
 def _is_quantised(name: str) -> bool:
-    transformers = hub.library()
-    try:
-        path = transformers.utils.cached_file(name, "config.json")
-        return "quantization_config" in json.loads(Path(path).read_bytes())
-    except Exception:  # whichever loader comes next says what is wrong
-        return (Path(name) / "octavo.json").exists()
+    hub.library()  # if transformers is missing, say that first
+    with contextlib.suppress(UsageError):  # whichever loader comes next says what is wrong
+        if config := hub.fetch(name, hub.CONFIG):
+            return "quantization_config" in read_json(config)
+    return (Path(name) / MANIFEST).exists()
 
 
 def _run(folder: Path) -> Opened:

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from torch import nn
 
 from octavo.core.recipe import Recipe
+from octavo.core.tables import render_table
 from octavo.kernels.runtime.registry import Measurement
 from octavo.tuning.attention import AttentionChoice
 from octavo.tuning.block_benchmark import LEAST_SPEED_UP, Outcome
@@ -40,10 +41,10 @@ def format_table(
     lines = []
     if findings:
         header = ("block", "copies", "input", "recipe", "unconverted", "converted", "speed-up", "choice")
-        lines += _aligned([header, *map(_block_row, findings)])
+        lines.append(render_table([header, *map(_block_row, findings)]))
     if kernels:
         rows = [_kernel_row(key, timed) for key, timed in kernels.items()]
-        lines += ["", *_aligned([("op", "fastest kernel", "time", "against the shipped one"), *rows]), ""]
+        lines += ["", render_table([("op", "fastest kernel", "time", "against the shipped one"), *rows]), ""]
     if gain_of_fusing is not None:
         verdict = (
             "fuses, and the times are fused ones" if gain_of_fusing >= LEAST_SPEED_UP else "does not fuse"
@@ -99,8 +100,3 @@ def _conclusion(findings: Sequence[Finding], weighed: Sequence[Choice]) -> list[
 
 def _milliseconds(seconds: float) -> str:
     return f"{seconds * 1e3:,.3f} ms" if seconds < 0.01 else f"{seconds * 1e3:,.1f} ms"
-
-
-def _aligned(rows: Sequence[Sequence[str]]) -> list[str]:
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    return ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]

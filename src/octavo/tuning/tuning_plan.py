@@ -3,7 +3,6 @@
 import glob
 import json
 import os
-import tempfile
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TypeVar
@@ -17,6 +16,7 @@ from octavo.conversion.fusion.module import REFUSAL_ATTRIBUTE
 from octavo.conversion.summary import REASON_ATTRIBUTE
 from octavo.conversion.survey import Site, survey
 from octavo.core.errors import OctavoError, UsageError
+from octavo.core.files import atomic_write
 from octavo.core.recipe import Recipe
 from octavo.kernels.runtime.registry import use_choices
 from octavo.nn.inference.packed import PackedLayer
@@ -117,13 +117,8 @@ class TuningPlan:
         """Write the plan as JSON. A failure leaves an earlier file at `path` whole."""
         target = _as_path(path)
         try:
-            with tempfile.TemporaryDirectory(dir=target.parent, prefix=".octavo-") as scratch:
-                draft = Path(scratch) / "plan.json"
-                with draft.open("w") as file:
-                    file.write(json.dumps(plan_fields(self), indent=2) + "\n")
-                    file.flush()
-                    os.fsync(file.fileno())
-                draft.replace(target)
+            with atomic_write(target) as draft:
+                draft.path.write_text(json.dumps(plan_fields(self), indent=2) + "\n")
         except OSError as error:
             raise UsageError(f"Cannot save the plan as {target}: {error.strerror or error}.") from error
 

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from octavo.core.errors import UsageError, reason, require_choice, require_integer
+from octavo.core.files import open_text
 from octavo.insight.arguments import require_number
 
 VERSION = 1
@@ -65,7 +66,8 @@ def load_cards(own: str | os.PathLike[str] | None = None) -> dict[str, Card]:
     entries: dict[str, dict[str, Any]] = {}
     for path in (SHIPPED,) if own is None else (SHIPPED, Path(own)):
         try:
-            table = tomllib.loads(path.read_text("utf-8-sig"))
+            with open_text(path) as file:
+                table = tomllib.loads(file.read())
             if table.get("version") != VERSION:
                 raise ValueError(
                     f"it has version = {table.get('version')!r}, and this Octavo reads {VERSION}"

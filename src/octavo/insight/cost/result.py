@@ -2,8 +2,8 @@
 
 from dataclasses import asdict, dataclass
 
+from octavo.core.tables import render_figures
 from octavo.insight.files import strict_json
-from octavo.insight.tables import aligned
 
 VERSION = 1
 GIB = 2**30
@@ -113,5 +113,10 @@ class CostPlan:
 
     def __str__(self) -> str:
         return "\n\n".join(
-            [self.summary(), aligned(self.table()), aligned(self.memory_table()), "\n".join(self.notes())]
+            [
+                self.summary(),
+                render_figures(self.table()),
+                render_figures(self.memory_table()),
+                "\n".join(self.notes()),
+            ]
         )

@@ -12,8 +12,8 @@ from torch import nn
 
 from octavo.conversion.survey import Site, survey
 from octavo.core.errors import UsageError
-from octavo.insight.hub import loading, require_name
 from octavo.insight.operands import weight_matrix
+from octavo.serving.hub import loading, require_name
 
 _ATTENTION = re.compile(r"attn|attention", re.IGNORECASE)
 _CONTRACTING = re.compile(r"(o_proj|out_proj|c_proj|down_proj|fc2|dense|4h_to_h|wo|w2|linear2)$")

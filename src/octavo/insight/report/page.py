@@ -10,7 +10,7 @@ import torch
 
 from octavo.core.formats import FORMATS
 from octavo.core.recipe import DTYPES
-from octavo.insight.files import write_whole
+from octavo.insight.files import save_text
 from octavo.insight.findings import Finding
 from octavo.insight.operands import HISTOGRAM_HIGH, HISTOGRAM_LOW, smallest
 
@@ -109,4 +109,4 @@ def write_page(page: Page, folder: Path) -> None:
         autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True, lstrip_blocks=True
     )
     template = environment.from_string(Path(__file__).with_name("page.html").read_text("utf-8"))
-    write_whole(folder / REPORT, template.render(page=page, bins=HISTOGRAM_HIGH - HISTOGRAM_LOW))
+    save_text(folder / REPORT, template.render(page=page, bins=HISTOGRAM_HIGH - HISTOGRAM_LOW))

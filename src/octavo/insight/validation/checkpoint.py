@@ -1,9 +1,8 @@
 """A safetensors checkpoint, read one tensor at a time."""
 
-import json
 import os
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -14,9 +13,9 @@ from torch import Tensor, nn
 
 from octavo.conversion.survey import _role
 from octavo.core.errors import UsageError, reason
-from octavo.insight.hub import CONFIG, fetch, loading, require_name
+from octavo.serving.hub import CONFIG, fetch, loading, require_name
+from octavo.serving.shards import INDEX, SINGLE, read_json, shards_beside
 
-_WHOLE, _INDEX = "model.safetensors", "model.safetensors.index.json"
 _PICKLES = (".bin", ".pt", ".pth", ".ckpt", ".pkl", ".pickle")
 _EMBEDDING = re.compile(r"embed|(^|\.)(wte|wpe|shared|\w*_emb|relative_attention_bias)(\.|$)")
 _PATCHES = re.compile(r"patch_embed")
@@ -38,7 +37,7 @@ class Checkpoint:
         if not self.files:
             raise UsageError(f"{self.name} holds no tensors; give a model's checkpoint.")
         config = paths[0].with_name(CONFIG)
-        self.config = _read_json(config) if config.is_file() else {}
+        self.config = _read(read_json, config) if config.is_file() else {}
         if self.config.get("quantization_config"):
             raise self._quantised()
 
@@ -95,9 +94,9 @@ class Checkpoint:
             path = Path(self.name)
             return _shards(path, str(path.parent)) if path.suffix == ".json" else [path]
         fetch(self.name, CONFIG)
-        if whole := fetch(self.name, _WHOLE):
+        if whole := fetch(self.name, SINGLE):
             return [whole]
-        if index := fetch(self.name, _INDEX):
+        if index := fetch(self.name, INDEX):
             return _shards(index, self.name)
         if loose := sorted(Path(self.name).glob("*.safetensors")):
             return loose
@@ -107,25 +106,24 @@ class Checkpoint:
         )
 
 
-def _shards(index: Path, place: str) -> list[Path]:
-    names = _read_json(index).get("weight_map")
-    if not isinstance(names, dict) or not names or not all(isinstance(each, str) for each in names.values()):
-        raise UsageError(f"{index} has no weight_map; give the folder, or the index of its shards.")
+def _shards(index: Path, model: str) -> list[Path]:
+    """Returns the paths of the shards that `index` names. `model` is their folder or Hub name."""
     paths = []
-    for name in sorted(set(names.values())):
-        if Path(name).name != name or not name.endswith(".safetensors"):
-            raise UsageError(f"{index} names {name}, not a safetensors file beside it; save the model again.")
-        if (path := fetch(place, name)) is None:
-            raise UsageError(f"The shard {name} of {place} is missing; download or copy it again.")
+    for name in sorted(_read(shards_beside, index)):
+        if (path := fetch(model, name)) is None:
+            raise UsageError(f"The shard {name} of {model} is missing; download or copy it again.")
         paths.append(path)
     return paths
 
 
-def _read_json(path: Path) -> dict[str, Any]:
+def _read(read: Callable[[Path], Any], path: Path) -> Any:
+    """Calls one of `serving.shards`' readers, and completes its error with the file and the remedy."""
     try:
-        return dict(json.loads(path.read_bytes()))
-    except (OSError, ValueError, TypeError, RecursionError) as error:
-        raise UsageError(f"Cannot read {path}: {reason(error)}. Download or save it again.") from error
+        return read(path)
+    except UsageError as error:
+        raise UsageError(
+            f"Cannot read the checkpoint in {path.parent}. {error}; download or save it again."
+        ) from error
 
 
 @contextmanager

@@ -5,8 +5,9 @@ import functools
 import hashlib
 import os
 import sys
-import tempfile
 from pathlib import Path
+
+from octavo.core.files import atomic_write
 
 _DIGEST_BYTES = hashlib.sha256().digest_size
 
@@ -41,10 +42,8 @@ def write_entry(name: str, content: bytes) -> None:
     with contextlib.suppress(OSError, RuntimeError):
         path = cache_folder() / name
         path.parent.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(dir=path.parent) as scratch:
-            draft = Path(scratch) / path.name
-            draft.write_bytes(_digest(name, content) + content)
-            draft.replace(path)
+        with atomic_write(path, fsync=False) as draft:  # the digest catches a torn file
+            draft.path.write_bytes(_digest(name, content) + content)
 
 
 def _digest(name: str, content: bytes) -> bytes:
