@@ -14,7 +14,7 @@ from torch.distributed.tensor import Shard, parallel
 import octavo
 from octavo.cli.app import app
 from octavo.kernels.runtime import registry
-from octavo.training.trained import _byte_tokenizer
+from octavo.training.open_model import _byte_tokenizer
 from tests.support.checks import ROOT
 
 PAGES = {

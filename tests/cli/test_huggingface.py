@@ -196,7 +196,7 @@ def test_shards_get_the_stored_weights_whatever_type_the_configuration_names(tra
 
 @pytest.mark.skipif(sys.platform != "linux", reason="it reads the process's mappings in /proc")
 def test_the_weights_to_shard_stay_mapped_from_their_file():
-    weights = dict(HuggingFace("base").first_weights())
+    weights = dict(HuggingFace("base").initial_weights())
     lines = [
         line for line in Path("/proc/self/maps").read_text().splitlines() if str(WEIGHTS.resolve()) in line
     ]

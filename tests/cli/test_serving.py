@@ -5,7 +5,7 @@ import torch
 from safetensors.torch import load_file
 
 from octavo.training.model import SIZES, ByteLlama
-from octavo.training.trained import open_model
+from octavo.training.open_model import open_model
 from tests.support.checks import relative_error
 
 transformers = pytest.importorskip("transformers")

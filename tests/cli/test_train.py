@@ -10,8 +10,8 @@ from safetensors.torch import load_file
 
 from octavo.training.builtin import BuiltIn
 from octavo.training.checkpoint import read_checkpoint
-from octavo.training.learner import Learner
 from octavo.training.model import SIZES, ByteLlama
+from octavo.training.trainer import Trainer
 
 
 def metrics(folder):
@@ -115,7 +115,7 @@ def test_a_missing_extra_says_what_to_install(train, monkeypatch):
 
 
 def test_a_diverging_run_names_the_step_and_keeps_its_last_good_checkpoint(train, at_step, monkeypatch):
-    at_step(3, lambda: monkeypatch.setattr("octavo.training.learner.learning_rate", lambda *_: 1e39))
+    at_step(3, lambda: monkeypatch.setattr("octavo.training.trainer.learning_rate", lambda *_: 1e39))
     outcome = train("--save-every 2 --out run")
     assert (outcome.status, outcome.stdout) == (1, "")
     assert re.search(r"loss after step 4 is nan.* keeps step 2\.$", outcome.stderr.splitlines()[-1])
@@ -132,9 +132,9 @@ def test_a_non_finite_loss_is_not_logged(train):
 
 
 def test_a_non_finite_gradient_stops_the_run(train, monkeypatch):
-    loss = Learner._loss
+    loss = Trainer._loss
     # The square root of zero is finite, and its slope is not.
-    monkeypatch.setattr(Learner, "_loss", lambda *arguments: (0 * loss(*arguments)).sqrt())
+    monkeypatch.setattr(Trainer, "_loss", lambda *arguments: (0 * loss(*arguments)).sqrt())
     outcome = train()
     assert outcome.status == 1
     assert "The gradient norm at step 1 is nan" in outcome.stderr

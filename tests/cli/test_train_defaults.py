@@ -11,16 +11,16 @@ from safetensors.torch import load_file
 from octavo.conversion.fusion.fusion_plan import wishes_of
 from octavo.core.errors import UsageError
 from octavo.kernels.runtime import registry
-from octavo.training import compare, learner
+from octavo.training import compare, trainer
 from octavo.training.builtin import BuiltIn
 from octavo.training.checkpoint import read_checkpoint
 from octavo.training.defaults import with_defaults
-from octavo.training.learner import Learner
 from octavo.training.model import SIZES, Size
 from octavo.training.options import SPEED_ONLY, SWITCHES, Options, flag
-from octavo.training.readback import Readback
+from octavo.training.pending_metrics import PendingMetrics
 from octavo.training.record import read_record
 from octavo.training.text import python_reference
+from octavo.training.trainer import Trainer
 from tests.support.simulated_card import simulated_card
 
 SAMPLES = Path(__file__).parent / "samples"
@@ -39,8 +39,8 @@ def switched_on(options):
 @pytest.fixture
 def models(monkeypatch):
     """The model of each run so far."""
-    begun, begin = [], Learner.begin
-    monkeypatch.setattr(Learner, "begin", lambda self: begun.append(self.model) or begin(self))
+    begun, begin = [], Trainer.begin
+    monkeypatch.setattr(Trainer, "begin", lambda self: begun.append(self.model) or begin(self))
     return begun
 
 
@@ -58,7 +58,7 @@ def test_the_simulated_gpu_learns_real_text_as_the_cpu_does_and_multiplies_nothi
     # Otherwise the head would be widened for a CPU that lacks them, which a GPU never needs.
     monkeypatch.setattr("octavo.ops.cross_entropy.has_bf16_instructions", lambda: True)
     Path("text.txt").write_text("".join(next(python_reference())))
-    line, step, events = "--model narrow --steps 6 --lr 0.015 --batch-size 1 --json", Learner.train_step, []
+    line, step, events = "--model narrow --steps 6 --lr 0.015 --batch-size 1 --json", Trainer.train_step, []
     on_cpu = train(f"{line} --out cpu").json
 
     def profiled(self):
@@ -73,7 +73,7 @@ def test_the_simulated_gpu_learns_real_text_as_the_cpu_does_and_multiplies_nothi
         events.extend((event.name(), event.dtypes()) for event in seen.profiler.kineto_results.events())
         return readback
 
-    monkeypatch.setattr(Learner, "train_step", profiled)
+    monkeypatch.setattr(Trainer, "train_step", profiled)
     with simulated_card(90) as gemms:
         on_gpu = train(f"{line} --out gpu").json
     assert (on_gpu["backend"], on_gpu["emulated"], bool(gemms.calls)) == ("cuda", False, True)
@@ -143,8 +143,8 @@ def test_projections_are_merged_when_asked(train, models):
 
 
 def test_reuse_prefetching_and_deferred_metrics_change_no_result(train, trained, monkeypatch):
-    scopes, reuse = [], learner.reuse_weight_casts
-    monkeypatch.setattr(learner, "reuse_weight_casts", lambda: scopes.append(1) or reuse())
+    scopes, reuse = [], trainer.reuse_weight_casts
+    monkeypatch.setattr(trainer, "reuse_weight_casts", lambda: scopes.append(1) or reuse())
     train("--accumulate 2 --out plain")
     assert len(scopes) == 0
     train(f"--accumulate 2 --out quick {' '.join(map(flag, SPEED_ONLY))}")
@@ -153,9 +153,11 @@ def test_reuse_prefetching_and_deferred_metrics_change_no_result(train, trained,
 
 
 def test_a_step_is_read_once_the_next_is_queued_or_before_a_checkpoint(train, monkeypatch):
-    order, step, metrics = [], Learner.train_step, Readback.metrics
-    monkeypatch.setattr(Learner, "train_step", lambda self: order.append(f"q{self.step + 1}") or step(self))
-    monkeypatch.setattr(Readback, "metrics", lambda self: order.append(f"r{self._step}") or metrics(self))
+    order, step, metrics = [], Trainer.train_step, PendingMetrics.metrics
+    monkeypatch.setattr(Trainer, "train_step", lambda self: order.append(f"q{self.step + 1}") or step(self))
+    monkeypatch.setattr(
+        PendingMetrics, "metrics", lambda self: order.append(f"r{self._step}") or metrics(self)
+    )
     train("--defer-metrics --save-every 4 --out run")
     assert " ".join(order) == "q1 r1 q2 q3 r2 q4 r3 r4 q5 q6 r5 r6"
 
@@ -170,12 +172,12 @@ def test_a_step_is_read_once_the_next_is_queued_or_before_a_checkpoint(train, mo
 def test_with_deferred_metrics_no_weight_changes_from_a_bad_step_on(
     train, models, monkeypatch, spoil, message
 ):
-    loss = Learner._loss
+    loss = Trainer._loss
 
     def spoilt_once(self, batch):
         return spoil(loss(self, batch)) if self.model.training and self.step == 2 else loss(self, batch)
 
-    monkeypatch.setattr(Learner, "_loss", spoilt_once)
+    monkeypatch.setattr(Trainer, "_loss", spoilt_once)
     monkeypatch.setattr(BuiltIn, "validation_tokens", 16)
     outcome = train("--defer-metrics --save-every 2 --out run")
     assert (outcome.status, len(losses("run"))) == (1, 2)
@@ -257,7 +259,7 @@ def test_compare_passes_switches_on_in_both_forms(octavo, monkeypatch):
 
 
 def test_only_the_monitor_s_samples_hook_a_block_and_a_resume_does_not_move_them(octavo, train, monkeypatch):
-    hooked, step = [], Learner.train_step
+    hooked, step = [], Trainer.train_step
 
     def watched(self):
         hooks = [
@@ -269,7 +271,7 @@ def test_only_the_monitor_s_samples_hook_a_block_and_a_resume_does_not_move_them
         hooked.extend([self.step + 1] * any(hooks))
         return step(self)
 
-    monkeypatch.setattr(Learner, "train_step", watched)
+    monkeypatch.setattr(Trainer, "train_step", watched)
     train(f"{ALL_ON} --steps 4 --out run")
     octavo("train --resume --out run --steps 9")
     assert hooked == [1, 2, 4, 8]

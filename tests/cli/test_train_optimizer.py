@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from octavo.training.checkpoint import read_checkpoint
-from octavo.training.learner import Learner
+from octavo.training.trainer import Trainer
 
 
 def test_fp8_optimizer_state_is_stored_and_resumes_to_the_same_bytes(octavo, train, at_step, ctrl_c, trained):
@@ -28,8 +28,8 @@ def test_fp8_optimizer_state_is_stored_and_resumes_to_the_same_bytes(octavo, tra
 def test_fp16_skips_steps_that_overflow_and_resumes_with_its_loss_scale(
     octavo, train, at_step, ctrl_c, trained, monkeypatch
 ):
-    loss = Learner._loss
-    monkeypatch.setattr(Learner, "_loss", lambda *arguments: 16 * loss(*arguments))
+    loss = Trainer._loss
+    monkeypatch.setattr(Trainer, "_loss", lambda *arguments: 16 * loss(*arguments))
     outcome = train("--recipe fp16 --out unbroken")
     assert "Step 1 was skipped: the " in outcome.stderr
     norms = [

@@ -36,7 +36,7 @@ def test_free_memory_is_the_tightest_limit(tmp_path, cgroup, free):
 def test_the_estimate_is_near_what_a_step_holds(monkeypatch):
     source, options = BuiltIn(SIZES["tiny"]), Options(batch_size=8)
     monkeypatch.setattr(memory, "free_host_bytes", lambda: 2**40)
-    estimate = 2**40 - memory.require_room(source, options, torch.device("cpu"))
+    estimate = 2**40 - memory.require_memory(source, options, torch.device("cpu"))
 
     saved = {}
 
@@ -54,7 +54,7 @@ def test_the_estimate_is_near_what_a_step_holds(monkeypatch):
 def test_a_model_too_large_is_refused_from_its_shapes(monkeypatch):
     monkeypatch.setattr(memory, "free_host_bytes", lambda: 2**30)
     with pytest.raises(UsageError, match=r"needs about 12\.\d\d GiB of memory and 1\.00 GiB is free"):
-        memory.require_room(BuiltIn(SIZES["large"]), Options(batch_size=1, seq_len=8), torch.device("cpu"))
+        memory.require_memory(BuiltIn(SIZES["large"]), Options(batch_size=1, seq_len=8), torch.device("cpu"))
 
 
 def test_a_failed_allocation_is_explained_and_other_errors_pass():
@@ -69,9 +69,9 @@ def test_the_estimate_follows_the_weights_autocast_and_reused_casts(monkeypatch)
     source = BuiltIn(SIZES["tiny"])
 
     def estimate(**flags):
-        return 2**40 - memory.require_room(source, Options(accumulate=2, **flags), torch.device("cpu"))
+        return 2**40 - memory.require_memory(source, Options(accumulate=2, **flags), torch.device("cpu"))
 
-    model = source.outline()
+    model = source.meta_model()
     matrices = [weight for weight in model.layers.parameters() if weight.ndim == 2]
     saved = Options.batch_size * Options.seq_len * sum(sum(weight.shape) for weight in matrices)
     assert estimate() - estimate(autocast=True) == 2 * saved

@@ -9,11 +9,11 @@ from octavo.training.builtin import BuiltIn
 from octavo.training.corpus import Corpus
 from octavo.training.defaults import with_defaults
 from octavo.training.huggingface import HuggingFace
-from octavo.training.learner import Learner
 from octavo.training.model import Size
+from octavo.training.open_model import _byte_tokenizer
 from octavo.training.options import Options
-from octavo.training.process_group import Team
-from octavo.training.trained import _byte_tokenizer
+from octavo.training.process_group import ProcessGroup
+from octavo.training.trainer import Trainer
 from tests.support.simulated_card import simulated_card
 
 TOKENS = np.arange(256, dtype=np.uint8)
@@ -33,37 +33,39 @@ def source(request, tmp_path):
     return HuggingFace(str(tmp_path))
 
 
-def learner_on(device, source, **flags):
+def trainer_on(device, source, **flags):
     options = with_defaults(
         Options(batch_size=2, seq_len=16, accumulate=2, **flags), device, source.takes_labels
     )
-    learner = Learner(source, Corpus(TOKENS, TOKENS), options, octavo.recipe(options.recipe), device, Team())
-    learner.begin()
-    return learner
+    trainer = Trainer(
+        source, Corpus(TOKENS, TOKENS), options, octavo.recipe(options.recipe), device, ProcessGroup()
+    )
+    trainer.begin()
+    return trainer
 
 
 def test_a_step_reads_no_value_from_the_device(source, monkeypatch):
     """Meta tensors have no values, so any read raises. They have no autocast either, hence BF16 weights."""
     meta = torch.device("meta")
-    monkeypatch.setattr(source, "build", lambda dtype, device: source.outline().to(dtype))
+    monkeypatch.setattr(source, "build", lambda dtype, device: source.meta_model().to(dtype))
     with simulated_card(90):  # scaling state stays real, so its kernel runs
-        learner = learner_on(meta, source, weights="bf16")
-        readbacks = [learner.train_step() for _ in range(2)]
-        assert all(parameter in learner.optimizer.state for parameter in learner.model.parameters())
+        trainer = trainer_on(meta, source, weights="bf16")
+        readbacks = [trainer.train_step() for _ in range(2)]
+        assert all(parameter in trainer.optimizer.state for parameter in trainer.model.parameters())
         with pytest.raises((RuntimeError, NotImplementedError), match="meta tensor"):
             readbacks[0].metrics()
         with pytest.raises((RuntimeError, NotImplementedError), match="meta tensor"):
-            learner_on(meta, source, weights="bf16", defer_metrics=False).train_step()
+            trainer_on(meta, source, weights="bf16", defer_metrics=False).train_step()
 
 
 @pytest.mark.gpu
 def test_a_step_on_a_gpu_does_not_synchronise(source):
-    learner = learner_on(torch.device("cuda", 0), source)
+    trainer = trainer_on(torch.device("cuda", 0), source)
     for _ in range(2):  # kernels are compiled and checked
-        learner.train_step()
+        trainer.train_step()
     torch.cuda.set_sync_debug_mode("error")
     try:
-        readback = learner.train_step()
+        readback = trainer.train_step()
     finally:
         torch.cuda.set_sync_debug_mode("default")
     assert readback.metrics().step == 3
@@ -71,7 +73,9 @@ def test_a_step_on_a_gpu_does_not_synchronise(source):
 
 @pytest.mark.parametrize(("prefetch", "sent"), [(False, 2), (True, 3)])
 def test_prefetching_sends_the_next_step_s_first_batch_during_this_one(monkeypatch, prefetch, sent):
-    shared, share = [], Team.share
-    monkeypatch.setattr(Team, "share", lambda team, batch: shared.append(batch) or share(team, batch))
-    learner_on(torch.device("cpu"), BuiltIn(SIZE), prefetch=prefetch).train_step()
+    shared, share = [], ProcessGroup.local_rows
+    monkeypatch.setattr(
+        ProcessGroup, "local_rows", lambda group, batch: shared.append(batch) or share(group, batch)
+    )
+    trainer_on(torch.device("cpu"), BuiltIn(SIZE), prefetch=prefetch).train_step()
     assert len(shared) == sent

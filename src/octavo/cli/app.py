@@ -1,4 +1,4 @@
-"""The list of commands, and how errors become one line and an exit status."""
+"""Registers the commands, and turns errors into one line and an exit status."""
 
 import signal
 import sys
@@ -47,7 +47,7 @@ def _octavo(
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
-    """Run a command and return its exit status."""
+    """Runs a command line, by default the process's own, and returns its exit status."""
     arguments = sys.argv[1:] if arguments is None else arguments
     command = typer.main.get_command(app)
     try:

@@ -1,4 +1,4 @@
-"""`octavo bench`."""
+"""`octavo bench` runs the benchmark suite and prints its tables."""
 
 import json
 import sys
@@ -20,9 +20,9 @@ def bench(
         str,
         typer.Option(
             metavar="A,B",
-            help="Some of: casts, gradients, products, linear, block, step, conv, memory, optimizer, "
-            "fused, llama, token, startup. Only when named: decode, peak, batch, and the GPU's "
-            "path measured with no GPU: host, launches, instructions.",
+            help="Some of: casts, gradients, products (GEMMs), linear, block, step, conv, memory, "
+            "optimizer, fused, llama, token, startup. Only when named: decode, peak, batch, and these, "
+            "which measure the GPU's code path with no GPU: host, launches, instructions.",
         ),
     ] = "",
     recipes: Annotated[str, typer.Option(metavar="A,B", help="The recipes to time; all by default.")] = "",
@@ -30,7 +30,7 @@ def bench(
     quick: Annotated[bool, typer.Option("--quick", help="Tiny sizes, only to see that it all runs.")] = False,
     as_json: Annotated[bool, typer.Option("--json", help="Print the result as one JSON object.")] = False,
 ) -> None:
-    """Time Octavo beside plain PyTorch and the installed peers."""
+    """Time Octavo against plain PyTorch, and torchao and Transformer Engine if they are installed."""
     from octavo.bench.machine import describe_machine
     from octavo.bench.suite import REPORT_VERSION, run_suite
     from octavo.training.device import find_device
@@ -40,7 +40,7 @@ def bench(
     write, tables = say if as_json else show, []
     write(", ".join(value if name == "device" else f"{name} {value}" for name, value in machine.items()))
     while True:
-        with redirect_stdout(sys.stderr):  # peers print as they load
+        with redirect_stdout(sys.stderr):  # other libraries print as they load
             table = next(suite, None)
         if table is None:
             break

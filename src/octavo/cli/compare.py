@@ -1,4 +1,4 @@
-"""`octavo compare`."""
+"""`octavo compare` trains in several recipes and prints how they differ."""
 
 from typing import Annotated
 
@@ -46,7 +46,7 @@ def compare(
     options, folder = Options(**flags.given_options(context)), flags.out_folder(out)
     assert folder is not None
 
-    from octavo.cli.pages import leave_page
+    from octavo.cli.pages import write_report
     from octavo.core.tables import render_figures
     from octavo.training.compare import compare as run_all
     from octavo.training.pages import comparison_page
@@ -54,7 +54,7 @@ def compare(
     comparison = run_all(options, flags.listed(recipes), seeds, folder, resume, say)
     for run in (run for row in comparison.recipes for run in row.runs if run.error):
         say(f"Warning: {run.folder} diverged. {run.error}")
-    leave_page(folder, lambda: comparison_page(folder, comparison))
+    write_report(folder, lambda: comparison_page(folder, comparison))
     if as_json:
         print(comparison.to_json(), flush=True)
     else:

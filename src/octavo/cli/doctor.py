@@ -1,4 +1,4 @@
-"""`octavo doctor`."""
+"""`octavo doctor` describes this machine and runs the kernels' self-checks."""
 
 import json
 from dataclasses import asdict

@@ -1,4 +1,4 @@
-"""`octavo export`."""
+"""`octavo export` packs a model and writes it as a compressed-tensors checkpoint."""
 
 import itertools
 import json
@@ -42,7 +42,7 @@ def export(
     from octavo.serving.formats import FORMATS
     from octavo.serving.hub import quietly
     from octavo.training.device import find_device
-    from octavo.training.trained import open_model
+    from octavo.training.open_model import open_model
 
     if format is not None:
         require_choice("format", format, FORMATS)
@@ -83,6 +83,7 @@ def _text(path: str, tokens: int) -> str:
 
 
 def _batches(opened: Any, text: str, tokens: int) -> list[dict[str, Any]]:
+    """Returns the first `tokens` tokens of the text as calibration batches of one sequence each."""
     import torch
 
     ids = opened.tokenizer(text, add_special_tokens=False, verbose=False)["input_ids"][:tokens]

@@ -1,4 +1,4 @@
-"""The flags that several commands share."""
+"""Defines the flags that several commands share."""
 
 from pathlib import Path
 from typing import Annotated, Any
@@ -10,14 +10,14 @@ from octavo.training.options import Options
 
 
 def option(metavar: str, text: str, default: object = None) -> Any:
-    """For a flag that defaults to None, so that a command can tell which ones were given."""
+    """Returns a flag that defaults to None, so a command can tell if it was given. `default` is for help."""
     return typer.Option(
         metavar=metavar, help=text if default is None else f"{text}  [default: {default}]", show_default=False
     )
 
 
 def switch(name: str, text: str) -> Any:
-    """A flag with a --no- form, whose default depends on the device."""
+    """Returns a flag with a --no- form, whose default depends on the device."""
     return typer.Option(f"--{name}/--no-{name}", help=f"{text}  [default: on a GPU]", show_default=False)
 
 
@@ -54,7 +54,7 @@ DeferMetrics = Annotated[
     bool | None, switch("defer-metrics", "Read the loss a step late, so that no step waits for the device.")
 ]
 Fp8Attention = Annotated[
-    bool | None, typer.Option("--fp8-attention", help="With --fuse: FP8 operands for attention's products.")
+    bool | None, typer.Option("--fp8-attention", help="With --fuse: FP8 operands for attention's GEMMs.")
 ]
 OptimizerState = Annotated[
     str | None, option("FORMAT", "AdamW's moments: fp32, bf16 or fp8.", Options.optimizer_state)
@@ -63,14 +63,14 @@ Json = Annotated[bool, typer.Option("--json", help="Print the result as one JSON
 
 
 def given_options(context: typer.Context) -> dict[str, Any]:
-    """The fields of `Options` that the command line sets."""
+    """Returns the fields of `Options` that the command line sets."""
     chosen = {name: value for name, value in context.params.items() if name in Options.__dataclass_fields__}
     chosen["data"] = _data_files(list(chosen["data"] or ()), context.args) or None
     return {name: value for name, value in chosen.items() if value is not None}
 
 
 def _data_files(flagged: list[str], bare: list[str]) -> list[str]:
-    """Let `--data *.txt` work: the parser hands over all but the first file as bare arguments."""
+    """Returns all files of `--data *.txt`, of which the parser leaves all but the first as bare arguments."""
     if bare and len(flagged) != 1:
         raise UsageError(
             f"Unexpected argument {bare[0]!r}. Give data files after one --data, or each after its own."
@@ -85,4 +85,5 @@ def out_folder(out: str | None) -> Path | None:
 
 
 def listed(text: str) -> list[str]:
+    """Splits a flag's comma-separated value."""
     return [item.strip() for item in text.split(",") if item.strip()]

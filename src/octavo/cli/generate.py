@@ -1,4 +1,4 @@
-"""`octavo generate`."""
+"""`octavo generate` continues a prompt with a packed, trained or stock model."""
 
 import json
 import math
@@ -10,7 +10,7 @@ from typing import Annotated
 import typer
 
 from octavo.cli.export import FORMAT_HELP
-from octavo.cli.terminal import say, show, stream
+from octavo.cli.terminal import say, show, show_part
 from octavo.core.errors import UsageError, require_choice, require_integer
 
 
@@ -42,7 +42,7 @@ def generate(
     from octavo.serving.formats import FORMATS
     from octavo.serving.hub import quietly
     from octavo.training.device import find_device
-    from octavo.training.trained import open_model
+    from octavo.training.open_model import open_model
 
     require_integer("--max-tokens", max_tokens, 1, 2**31)
     require_integer("--seed", seed, 0, 2**63 - 1)
@@ -66,7 +66,7 @@ def generate(
     torch.manual_seed(seed)
     with quietly():
         result = decoding.generate(
-            served, tokenizer, ids, max_tokens, temperature, (lambda _: None) if as_json else stream
+            served, tokenizer, ids, max_tokens, temperature, (lambda _: None) if as_json else show_part
         )
     if as_json:
         print(json.dumps(asdict(result)))

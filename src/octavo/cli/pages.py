@@ -1,4 +1,4 @@
-"""Writes a command's page, or says why not."""
+"""Writes a command's `report.html`."""
 
 from collections.abc import Callable
 from pathlib import Path
@@ -7,7 +7,8 @@ from octavo.cli.terminal import say
 from octavo.insight.report import page
 
 
-def leave_page(folder: Path, build: Callable[[], page.Page]) -> None:
+def write_report(folder: Path, build: Callable[[], page.Page]) -> None:
+    """Writes the page that `build` returns, or warns that the libraries for it are not installed."""
     if page.can_draw():
         page.write_page(build(), folder)
         say(f"Wrote {folder / page.REPORT}")

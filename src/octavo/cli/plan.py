@@ -1,4 +1,4 @@
-"""`octavo plan`."""
+"""`octavo plan` estimates what a training run will cost."""
 
 import sys
 from contextlib import redirect_stdout
@@ -19,10 +19,10 @@ def plan(
             metavar="MODEL", help="A built-in size, or a Hugging Face name, folder or config.json."
         ),
     ],
-    gpu: Annotated[str | None, option("CARD", "Such as a100, l40s, h100, h200 or b200.", "h100")] = None,
+    gpu: Annotated[str | None, option("GPU", "Such as a100, l40s, h100, h200 or b200.", "h100")] = None,
     tokens: Annotated[str | None, option("COUNT", "Tokens in the whole run, such as 10B.", "1e10")] = None,
     gpus: Annotated[int | None, option("N", "GPUs in the run.", 1)] = None,
-    price: Annotated[float | None, option("USD", "For one GPU and hour.", "the card file's example")] = None,
+    price: Annotated[float | None, option("USD", "For one GPU and hour.", "the GPU file's example")] = None,
     recipes: Annotated[str | None, option("A,B", "The recipes to estimate.", "the usual ones")] = None,
     seq_len: Annotated[
         int | None, option("N", "Tokens in a sequence.", "2048, or what the model reads")
@@ -37,17 +37,15 @@ def plan(
     dtype: Annotated[
         str | None, option("TYPE", "Of what is not quantised: bfloat16 or float32.", "bfloat16")
     ] = None,
-    against: Annotated[
-        str | None, option("CARD", "The card of the break-even price, in BF16.", "a100")
-    ] = None,
-    cards: Annotated[str | None, option("FILE", "Your own card data and prices, in TOML.")] = None,
-    bench: Annotated[str | None, option("FILE", "What octavo bench --json printed on this card.")] = None,
+    against: Annotated[str | None, option("GPU", "The GPU of the break-even price, in BF16.", "a100")] = None,
+    cards: Annotated[str | None, option("FILE", "Your own GPU data and prices, in TOML.")] = None,
+    bench: Annotated[str | None, option("FILE", "What octavo bench --json printed on this GPU.")] = None,
     out: Annotated[str | None, option("FOLDER", "Save plan.json and a report here.")] = None,
     as_json: flags.Json = False,
 ) -> None:
     """Estimate the memory, hours and dollars of a run in each recipe."""
     import octavo
-    from octavo.cli.pages import leave_page
+    from octavo.cli.pages import write_report
     from octavo.insight.files import require_folder, save_text
     from octavo.insight.report.results import plan_page
     from octavo.training.builtin import BuiltIn
@@ -62,10 +60,10 @@ def plan(
     if recipes is not None:
         given["recipes"] = flags.listed(recipes)
     with redirect_stdout(sys.stderr):
-        result = octavo.plan(BuiltIn(SIZES[model]).outline() if model in SIZES else model, **given)
+        result = octavo.plan(BuiltIn(SIZES[model]).meta_model() if model in SIZES else model, **given)
     if folder:
         save_text(folder / "plan.json", result.to_json() + "\n")
-        leave_page(folder, lambda: plan_page(model, result))
+        write_report(folder, lambda: plan_page(model, result))
     if as_json:
         print(result.to_json(), flush=True)
     else:

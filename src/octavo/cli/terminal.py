@@ -8,17 +8,17 @@ from octavo.core.tables import escape_controls, render_table
 
 
 def say(line: str) -> None:
-    """Print one line of progress or one error, on standard error."""
+    """Prints one line of progress or one error, on standard error."""
     _write(line, sys.stderr, keep="")
 
 
 def show(text: str) -> None:
-    """Print a result, on standard output."""
+    """Prints a result, on standard output."""
     _write(text, sys.stdout, keep="\n\t")
 
 
-def stream(text: str) -> None:
-    """Print a part of a result, with no end of line."""
+def show_part(text: str) -> None:
+    """Prints a part of a result, with no end of line."""
     _write(text, sys.stdout, keep="\n\t", end="")
 
 

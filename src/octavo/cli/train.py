@@ -1,4 +1,4 @@
-"""`octavo train`."""
+"""`octavo train` starts or resumes a run of the ready-made trainer."""
 
 import sys
 from contextlib import closing, redirect_stdout
@@ -64,7 +64,7 @@ def train(
     # Whatever a library prints is progress; standard output is kept for the result.
     with redirect_stdout(sys.stderr), closing(TrainingView(tensorboard)) as view:
         result = run.resume(folder, given, view) if resume and folder else run.train(options, folder, view)
-    if not view.speaks:
+    if not view.is_first_rank:
         return
     if as_json:
         print(result.to_json(), flush=True)

@@ -16,15 +16,15 @@ from octavo.insight.files import require_folder
 from octavo.insight.findings import Finding
 from octavo.insight.monitoring.log import TensorBoard, require_tensorboard
 from octavo.training.metrics import Metrics
+from octavo.training.observer import Observer, Result, Setup
 from octavo.training.options import SWITCHES, flag
-from octavo.training.report import Observer, Result, Setup
 
 LOSS_LINES = 20
 MAX_STEPS_PER_LINE = 100
 
 
 class _Bar(Progress):
-    """The bar, and under it the monitor's latest figures."""
+    """A progress bar with the monitor's latest figures under it."""
 
     status = ""
 
@@ -35,8 +35,10 @@ class _Bar(Progress):
 
 
 class TrainingView(Observer):
+    """Prints a run's progress on standard error, from the first rank only, and logs to TensorBoard."""
+
     def __init__(self, tensorboard: str | None = None) -> None:
-        self.speaks = True
+        self.is_first_rank = True
         self._board_folder = None if tensorboard is None else Path(tensorboard)
         self._board: TensorBoard | None = None
         if self._board_folder:
@@ -64,15 +66,15 @@ class TrainingView(Observer):
             self._board.close()
 
     def joined(self, rank: int) -> None:
-        self.speaks = rank == 0
+        self.is_first_rank = rank == 0
 
     def _say(self, line: str) -> None:
-        if self.speaks:
+        if self.is_first_rank:
             say(line)
 
     def working(self, activity: str) -> None:
         self._bar.update(self._task, description=activity)
-        if self.speaks:
+        if self.is_first_rank:
             self._bar.start()
 
     def warned(self, message: str) -> None:
@@ -85,7 +87,7 @@ class TrainingView(Observer):
     def started(self, setup: Setup) -> None:
         options = setup.options
         self._steps = options.steps
-        if self._board_folder and self.speaks:
+        if self._board_folder and self.is_first_rank:
             self._board = TensorBoard(self._board_folder)
         self._say(
             f"Model {options.model} ({setup.parameters:,} parameters), "
@@ -138,6 +140,7 @@ def _machine_status(record: dict[str, Any]) -> str:
 
 
 def show_result(result: Result, saved_in: object | None) -> None:
+    """Prints a finished run's figures and its sample of text."""
     rows = {
         "Validation loss": f"{result.val_loss:.4f}",
         "Back end": _what_ran(result),
@@ -150,6 +153,7 @@ def show_result(result: Result, saved_in: object | None) -> None:
 
 
 def _what_ran(result: Result) -> str:
+    """Describes the back end and how much of the model ran in the recipe."""
     if result.coverage == 0:
         why = "--tune left every layer unconverted" if result.tuned else "no layer was converted"
         return f"none: {why}, so {result.recipe} did not run"

@@ -1,4 +1,4 @@
-"""`octavo validate`."""
+"""`octavo validate` checks a recipe on a model or a checkpoint."""
 
 import sys
 from contextlib import redirect_stdout
@@ -22,7 +22,7 @@ def validate(
     ],
     recipe: Annotated[str, typer.Option(metavar="NAME", help="A preset, or a recipe's JSON file.")] = "fp8",
     data: Annotated[str | None, option("FILE", "Also run the model on the start of this text.")] = None,
-    reference: Annotated[str | None, option("OTHER", "The checkpoint to hold the model against.")] = None,
+    reference: Annotated[str | None, option("OTHER", "The checkpoint to compare the model with.")] = None,
     batches: Annotated[int, typer.Option(metavar="N", help="Batches of --data.")] = 1,
     batch_size: Annotated[int, typer.Option(metavar="N", help="Sequences in a batch.")] = 4,
     seq_len: Annotated[
@@ -45,11 +45,11 @@ def validate(
 ) -> None:
     """Check what a recipe does to each layer of a model. Exits 1 if a threshold fails."""
     import octavo
-    from octavo.cli.pages import leave_page
+    from octavo.cli.pages import write_report
     from octavo.core.tables import render_figures
     from octavo.insight.files import require_folder, save_text
     from octavo.insight.report.results import validation_page
-    from octavo.training.probe import model_and_batches
+    from octavo.training.validation_inputs import model_and_batches
 
     if folder := flags.out_folder(out):
         require_folder(folder)
@@ -57,11 +57,11 @@ def validate(
     limits = {"min_snr": min_snr, "max_kl": max_kl, "max_clipped": max_clipped, "max_outlier": max_outlier}
     given: dict[str, Any] = {name: limit for name, limit in limits.items() if limit is not None}
     with redirect_stdout(sys.stderr):
-        subject, tokens = model_and_batches(model, data, (batches, batch_size, seq_len), device)
+        subject, tokens = model_and_batches(model, data, batches, batch_size, seq_len, device)
         result = octavo.validate(subject, chosen, tokens, reference, gradients=not forward_only, **given)
     if folder:
         save_text(folder / "validation.json", result.to_json() + "\n")
-        leave_page(folder, lambda: validation_page(model, result))
+        write_report(folder, lambda: validation_page(model, result))
     if as_json:
         print(result.to_json(), flush=True)
     else:
@@ -73,6 +73,7 @@ def validate(
 
 
 def _recipe(name: str) -> Any:
+    """Returns the preset of that name, or the recipe in that JSON file."""
     import octavo
 
     if not name.endswith(".json"):

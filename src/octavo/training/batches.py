@@ -7,22 +7,22 @@ import torch
 
 from octavo.training.corpus import Corpus
 from octavo.training.options import Options
-from octavo.training.process_group import Team
+from octavo.training.process_group import ProcessGroup
 
 
 class Batch(NamedTuple):
-    """This rank's windows, and how many of them count. A rank with none still gets one to run."""
+    """This rank's token windows. A rank with no share of a batch runs one window with `counted` 0."""
 
     windows: torch.Tensor
     counted: int
 
 
 def device_batches(
-    corpus: Corpus, options: Options, team: Team, device: torch.device, first_step: int
+    corpus: Corpus, options: Options, group: ProcessGroup, device: torch.device, first_step: int
 ) -> Iterator[Batch]:
-    """The micro-batches of `first_step` and of every later step, in order."""
+    """Returns the micro-batches of `first_step` and of every later step, in order, on `device`."""
     shares = (
-        team.share(batch)
+        group.local_rows(batch)
         for step in range(first_step, options.steps + 1)
         for batch in corpus.training_batches(options, step)
     )
@@ -32,11 +32,12 @@ def device_batches(
 
 
 def _queued_copy(rows: torch.Tensor, device: torch.device) -> torch.Tensor:
-    """A copy from pageable memory may wait for the GPU. PyTorch holds pinned memory until it is read."""
+    """Queues a copy from pinned memory, since one from pageable memory may wait for the GPU."""
     return (rows.pin_memory() if device.type == "cuda" else rows).to(device, non_blocking=True)
 
 
 def _one_ahead(batches: Iterator[Batch]) -> Iterator[Batch]:
+    """Yields each batch only after the next one's copy has been queued."""
     ready = next(batches, None)
     while ready is not None:
         current, ready = ready, next(batches, None)

@@ -1,4 +1,4 @@
-"""The built-in model as a `Source`: it starts from random weights, and its tokens are UTF-8 bytes."""
+"""The built-in model as a `ModelSource`. It starts from random weights, and its tokens are UTF-8 bytes."""
 
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, nullcontext
@@ -19,6 +19,8 @@ HIGHEST_LR = 1e-3
 
 
 class BuiltIn:
+    """A `ByteLlama` of one size. `ModelSource` documents the methods."""
+
     vocabulary = VOCABULARY
     max_seq_len: int | None = None
     validation_tokens = 2**17
@@ -39,28 +41,28 @@ class BuiltIn:
     def decode(self, tokens: list[int]) -> str:
         return bytes(tokens).decode(errors="replace")
 
-    def outline(self) -> nn.Module:
+    def meta_model(self) -> nn.Module:
         with torch.device("meta"):
             return ByteLlama(self.size)
 
     def build(self, dtype: torch.dtype = torch.float32, device: torch.device = CPU) -> nn.Module:
         model = self.empty(dtype).to_empty(device=device)
         weights = model.state_dict()
-        for name, values in self.first_weights():
+        for name, values in self.initial_weights():
             weights[name].copy_(values)
         return model
 
     def empty(self, dtype: torch.dtype) -> nn.Module:
-        return self.outline().to(dtype)
+        return self.meta_model().to(dtype)
 
-    def first_weights(self) -> Iterator[tuple[str, torch.Tensor]]:
-        """The very draws of `ByteLlama(size)` on the CPU, so a seed gives one model on every device."""
+    def initial_weights(self) -> Iterator[tuple[str, torch.Tensor]]:
+        """Yields what `ByteLlama(size)` draws on the CPU, so a seed gives one model on every device."""
         layers = [
             (name, module)
-            for name, module in self.outline().named_modules()
+            for name, module in self.meta_model().named_modules()
             if isinstance(module, nn.Linear | nn.Embedding | nn.RMSNorm)
         ]
-        for _, layer in layers:  # each constructor draws weights, which the model then draws again
+        for _, layer in layers:  # advance the RNG as each layer's constructor does
             layer.to_empty(device=CPU).reset_parameters()
             layer.to("meta")
         for name, layer in layers:
@@ -73,7 +75,7 @@ class BuiltIn:
     def fused_loss(self, model: nn.Module, tokens: torch.Tensor, targets: torch.Tensor) -> torch.Tensor:
         return model(tokens, targets)
 
-    def without_waits(self) -> AbstractContextManager[None]:
+    def without_host_syncs(self) -> AbstractContextManager[None]:
         return nullcontext()
 
     def export(self, model: nn.Module, folder: Path) -> None:

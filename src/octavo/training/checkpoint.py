@@ -1,4 +1,4 @@
-"""A checkpoint: one safetensors file whose header holds a format version and a checksum of the rest."""
+"""Reads and writes a single-process run's checkpoint: one safetensors file with a version and a checksum."""
 
 import hashlib
 import json
@@ -19,7 +19,7 @@ HEADER_KEY = "octavo"
 
 @dataclass(frozen=True)
 class Checkpoint:
-    """The state after `step` steps. `run` is what identifies the run that it belongs to."""
+    """The state after `step` steps. `run` is the `Record.identity()` of the run that it belongs to."""
 
     step: int
     run: dict[str, Any]
@@ -34,7 +34,11 @@ def write_checkpoint(checkpoint: Checkpoint, path: Path) -> None:
 
 
 def read_checkpoint(path: Path) -> Checkpoint:
-    """The tensors are mapped from the file, so copy what must outlive it."""
+    """Returns a checkpoint whose tensors are mapped from the file, so copy what must outlive the file.
+
+    Raises:
+        UsageError: The file is unreadable, damaged or of another format version.
+    """
     try:
         with safe_open(path, framework="pt") as file:
             header = json.loads((file.metadata() or {})[HEADER_KEY])

@@ -1,4 +1,4 @@
-"""Trains each recipe on the same seeds and data. A process for each run gives it its own peak memory."""
+"""Trains each recipe on the same seeds and data. Each run is a process, so it has its own peak memory."""
 
 import json
 import signal
@@ -26,7 +26,20 @@ Say = Callable[[str], None]
 def compare(
     options: Options, recipes: Sequence[str], seeds: int, out: Path, resume: bool, say: Say
 ) -> Comparison:
-    """The first recipe is the baseline. The seeds count up from `options.seed`."""
+    """Trains every recipe on every seed, and writes the runs and `comparison.json` into `out`.
+
+    Args:
+        options: What all runs share. The seeds count up from `options.seed`.
+        recipes: Two or more preset names, of which the first is the baseline.
+        seeds: The number of runs for each recipe.
+        out: A new or empty folder, or with `resume` that of an unfinished comparison.
+        resume: Whether to continue the runs in `out`.
+        say: Called with each line of progress.
+
+    Raises:
+        UsageError: An argument is wrong or a run fails. A run that diverges is only recorded as such.
+        StoppedError: A signal ended a run.
+    """
     for recipe in recipes:
         presets.recipe(recipe)
     if len(recipes) < 2 or len(set(recipes)) < len(recipes):
@@ -56,6 +69,7 @@ def compare(
 
 
 def _run(job: Options, out: Path, say: Say) -> Run:
+    """Trains or resumes one run in a child process, and reads its figures from its folder."""
     name = f"{RUNS}/{job.recipe}-seed{job.seed}"
     folder = out / name
     arguments = [*_flags(job), f"--out={folder}", *["--resume"] * (folder / RECORD).is_file()]
@@ -81,6 +95,7 @@ def _run(job: Options, out: Path, say: Say) -> Run:
 
 
 def _flags(options: Options) -> list[str]:
+    """Returns the command line that gives `octavo train` these options."""
     given = {
         name: value for name, value in asdict(options).items() if value is not None and value is not False
     }
@@ -91,7 +106,7 @@ def _flags(options: Options) -> list[str]:
 
 
 def _train(arguments: list[str], say: Say) -> tuple[int, str]:
-    """The exit status of `octavo train` and its error, whose progress is passed on."""
+    """Runs `octavo train`, passes its progress to `say`, and returns its exit status and last line."""
     command = [sys.executable, "-P", "-m", "octavo", "train", *arguments]
     line = ""
     with subprocess.Popen(

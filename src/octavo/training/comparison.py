@@ -1,4 +1,4 @@
-"""What `octavo compare` finds, and `comparison.json`."""
+"""The result of `octavo compare`, as a table and as `comparison.json`."""
 
 from dataclasses import asdict, dataclass
 from statistics import fmean, median, stdev
@@ -11,7 +11,7 @@ VERSION = 2
 
 @dataclass(frozen=True)
 class Run:
-    """A run that diverged has an `error` and no figures."""
+    """One recipe on one seed. A run that diverged has an `error` and no figures."""
 
     seed: int
     folder: str
@@ -24,7 +24,11 @@ class Run:
 
 @dataclass(frozen=True)
 class Row:
-    """Each seed's gap is its loss over the baseline's, less 1; here are their mean and deviation."""
+    """One recipe over all seeds.
+
+    A seed's gap is its loss divided by the baseline's, minus 1. `gap` is the mean of those gaps, and
+    `gap_spread` is their standard deviation.
+    """
 
     recipe: str
     val_loss: float | None
@@ -36,6 +40,7 @@ class Row:
 
 
 def summarise(recipe: str, runs: list[Run], baseline: list[Run]) -> Row:
+    """Combines a recipe's runs. `baseline` holds the baseline recipe's runs on the same seeds."""
     losses = [run.val_loss for run in runs if run.val_loss is not None]
     pairs = zip(runs, baseline, strict=True)
     gaps = [
@@ -55,6 +60,8 @@ def summarise(recipe: str, runs: list[Run], baseline: list[Run]) -> Row:
 
 @dataclass(frozen=True)
 class Comparison:
+    """One row for each recipe, with the options that all runs shared."""
+
     baseline: str
     seeds: list[int]
     options: dict[str, Any]
@@ -64,6 +71,7 @@ class Comparison:
         return strict_json({"version": VERSION, **asdict(self)})
 
     def table(self) -> list[list[str]]:
+        """Returns the table's cells. The first row is the heading."""
         rows = [["Recipe", "Validation loss", "Gap", "Spread", "Step ms", "Peak MiB"]]
         for row in self.recipes:
             failed, compared = sum(run.error is not None for run in row.runs), row.recipe != self.baseline
@@ -81,6 +89,7 @@ class Comparison:
         return rows
 
     def note(self) -> str:
+        """Returns the sentence that explains the gap and the spread."""
         count = len(self.seeds)
         spread = (
             f"the spread is its standard deviation over {count} seeds"

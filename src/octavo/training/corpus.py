@@ -1,4 +1,4 @@
-"""A run's tokens: the training and validation parts, and the batches drawn from them."""
+"""Tokenises a run's data, splits it into training and validation parts, and draws batches from them."""
 
 import hashlib
 from collections.abc import Iterator, Sequence
@@ -11,7 +11,7 @@ import torch
 from octavo.core.errors import UsageError
 from octavo.training.memory import gibibytes
 from octavo.training.options import Options
-from octavo.training.source import Source
+from octavo.training.source import ModelSource
 from octavo.training.text import Document, is_json_lines, python_reference, read_documents
 
 HELD_OUT_ONE_IN = 10
@@ -20,18 +20,19 @@ MAX_HELD_OUT_PER_FILE = 2**17
 
 @dataclass(frozen=True)
 class Corpus:
-    """A batch is [windows, seq_len + 1]: the inputs, and one token more for the last target."""
+    """A run's tokens. Each batch is [windows, seq_len + 1]: the inputs, and one more for the last target."""
 
     training: np.ndarray
     validation: np.ndarray
 
     def digest(self) -> str:
+        """Returns a checksum of the tokens, by which a resumed run recognises its data."""
         digest = hashlib.sha256(self.training.data)
         digest.update(self.validation.data)
         return digest.hexdigest()
 
     def training_batches(self, options: Options, step: int) -> Iterator[torch.Tensor]:
-        """The micro-batches of one step. They depend on the seed and the step, never on earlier draws."""
+        """Returns one step's micro-batches. They depend on the seed and step, never on earlier draws."""
         # Unlike a Generator's methods, a SeedSequence gives the same numbers in every NumPy release.
         draws = np.random.SeedSequence([options.seed, step]).generate_state(
             options.accumulate * options.batch_size, np.uint64
@@ -40,7 +41,7 @@ class Corpus:
         return _batches(self.training, starts, options.seq_len, options.batch_size)
 
     def validation_batches(self, options: Options, max_tokens: int) -> Iterator[torch.Tensor]:
-        """Windows spread evenly over the held-out text, the same for every seed."""
+        """Returns windows that are spread evenly over the held-out text, the same for every seed."""
         length = min(options.seq_len, len(self.validation) - 1)
         available = (len(self.validation) - 1) // length
         count = min(available, max(1, max_tokens // length))
@@ -54,8 +55,12 @@ def _batches(tokens: np.ndarray, starts: np.ndarray, length: int, size: int) -> 
         yield torch.from_numpy(windows[starts[first : first + size]].astype(np.int64))
 
 
-def load_corpus(paths: Sequence[str], source: Source, *, seq_len: int, max_bytes: float) -> Corpus:
-    """Tokenise the files, or Python's reference text if there are none, holding out the end of each."""
+def load_corpus(paths: Sequence[str], source: ModelSource, *, seq_len: int, max_bytes: float) -> Corpus:
+    """Tokenises the files, or Python's reference text if there are none, and holds out the end of each.
+
+    Raises:
+        UsageError: A file is unreadable or empty, or the tokens are too few or take more than `max_bytes`.
+    """
     files = [Path(path) for path in paths]
     _refuse_plainly_too_large(files, max_bytes)
     dtype = np.min_scalar_type(source.vocabulary - 1).newbyteorder("<")
@@ -86,7 +91,7 @@ def describe_data(paths: Sequence[str]) -> str:
     return ", ".join(paths) or "Python's reference text"
 
 
-def _tokenised(name: str, documents: Iterator[Document], source: Source) -> Iterator[np.ndarray]:
+def _tokenised(name: str, documents: Iterator[Document], source: ModelSource) -> Iterator[np.ndarray]:
     blank = True
     for document in documents:
         piece = ""
@@ -99,7 +104,7 @@ def _tokenised(name: str, documents: Iterator[Document], source: Source) -> Iter
 
 
 def _refuse_plainly_too_large(files: list[Path], max_bytes: float) -> None:
-    """Spare the wait where the sizes already tell. JSON Lines may be mostly other fields, so it cannot."""
+    """Raises early if the files' sizes rule them out. JSON Lines is exempt, as it may be mostly not text."""
     try:
         size = sum(file.stat().st_size for file in files if not is_json_lines(file))
     except OSError:

@@ -1,4 +1,4 @@
-"""Settles the switches that a new run leaves to its device."""
+"""Chooses the speed switches, such as `--fuse`, that the user left to the device's default."""
 
 from dataclasses import replace
 
@@ -10,7 +10,7 @@ from octavo.training.options import NEEDS_FUSE, WIDER_THAN_BF16, Options
 
 
 def with_defaults(options: Options, device: torch.device, takes_labels: bool) -> Options:
-    """Gives each switch that is None a value. A stored run has none such, so it stays as it is."""
+    """Returns `options` with a value for each switch that is None. A stored run has no such switch."""
     gpu = "cuda" in (device.type, backend_name(device))
     defaults = {
         # BF16 weights need no autocast, which would only widen the norms to float32.

@@ -8,6 +8,7 @@ from octavo.core.errors import UsageError
 
 
 def find_device(name: str) -> torch.device:
+    """Returns the device for "auto", "cpu", "cuda" or "cuda:N". Raises UsageError if there is none."""
     if name == "auto":
         name = "cuda" if torch.cuda.is_available() else "cpu"
     if name == "cpu":

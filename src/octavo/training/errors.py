@@ -1,4 +1,4 @@
-"""The ways in which a run ends early that are not a mistake in its options."""
+"""The errors that end a run early through no mistake in its options."""
 
 import math
 

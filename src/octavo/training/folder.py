@@ -1,4 +1,4 @@
-"""The `--out` folder: who may write there, and how each file arrives whole."""
+"""Manages a run's `--out` folder: its lock, record, metrics, checkpoint and final model."""
 
 import shutil
 from collections.abc import Callable, Iterator
@@ -12,10 +12,10 @@ from safetensors import SafetensorError
 from octavo.core.errors import UsageError, reason
 from octavo.core.files import atomic_write
 from octavo.training.checkpoint import Checkpoint, read_checkpoint, write_checkpoint
-from octavo.training.learner import Learner
 from octavo.training.metrics import Metrics, MetricsLog
 from octavo.training.record import Record, read_record
 from octavo.training.state import capture, restore
+from octavo.training.trainer import Trainer
 
 RECORD = "run.json"
 METRICS = "metrics.jsonl"
@@ -27,12 +27,15 @@ STAGING = ".octavo-partial"
 
 
 class RunFolder:
+    """The folder of a single-process run. A fault of the disk is raised as a UsageError."""
+
     def __init__(self, path: Path) -> None:
         self.path, self.checkpoint_path = path, path / CHECKPOINT
         self.saved_step = 0
         self._metrics = MetricsLog(path / METRICS)
 
     def require_unused(self) -> None:
+        """Raises UsageError unless the folder is new or empty, so no file of the user's is overwritten."""
         with self._explaining_faults():
             if self.path.exists() and not self.path.is_dir():
                 raise UsageError(f"--out {self.path} is a file; give a new or empty folder.")
@@ -56,7 +59,7 @@ class RunFolder:
 
     @contextmanager
     def locked(self) -> Iterator[None]:
-        """The operating system frees the lock when its process dies, so a kill leaves none behind."""
+        """Locks the folder. The operating system frees the lock if the process is killed."""
         lock = FileLock(self.path / LOCK)
         with self._explaining_faults():
             self.path.mkdir(parents=True, exist_ok=True)
@@ -71,20 +74,21 @@ class RunFolder:
         finally:
             lock.release()
 
-    def find_checkpoint(self, record: Record) -> Callable[[Learner], None] | None:
-        """Checks the latest checkpoint, if there is one, and gives what restores a learner from it."""
+    def find_checkpoint(self, record: Record) -> Callable[[Trainer], None] | None:
+        """Checks the checkpoint and returns a function that restores it, or None if there is none."""
         if not self.checkpoint_path.exists():
             return None
         checkpoint = read_checkpoint(self.checkpoint_path)
         self._require_own(checkpoint.step, checkpoint.run, record)
 
-        def restore_learner(learner: Learner) -> None:
-            restore(learner.model, learner.optimizer, learner.scaler, checkpoint.tensors)
-            learner.step = checkpoint.step
+        def restore_trainer(trainer: Trainer) -> None:
+            restore(trainer.model, trainer.optimizer, trainer.scaler, checkpoint.tensors)
+            trainer.step = checkpoint.step
 
-        return restore_learner
+        return restore_trainer
 
     def _require_own(self, step: int, run: dict[str, Any], record: Record) -> None:
+        """Raises UsageError unless a checkpoint with this step and identity belongs to `record`'s run."""
         identity = record.identity()
         differing = [name for name, value in run.items() if identity.get(name) != value]
         if step > record.options.steps:
@@ -96,7 +100,7 @@ class RunFolder:
             )
 
     def begin(self, record: Record, step: int) -> int:
-        """Get ready to train on from `step`. Returns how many of the steps so far have their metrics."""
+        """Prepares to train on from `step`, and returns how many of the earlier steps have metrics."""
         self.saved_step = step
         self._publish(RECORD, lambda path: path.write_text(record.to_json()))
         with self._explaining_faults():
@@ -108,20 +112,21 @@ class RunFolder:
         with self._explaining_faults():
             self._metrics.append(metrics)
 
-    def save(self, learner: Learner, record: Record) -> None:
+    def save(self, trainer: Trainer, record: Record) -> None:
+        """Replaces the checkpoint with the trainer's present state."""
         self._sync_metrics()
-        tensors = capture(learner.model, learner.optimizer, learner.scaler)
-        checkpoint = Checkpoint(learner.step, record.identity(), tensors)
+        tensors = capture(trainer.model, trainer.optimizer, trainer.scaler)
+        checkpoint = Checkpoint(trainer.step, record.identity(), tensors)
         self._publish(CHECKPOINT, lambda path: write_checkpoint(checkpoint, path))
         self.saved_step = checkpoint.step
 
     def _sync_metrics(self) -> None:
-        """A checkpoint must never be ahead of the metrics."""
+        """Flushes the metrics to the disk, since a checkpoint must never be ahead of them."""
         with self._explaining_faults():
             self._metrics.sync()
 
     def finish(self, export: Callable[[Path], None], result: str) -> None:
-        """The result comes last, so it marks a run whose files are all there."""
+        """Writes the model and then the result, whose presence so marks a complete run."""
         if not (self.path / RESULT).exists() or not (self.path / MODEL).exists():
             self._publish(MODEL, export)
             self._publish(RESULT, lambda path: path.write_text(result + "\n"))
@@ -140,5 +145,5 @@ class RunFolder:
         try:
             yield
         except (OSError, SafetensorError) as error:
-            kept = f" --resume continues from step {self.saved_step}." if self.saved_step else ""
-            raise UsageError(f"Cannot use --out {self.path}: {reason(error)}.{kept}") from error
+            advice = f" --resume continues from step {self.saved_step}." if self.saved_step else ""
+            raise UsageError(f"Cannot use --out {self.path}: {reason(error)}.{advice}") from error

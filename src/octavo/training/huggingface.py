@@ -1,4 +1,4 @@
-"""A Hugging Face causal language model as a `Source`: safetensors only, and no code from the model."""
+"""A Hugging Face causal language model as a `ModelSource`. It never unpickles or runs a model's own code."""
 
 import copy
 from collections.abc import Iterator
@@ -25,6 +25,8 @@ _MODEL_ADVICE = (
 
 
 class HuggingFace:
+    """A model given by its folder or Hub name. `ModelSource` documents the methods."""
+
     default_lr = 5e-5
     validation_tokens = 2**13
     sample_tokens = 32
@@ -60,7 +62,7 @@ class HuggingFace:
     def decode(self, tokens: list[int]) -> str:
         return self.tokenizer.decode(tokens)
 
-    def outline(self) -> nn.Module:
+    def meta_model(self) -> nn.Module:
         with self._loading(), torch.device("meta"):
             config = copy.deepcopy(self.config)
             return self.library.AutoModelForCausalLM.from_config(config, trust_remote_code=False)
@@ -97,8 +99,8 @@ class HuggingFace:
             )
         return model
 
-    def first_weights(self) -> Iterator[tuple[str, torch.Tensor]]:
-        """Weights that are loaded in their stored type stay mapped from their files, which ranks share."""
+    def initial_weights(self) -> Iterator[tuple[str, torch.Tensor]]:
+        """Loads the weights in their stored dtype, so they stay mapped from files that all ranks share."""
         with self._loading():
             stored = set()
             for shard in self._weight_files():
@@ -114,10 +116,10 @@ class HuggingFace:
         return model(input_ids=tokens, labels=tokens, shift_labels=targets, use_cache=False).loss
 
     @contextmanager
-    def without_waits(self) -> Iterator[None]:
-        """transformers asks the device whether a row packs several sequences, and no argument stops that.
+    def without_host_syncs(self) -> Iterator[None]:
+        """Skips transformers' check for several sequences packed in a row, which waits for the device.
 
-        Here none does, and None is the answer that it would get.
+        No argument turns that check off. Our rows are never packed, so its answer would be None anyway.
         """
         masks = hub.library("transformers.masking_utils")
         find = getattr(masks, "find_packed_sequence_indices", None)
@@ -172,7 +174,7 @@ class HuggingFace:
 
     @torch.no_grad()
     def _require_causal(self, model: Any) -> None:
-        """BERT and its kin load as causal models too, and would then read the answer."""
+        """Raises if a token sees later ones: BERT and its kin load as causal models, and would cheat."""
         last = self.vocabulary - 1
         rows = torch.tensor([[last // 2, last // 3], [last // 2, last]], device=model.device)
         # In 16 bits an expert's rounding may depend on how many tokens it gets, so one batch is tried too.

@@ -1,4 +1,4 @@
-"""The loop of steps, with its metrics, checkpoints and clean stops."""
+"""Runs the training loop, with its metrics, checkpoints and clean stops."""
 
 import time
 from collections import deque
@@ -8,90 +8,91 @@ from octavo.conversion.fusion.fusion_plan import wishes_of
 from octavo.insight.monitoring.monitor import Monitor
 from octavo.training.errors import DivergedError, StoppedError
 from octavo.training.folder import RunFolder
-from octavo.training.learner import Learner
 from octavo.training.metrics import Metrics
+from octavo.training.observer import Observer
 from octavo.training.pages import MONITOR_LOG
-from octavo.training.readback import Readback
+from octavo.training.pending_metrics import PendingMetrics
 from octavo.training.record import Record
-from octavo.training.report import Observer
 from octavo.training.signals import held_signals
+from octavo.training.trainer import Trainer
 
 
 def take_steps(
-    learner: Learner, record: Record, folder: RunFolder | None, observer: Observer
+    trainer: Trainer, record: Record, folder: RunFolder | None, observer: Observer
 ) -> tuple[float | None, float | None]:
-    """Train to the run's last step. Returns the last loss and the tokens a second, if a step was left."""
-    options, first_step = record.options, learner.step + 1
+    """Trains to the last step. Returns the last loss and the tokens a second, or Nones if none was left."""
+    options, first_step = record.options, trainer.step + 1
     loss, began, saving = None, time.perf_counter(), 0.0
-    unread: deque[Readback] = deque()
+    unread: deque[PendingMetrics] = deque()
     no_signals: list[int] = []
     with (
         held_signals() if folder else nullcontext(no_signals) as signals,
-        _monitor(learner, folder, observer) as monitor,
+        _monitor(trainer, folder, observer) as monitor,
     ):
 
-        def tell_all_but(newest: int) -> None:
+        def report_all_but(newest: int) -> None:
             nonlocal loss
             while len(unread) > newest:
                 metrics = unread.popleft().metrics()
                 loss = metrics.loss
-                _tell(metrics, learner, folder, observer)
+                _report(metrics, trainer, folder, observer)
 
-        while learner.step < options.steps:
+        while trainer.step < options.steps:
             try:
-                unread.append(learner.train_step())
+                unread.append(trainer.train_step())
             except DivergedError:
                 monitor.step()  # if this step was sampled, it names the layer
                 raise
             monitor.step(unread[-1].loss)
             with monitor.phase("other"):
                 # The device works on the newest step while the host waits for the one before.
-                last = learner.step == options.steps
-                tell_all_but(1 if options.defer_metrics and not last and learner.step > first_step else 0)
+                last = trainer.step == options.steps
+                report_all_but(1 if options.defer_metrics and not last and trainer.step > first_step else 0)
                 # A signal to any rank stops all.
-                stop = learner.team.largest(signals[0] if signals else 0) if folder else 0
-                if folder and (stop or last or learner.step % options.save_every == 0):
-                    tell_all_but(0)
+                stop = trainer.group.all_reduce_max(signals[0] if signals else 0) if folder else 0
+                if folder and (stop or last or trainer.step % options.save_every == 0):
+                    report_all_but(0)
                     paused = time.perf_counter()
-                    _save(learner, record, folder, stop)
+                    _save(trainer, record, folder, stop)
                     saving += time.perf_counter() - paused
             # The first step compiles kernels, so its time counts only if it is the only one.
-            if learner.step == first_step < options.steps:
+            if trainer.step == first_step < options.steps:
                 began, saving = time.perf_counter(), 0.0
         seconds = time.perf_counter() - began - saving
     timed_steps = max(1, options.steps - first_step)
     return loss, None if loss is None else timed_steps * options.tokens_per_step / seconds
 
 
-def _monitor(learner: Learner, folder: RunFolder | None, observer: Observer) -> Monitor:
-    logs = learner.team.leads and learner.step < learner.options.steps
-    wishes = wishes_of(learner.model)
+def _monitor(trainer: Trainer, folder: RunFolder | None, observer: Observer) -> Monitor:
+    logs = trainer.group.is_first and trainer.step < trainer.options.steps
+    wishes = wishes_of(trainer.model)
     return Monitor(
-        learner.model,
+        trainer.model,
         folder.path / MONITOR_LOG if folder and logs else None,
         callback=observer.monitored,
-        first_step=learner.step + 1,
-        # A sample's hooks send these layers down another route, which may round differently.
+        first_step=trainer.step + 1,
+        # A sampled step's hooks turn off fused blocks and merged GEMMs, which may change the rounding.
         repeatable=wishes.blocks or wishes.merge,
     )
 
 
-def _tell(metrics: Metrics, learner: Learner, folder: RunFolder | None, observer: Observer) -> None:
+def _report(metrics: Metrics, trainer: Trainer, folder: RunFolder | None, observer: Observer) -> None:
+    """Logs a step's metrics and passes them to the observer."""
     if folder:
         folder.log(metrics)
     observer.stepped(metrics)
     if metrics.grad_norm is None:
         observer.warned(
-            f"Step {metrics.step} was skipped: {learner.scaler.overflow} overflowed. "
-            f"The loss scale is now {learner.scaler.get_scale():g}."
+            f"Step {metrics.step} was skipped: {trainer.scaler.overflow} overflowed. "
+            f"The loss scale is now {trainer.scaler.get_scale():g}."
         )
 
 
-def _save(learner: Learner, record: Record, folder: RunFolder, stop: int) -> None:
-    """`stop` is the number of the signal that ends the run, or 0."""
-    learner.require_sound()
-    folder.save(learner, record)
+def _save(trainer: Trainer, record: Record, folder: RunFolder, stop: int) -> None:
+    """Saves a checkpoint, and raises StoppedError if `stop`, the number of a received signal, is not 0."""
+    trainer.require_finite_loss()
+    folder.save(trainer, record)
     if stop:
         raise StoppedError(
-            f"Stopped and saved after step {learner.step}; continue with --resume --out {folder.path}", stop
+            f"Stopped and saved after step {trainer.step}; continue with --resume --out {folder.path}", stop
         )

@@ -1,4 +1,4 @@
-"""How much memory a run needs, how much there is, and how much it took."""
+"""Estimates the memory that a run needs, and reads how much is free and how much the run took."""
 
 import math
 import os
@@ -14,7 +14,7 @@ from torch import nn
 from octavo.core.errors import UsageError
 from octavo.insight.cost.job import MOMENT_BYTES
 from octavo.training.options import Options
-from octavo.training.source import Source
+from octavo.training.source import ModelSource
 
 FLOAT_BYTES, BF16_BYTES = 4, 2
 _ADVICE = (
@@ -30,19 +30,19 @@ def gibibytes(count: float) -> str:
     return f"{count / 2**30:,.2f} GiB"
 
 
-def require_room(source: Source, options: Options, device: torch.device, ranks: int = 1) -> float:
-    """Refuse a run that cannot fit, from shapes alone. Returns the host's bytes that are left for data."""
-    outline = source.outline()
-    count = sum(parameter.numel() for parameter in outline.parameters())
+def require_memory(source: ModelSource, options: Options, device: torch.device, ranks: int = 1) -> float:
+    """Raises UsageError if the model's shapes say that it cannot fit. Returns the bytes left for data."""
+    meta_model = source.meta_model()
+    count = sum(parameter.numel() for parameter in meta_model.parameters())
     shards = ranks if options.parallel == "fsdp" else 1
     weights = count * (BF16_BYTES if options.weights == "bf16" else FLOAT_BYTES)
     moments = 2 * MOMENT_BYTES[options.optimizer_state] * count
     tokens = math.ceil(options.batch_size / ranks) * options.seq_len
     # The weights, their gradients and Adam's two moments, then this rank's part of a batch's activations.
-    needed = (2 * weights + moments) / shards + tokens * _bytes_per_token(source, outline, options, device)
+    needed = (2 * weights + moments) / shards + tokens * _bytes_per_token(source, meta_model, options, device)
     advice = _ADVICE
-    if options.reuses_weight_casts:  # whole, even under FSDP, and rowwise and columnwise
-        needed += 2 * sum(matrix.numel() for matrix in _matrices(outline))
+    if options.reuses_weight_casts:  # a rowwise and a columnwise cast of each whole weight
+        needed += 2 * sum(matrix.numel() for matrix in _matrices(meta_model))
         advice = f"add --no-reuse-weight-casts, {_ADVICE}"
     if device.type == "cuda":
         _require(needed, torch.cuda.mem_get_info(device)[0], f"memory on {device}", advice)
@@ -57,11 +57,13 @@ def require_room(source: Source, options: Options, device: torch.device, ranks: 
     return free - needed
 
 
-def _bytes_per_token(source: Source, outline: nn.Module, options: Options, device: torch.device) -> int:
-    """A transformer keeps about each matrix's input and output for backward."""
+def _bytes_per_token(
+    source: ModelSource, meta_model: nn.Module, options: Options, device: torch.device
+) -> int:
+    """Estimates the activations of one token: about each linear layer's input and output."""
     value_bytes = BF16_BYTES if options.unquantised_type == "BF16" else FLOAT_BYTES
-    saved = sum(sum(matrix.shape[-2:]) for matrix in _matrices(outline))
-    needed = saved if options.fuse else saved * value_bytes  # fused, at best a byte for each
+    saved = sum(sum(matrix.shape[-2:]) for matrix in _matrices(meta_model))
+    needed = saved if options.fuse else saved * value_bytes  # fused ops save at best a byte for each
     if not options.fuse_loss:
         needed += 3 * FLOAT_BYTES * source.vocabulary  # logits, log-softmax, gradient
     if device.type == "cpu":
@@ -69,8 +71,9 @@ def _bytes_per_token(source: Source, outline: nn.Module, options: Options, devic
     return needed
 
 
-def _matrices(outline: nn.Module) -> Iterator[nn.Parameter]:
-    for name, module in outline.named_modules():
+def _matrices(meta_model: nn.Module) -> Iterator[nn.Parameter]:
+    """Yields the weights of the layers that `convert` takes, so without embeddings and the head."""
+    for name, module in meta_model.named_modules():
         if not isinstance(module, nn.Embedding) and not name.endswith("lm_head"):
             yield from (parameter for parameter in module.parameters(recurse=False) if parameter.dim() > 1)
 
@@ -84,7 +87,7 @@ def _require(needed: float, free: float, what: str, advice: str) -> None:
 
 @contextmanager
 def explaining_exhaustion() -> Iterator[None]:
-    """The estimate can fall short, and other processes take memory too."""
+    """Turns running out of memory into a UsageError with advice, since the estimate can fall short."""
     try:
         yield
     except (MemoryError, RuntimeError) as error:
@@ -94,7 +97,7 @@ def explaining_exhaustion() -> Iterator[None]:
 
 
 def free_host_bytes(root: Path = Path("/")) -> float:
-    """The least that the machine and every cgroup above this process have left."""
+    """Returns the least memory that the machine or any cgroup above this process has left."""
     kibibytes = _number(root / "proc/meminfo", "MemAvailable:")
     return min([_installed_bytes() if kibibytes is None else 1024 * kibibytes, *_cgroup_headrooms(root)])
 
@@ -104,6 +107,7 @@ def _installed_bytes() -> float:
 
 
 def _cgroup_headrooms(root: Path) -> Iterator[int]:
+    """Yields the bytes left under each memory limit that applies to this process."""
     for controllers, group in re.findall(r"^\d+:([^:]*):/(.*)$", _contents(root / "proc/self/cgroup"), re.M):
         if controllers and "memory" not in controllers.split(","):
             continue
@@ -120,7 +124,7 @@ def _cgroup_headrooms(root: Path) -> Iterator[int]:
 
 
 def peak_bytes(device: torch.device) -> int | None:
-    """The most that tensors held on a GPU; on a CPU, the process's largest resident size."""
+    """Returns the most that tensors held on a GPU, or on a CPU the process's largest resident size."""
     if device.type == "cuda":
         return torch.cuda.max_memory_allocated(device)
     # On Linux, getrusage() would count the peak of the process that started this one.
@@ -134,8 +138,9 @@ def peak_bytes(device: torch.device) -> int | None:
 
 
 def _number(file: Path, label: str = "") -> int | None:
-    found = re.search(rf"^{label}\s*(\d+)", _contents(file), re.M)
-    return int(found[1]) if found else None
+    """Returns the first number that follows `label` at the start of a line, or None."""
+    match = re.search(rf"^{label}\s*(\d+)", _contents(file), re.M)
+    return int(match[1]) if match else None
 
 
 def _contents(file: Path) -> str:

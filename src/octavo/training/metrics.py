@@ -1,4 +1,4 @@
-"""`metrics.jsonl`: one line a step. It holds no timings, so equal runs give equal files."""
+"""Writes `metrics.jsonl`, with one line a step. It holds no timings, so equal runs give equal files."""
 
 import json
 import os
@@ -29,7 +29,7 @@ class MetricsLog:
             os.fsync(file.fileno())
 
     def rewind(self, step: int) -> int:
-        """Drop the lines after `step`, which will run again. Returns how many earlier steps have a line."""
+        """Drops the lines after `step`, which will run again. Returns how many earlier steps have one."""
         count = end = 0
         with self.path.open("a+b") as file:
             file.seek(0)
@@ -44,7 +44,7 @@ class MetricsLog:
 
 
 def _step_of(line: bytes) -> int | None:
-    """None for a line that a kill cut short, or that is not ours."""
+    """Returns a line's step, or None if a kill cut the line short or Octavo did not write it."""
     try:
         return int(json.loads(line)["step"]) if line.endswith(b"\n") else None
     except (ValueError, TypeError, KeyError, OverflowError, RecursionError):

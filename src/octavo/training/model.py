@@ -16,6 +16,8 @@ INIT_STD = 0.02
 
 @dataclass(frozen=True)
 class Size:
+    """The dimensions of a `ByteLlama`. `ffn` is the width of the MLP's hidden layer."""
+
     width: int
     layers: int
     ffn: int
@@ -32,7 +34,7 @@ SIZES = {
 
 
 class Attention(nn.Module):
-    """Causal self-attention with rotary positions."""
+    """Causal self-attention with RoPE."""
 
     def __init__(self, size: Size) -> None:
         super().__init__()
@@ -59,6 +61,7 @@ class Attention(nn.Module):
         return angles.cos().to(like.dtype), angles.sin().to(like.dtype)
 
 
+# `fuse=True` recognises RoPE by the names `_rotate` and `Attention._rotation`, so keep them.
 def _rotate(x: torch.Tensor, cos: torch.Tensor, sin: torch.Tensor) -> torch.Tensor:
     first, second = x.chunk(2, dim=-1)
     return torch.cat((first * cos - second * sin, second * cos + first * sin), dim=-1)
@@ -76,7 +79,7 @@ class SwiGLU(nn.Module):
 
 
 class Block(nn.Module):
-    """One pre-norm transformer block, from and to [batch, tokens, width]."""
+    """One pre-norm transformer block. Its input and output are [batch, tokens, width]."""
 
     def __init__(self, size: Size) -> None:
         super().__init__()
@@ -91,7 +94,7 @@ class Block(nn.Module):
 
 
 class ByteLlama(nn.Module):
-    """From byte values [batch, tokens] to the logits of each next byte [batch, tokens, 256]."""
+    """Maps byte values [batch, tokens] to the logits of each next byte [batch, tokens, 256]."""
 
     def __init__(self, size: Size) -> None:
         super().__init__()
@@ -104,7 +107,7 @@ class ByteLlama(nn.Module):
                 nn.init.normal_(module.weight, std=INIT_STD)
 
     def forward(self, tokens: torch.Tensor, targets: torch.Tensor | None = None) -> torch.Tensor:
-        """With `targets`, their mean cross-entropy instead, for which the logits never exist whole."""
+        """Returns the logits, or with `targets` the mean cross-entropy, computed a chunk at a time."""
         x = self.embed_tokens(tokens)
         for block in self.layers:
             x = block(x)

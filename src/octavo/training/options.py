@@ -1,4 +1,4 @@
-"""What a run is asked to do. This file loads no PyTorch, so `--help` can read its defaults quickly."""
+"""Defines and checks a run's options. It imports no PyTorch, so `--help` can read the defaults quickly."""
 
 import math
 import os
@@ -11,7 +11,7 @@ from octavo.core.errors import UsageError, require_choice, require_flag, require
 CHANGEABLE = ("data", "steps", "save_every", "device", "parallel")
 # These change no result, so a resumed run may change them too.
 SPEED_ONLY = ("reuse_weight_casts", "prefetch", "defer_metrics")
-# Each has a --no- form. None leaves it to the device, and a run stores what it then was.
+# Each has a --no- form. None takes the device's default, and the run stores the value that was chosen.
 SWITCHES = ("autocast", "fuse", "fuse_loss", "merge_projections", *SPEED_ONLY)
 # These recipes promise more mantissa bits than BF16 has.
 WIDER_THAN_BF16 = ("fp32", "fp16")
@@ -29,7 +29,7 @@ _RANGES = {
 
 @dataclass(frozen=True)
 class Options:
-    """One field for each flag of `octavo train`. `lr=None` takes the model's default."""
+    """Has one field for each flag of `octavo train`. `lr=None` takes the model's default."""
 
     model: str = "small"
     recipe: str = "fp8-delayed"
@@ -91,12 +91,12 @@ class Options:
 
     @property
     def reuses_weight_casts(self) -> bool:
-        """With one micro-batch a step, nothing would read a cast again."""
+        """Whether casts are in fact reused, which takes more than one micro-batch a step."""
         return bool(self.reuse_weight_casts) and self.accumulate > 1
 
     @property
     def unquantised_type(self) -> str:
-        """What the model computes in outside its converted layers, for messages."""
+        """The name of the dtype that the model computes in outside its converted layers."""
         return "BF16" if self.autocast or self.weights == "bf16" else "float32"
 
     @property
@@ -104,17 +104,17 @@ class Options:
         return self.accumulate * self.batch_size * self.seq_len
 
     def fixed(self) -> dict[str, Any]:
-        """The options that a run keeps for life."""
+        """Returns the options that a resumed run cannot change."""
         return {name: value for name, value in asdict(self).items() if name not in CHANGEABLE + SPEED_ONLY}
 
     def resumed(self, changes: dict[str, Any]) -> "Options":
-        """These stored options with the flags given beside `--resume`, unless they conflict."""
+        """Returns these stored options with the flags given beside `--resume`. Raises if they conflict."""
         if changes.get("parallel") == "fsdp" != self.parallel:  # reused casts would undo the sharding
             changes = {"reuse_weight_casts": False} | changes
         changed = replace(self, **changes)
         # The two parallel modes share a kind of checkpoint, and a single process has another.
-        kept = self.fixed() | ({} if self.parallel else {"parallel": None})
-        for name, stored in kept.items():
+        unchangeable = self.fixed() | ({} if self.parallel else {"parallel": None})
+        for name, stored in unchangeable.items():
             if (given := getattr(changed, name)) != stored:
                 absent = stored is False or name == "parallel"
                 value = "" if stored is True else f" {stored}, not {given}"
@@ -131,10 +131,11 @@ class Options:
 
 
 def flag(option: str) -> str:
+    """Returns the command-line flag for a field's name."""
     return "--" + option.replace("_", "-")
 
 
 def launched_ranks() -> int:
-    """How many processes torchrun started."""
+    """Returns how many processes torchrun started, or 1 without torchrun."""
     size = os.environ.get("WORLD_SIZE", "")
     return max(1, int(size)) if size.isdecimal() else 1

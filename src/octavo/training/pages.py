@@ -1,4 +1,4 @@
-"""The `report.html` of a run and of a comparison."""
+"""Builds the `report.html` of a run and of a comparison."""
 
 from dataclasses import replace
 from pathlib import Path
@@ -8,20 +8,21 @@ from octavo.insight.report import charts
 from octavo.insight.report.page import Page, Picture, Section, Split, Table
 from octavo.insight.report.runs import RunHistory, in_milliseconds
 from octavo.training.comparison import Comparison
+from octavo.training.observer import Result
 from octavo.training.options import Options
-from octavo.training.report import Result
 
 MONITOR_LOG = "monitor.jsonl"
 _TYPICAL = "Measured, over the middle half of the steps by length."
 
 
 def history_of(folder: Path) -> RunHistory:
+    """Reads a run's monitor log. The history is empty if there is no log."""
     log = folder / MONITOR_LOG
     return RunHistory(read_log(log) if log.is_file() else ())
 
 
 def run_page(folder: Path, options: Options, outcome: Result | str) -> Page:
-    """`outcome` is the result, or why there is none."""
+    """Returns a run's page. `outcome` is the result, or the error message of a run that diverged."""
     history = history_of(folder)
     sections: list[Section] = [
         Picture("Training loss", charts.curves({options.recipe: history.losses}, "nats a token")),
@@ -64,5 +65,6 @@ def comparison_page(folder: Path, comparison: Comparison) -> Page:
 
 
 def _mean_losses(runs: list[RunHistory]) -> dict[int, float]:
+    """Returns the mean loss of the runs at each step that all of them reached."""
     steps = (step for step in runs[0].losses if all(step in run.losses for run in runs))
     return {step: sum(run.losses[step] for run in runs) / len(runs) for step in steps}

@@ -1,4 +1,4 @@
-"""Spreads a model over the ranks, and brings it together again."""
+"""Wraps a model for DDP or shards it for FSDP2, and gathers its weights again."""
 
 import warnings
 from collections.abc import Iterable, Iterator
@@ -8,11 +8,11 @@ from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
 from octavo.nn.shards import is_dtensor, local_part
-from octavo.training.process_group import Team
+from octavo.training.process_group import ProcessGroup
 
 
 def replicate(model: nn.Module) -> nn.Module:
-    """Gives what a training step calls under DDP."""
+    """Checks that all ranks converted the model alike, and returns its DDP wrapper."""
     from octavo.integrations.agreement import check_ranks_agree
 
     check_ranks_agree(model)
@@ -20,7 +20,7 @@ def replicate(model: nn.Module) -> nn.Module:
 
 
 def shard(
-    model: nn.Module, weights: Iterable[tuple[str, torch.Tensor]], team: Team, device: torch.device
+    model: nn.Module, weights: Iterable[tuple[str, torch.Tensor]], group: ProcessGroup, device: torch.device
 ) -> None:
     """Shards a model whose parameters are on the meta device, and gives this rank its part of `weights`."""
     from torch.distributed.device_mesh import init_device_mesh
@@ -28,17 +28,18 @@ def shard(
 
     from octavo.integrations.fsdp import gather_weights_in_8_bits
 
-    mesh = init_device_mesh(device.type, (team.size,))
+    mesh = init_device_mesh(device.type, (group.size,))
     for module in (*_blocks(model), model):
         fully_shard(module, mesh=mesh)
     _fill(model, weights, device)
     with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "No weight can be gathered")  # nobody asked for it
+        warnings.filterwarnings("ignore", "No weight can be gathered")  # the user did not ask for this
         gather_weights_in_8_bits(model)
 
 
 @torch.no_grad()
 def _fill(model: nn.Module, weights: Iterable[tuple[str, torch.Tensor]], device: torch.device) -> None:
+    """Allocates a sharded model on `device`, and copies this rank's rows of each weight into it."""
     buffers = dict(model.named_buffers(remove_duplicate=False))
     model.to_empty(device=device)
     for name, values in buffers.items():
@@ -54,14 +55,14 @@ def _fill(model: nn.Module, weights: Iterable[tuple[str, torch.Tensor]], device:
 
 
 def _blocks(module: nn.Module) -> Iterator[nn.Module]:
-    """The entries of the outermost lists, which in a transformer are its layers."""
+    """Yields the entries of the outermost `ModuleList`s, which in a transformer are its layers."""
     for child in module.children():
         is_block = isinstance(module, nn.ModuleList) and not isinstance(child, nn.ModuleList | nn.ModuleDict)
         yield from [child] if is_block else _blocks(child)
 
 
 def whole_weights(model: nn.Module) -> dict[str, torch.Tensor]:
-    """A collective. The first rank gets the whole state dict, on the CPU, and the others an empty one."""
+    """Gathers the state dict on the first rank's CPU. All ranks must call it; the others get an empty one."""
     from torch.distributed.checkpoint.state_dict import StateDictOptions, get_model_state_dict
 
     weights = get_model_state_dict(model, options=StateDictOptions(full_state_dict=True, cpu_offload=True))

@@ -1,4 +1,4 @@
-"""The processes of one run. Without `--parallel` there is one, and nothing here communicates."""
+"""Joins the processes of one run. Without `--parallel` there is one, and nothing here communicates."""
 
 import contextlib
 import os
@@ -23,20 +23,22 @@ _LOST_PEER = re.compile(r"gloo/transport|Connection (closed|reset)|Timed out wai
 
 
 @dataclass(frozen=True)
-class Team:
+class ProcessGroup:
+    """The default process group, with collectives that do nothing when it has one rank."""
+
     rank: int = 0
     size: int = 1
 
     @property
-    def leads(self) -> bool:
+    def is_first(self) -> bool:
         return self.rank == 0
 
-    def led(self, work: Callable[[], Value]) -> Value:
-        """The first rank does `work`, and all get its result or its error."""
+    def run_on_first(self, work: Callable[[], Value]) -> Value:
+        """Runs `work` on the first rank, and returns its result or raises its error on all ranks."""
         if self.size == 1:
             return work()
         outcome: list[Any] = [None, None]
-        if self.leads:
+        if self.is_first:
             try:
                 outcome[0] = work()
             except OctavoError as error:
@@ -46,29 +48,30 @@ class Team:
             raise outcome[1]
         return outcome[0]
 
-    def total(self, tensor: torch.Tensor) -> torch.Tensor:
+    def all_reduce_sum(self, tensor: torch.Tensor) -> torch.Tensor:
         if self.size > 1:
             dist.all_reduce(tensor)
         return tensor
 
-    def largest(self, number: int) -> int:
+    def all_reduce_max(self, number: int) -> int:
         if self.size == 1:
             return number
         dist.all_reduce(tensor := torch.tensor(number), dist.ReduceOp.MAX)
         return int(tensor)
 
-    def share(self, batch: torch.Tensor) -> tuple[torch.Tensor, int]:
-        """This rank's rows and their count. With none it still gets one, as FSDP needs all to take part."""
+    def local_rows(self, batch: torch.Tensor) -> tuple[torch.Tensor, int]:
+        """Returns this rank's rows and their count. With none it gets a dummy row, as FSDP needs all."""
         rows = batch.tensor_split(self.size)[self.rank]
         return rows if len(rows) else batch[:1], len(rows)
 
     def require_same(self, facts: Mapping[str, Any]) -> None:
+        """Raises UsageError on all ranks if any of `facts` differs between them."""
         if self.size > 1:
             require_same(facts, None, "start all with the same flags, files and versions")
 
 
 def own_device(options: Options) -> torch.device:
-    """Under `--parallel`, each process on a machine takes the next GPU."""
+    """Returns this rank's device. Under `--parallel`, each process on a machine takes the next GPU."""
     device = find_device(options.device)
     if device.type != "cuda" or not options.parallel or launched_ranks() == 1:
         return device
@@ -84,24 +87,29 @@ def own_device(options: Options) -> torch.device:
 
 
 @contextlib.contextmanager
-def joined_team(options: Options) -> Iterator[Team]:
-    """NCCL carries what is on a GPU, and gloo the rest."""
+def joined_group(options: Options) -> Iterator[ProcessGroup]:
+    """Yields the run's process group, starting one if need be: NCCL for GPU tensors and gloo for the rest.
+
+    Raises:
+        UsageError: The group cannot start, or has more ranks than a batch has rows.
+        LostRankError: Another rank died while the block ran.
+    """
     if not options.parallel:
-        yield Team()
+        yield ProcessGroup()
         return
-    device, ours = own_device(options), not is_distributed()
+    device, starts_group = own_device(options), not is_distributed()
     if device.type == "cuda":
         torch.cuda.set_device(device)
-    if ours:
+    if starts_group:
         _start_group("cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo")
     try:
-        team = Team(dist.get_rank(), dist.get_world_size())
-        if options.batch_size < team.size:
+        group = ProcessGroup(dist.get_rank(), dist.get_world_size())
+        if options.batch_size < group.size:
             raise UsageError(
-                f"--batch-size {options.batch_size} is split among {team.size} ranks, so some would get "
+                f"--batch-size {options.batch_size} is split among {group.size} ranks, so some would get "
                 "nothing; raise it, or start fewer processes."
             )
-        yield team
+        yield group
     except RuntimeError as error:
         if isinstance(error, dist.DistError) or _LOST_PEER.search(str(error)):
             raise LostRankError(
@@ -110,9 +118,9 @@ def joined_team(options: Options) -> Iterator[Team]:
             ) from error
         raise
     finally:
-        if ours and device.type != "cuda":
+        if starts_group and device.type != "cuda":
             dist.destroy_process_group()
-    if ours and device.type == "cuda":  # after a failure, NCCL's shutdown could wait for a lost rank
+    if starts_group and device.type == "cuda":  # after a failure, NCCL's shutdown could wait for a lost rank
         dist.destroy_process_group()
 
 

@@ -1,4 +1,4 @@
-"""`run.json`: what a run was started with."""
+"""Reads and writes `run.json`, which records what a run was started with."""
 
 import hashlib
 import json
@@ -17,13 +17,15 @@ VERSION = 2
 
 @dataclass(frozen=True)
 class Record:
+    """A run's options, its expanded recipe, the checksum of its tokens and any tuning plan."""
+
     options: Options
     recipe: Recipe
     tokens_sha256: str
     plan: TuningPlan | None = None
 
     def identity(self) -> dict[str, Any]:
-        """What a checkpoint must share with this run, the expanded recipe and the plan included."""
+        """Returns what a checkpoint must share with this run, including the expanded recipe and plan."""
         identity = {**self.options.fixed(), **self._beside_options()}
         if self.plan:
             identity["plan"] = hashlib.sha256(json.dumps(plan_fields(self.plan)).encode()).hexdigest()
@@ -40,6 +42,7 @@ class Record:
 
 
 def read_record(path: Path) -> Record:
+    """Reads format version 1 or 2. Raises UsageError for a damaged or newer file."""
     try:
         fields = json.loads(path.read_bytes())
         if (version := fields["version"]) in (1, VERSION):
@@ -58,8 +61,8 @@ def read_record(path: Path) -> Record:
 
 
 def _stored_options(stored: dict[str, Any], version: int) -> Options:
-    """Every switch has a value, so no device's default reaches a stored run."""
-    if version == 1:  # it had only --fuse, which covered a Hugging Face model's loss
+    """Returns the options with a value for every switch, so no device's default changes a stored run."""
+    if version == 1:  # that format has only --fuse, which also covers a Hugging Face model's loss
         stored = dict.fromkeys(SWITCHES, False) | stored
         stored["fuse_loss"] = stored["fuse"] and stored["model"] not in SIZES
     for name in SWITCHES:

@@ -1,4 +1,4 @@
-"""A whole run, from options to result. Every check that can refuse it comes before the first write."""
+"""Starts or resumes a whole run. Every check that can refuse it comes before the first write."""
 
 from contextlib import nullcontext
 from dataclasses import asdict, replace
@@ -13,82 +13,85 @@ from octavo.core.errors import UsageError, reason
 from octavo.core.recipe import Recipe
 from octavo.insight.report import page
 from octavo.kernels.runtime.backends import backend_name, load_backend
-from octavo.training.catalogue import find_model, lasting_name
 from octavo.training.corpus import describe_data, load_corpus
 from octavo.training.defaults import with_defaults
 from octavo.training.errors import DivergedError
 from octavo.training.folder import METRICS, RESULT, RunFolder
-from octavo.training.learner import Learner
 from octavo.training.loop import take_steps
-from octavo.training.memory import explaining_exhaustion, peak_bytes, require_room
+from octavo.training.memory import explaining_exhaustion, peak_bytes, require_memory
+from octavo.training.model_lookup import canonical_name, find_model
+from octavo.training.observer import Observer, Result, Setup
 from octavo.training.options import Options, flag, launched_ranks
 from octavo.training.pages import run_page
-from octavo.training.process_group import Team, joined_team, own_device
+from octavo.training.process_group import ProcessGroup, joined_group, own_device
 from octavo.training.record import Record
-from octavo.training.report import Observer, Result, Setup
+from octavo.training.trainer import Trainer
 from octavo.tuning import TuningPlan
 
 
 @explaining_exhaustion()
 def train(options: Options, out: Path | None, observer: Observer) -> Result:
-    """Start a run. Without `out`, nothing is written."""
+    """Starts a run and returns its result. Without `out`, nothing is written."""
     recipe = presets.recipe(options.recipe)
-    with joined_team(options) as team:
-        observer.joined(team.rank)
-        folder = None if out is None else _folder(out, options, team)
+    with joined_group(options) as group:
+        observer.joined(group.rank)
+        folder = None if out is None else _folder(out, options, group)
         if folder:
             folder.require_unused()
-        learner, record = _prepare(
-            replace(options, model=lasting_name(options.model)), recipe, observer, team
+        trainer, record = _prepare(
+            replace(options, model=canonical_name(options.model)), recipe, observer, group
         )
         if options.tune:
-            record = replace(record, plan=_tune(learner, options.fuse is not False, observer))
-        learner.begin()
+            record = replace(record, plan=_tune(trainer, options.fuse is not False, observer))
+        trainer.begin()
         with folder.locked() if folder else nullcontext():
             if folder:
                 folder.require_unused()  # another process may have taken it while the model loaded
-            return _complete(learner, record, folder, observer)
+            return _complete(trainer, record, folder, observer)
 
 
 @explaining_exhaustion()
 def resume(out: Path, changes: dict[str, Any], observer: Observer) -> Result:
-    """Continue the run in `out`. `changes` holds the fields of `Options` that were given again."""
+    """Continues the run in `out`. `changes` holds the fields of `Options` that were given again."""
     stored = RunFolder(out).read_record()  # leave no lock file in a folder that is not a run
     if "model" in changes:
-        changes = {**changes, "model": lasting_name(changes["model"])}
+        changes = {**changes, "model": canonical_name(changes["model"])}
     options = stored.options.resumed(changes)
-    with joined_team(options) as team, (folder := _folder(out, options, team)).locked():
-        observer.joined(team.rank)
+    with joined_group(options) as group, (folder := _folder(out, options, group)).locked():
+        observer.joined(group.rank)
         stored = folder.read_record()
         options = stored.options.resumed(changes)
         restore = folder.find_checkpoint(stored)
-        learner, record = _prepare(options, stored.recipe, observer, team)
+        trainer, record = _prepare(options, stored.recipe, observer, group)
         if record.tokens_sha256 != stored.tokens_sha256:
             raise UsageError(
                 f"The data ({describe_data(options.data)}) is not what this run was started with; "
                 "give the original files with --data, or start a new run in another --out."
             )
         if stored.plan:
-            learner.follow(stored.plan)
+            trainer.apply_plan(stored.plan)
             record = replace(record, plan=stored.plan)
-        learner.begin()
+        trainer.begin()
         if restore:
-            restore(learner)
+            restore(trainer)
         else:
             observer.warned(f"{out} has no checkpoint yet, so the run starts again from step 1.")
         del restore  # unmap the file, which is about to be replaced
-        return _complete(learner, record, folder, observer)
+        return _complete(trainer, record, folder, observer)
 
 
-def _folder(out: Path, options: Options, team: Team) -> RunFolder:
+def _folder(out: Path, options: Options, group: ProcessGroup) -> RunFolder:
     if not options.parallel:
         return RunFolder(out)
     from octavo.training.sharded_folder import ShardedFolder  # torch.distributed.checkpoint is slow to import
 
-    return ShardedFolder(out, team)
+    return ShardedFolder(out, group)
 
 
-def _prepare(options: Options, recipe: Recipe, observer: Observer, team: Team) -> tuple[Learner, Record]:
+def _prepare(
+    options: Options, recipe: Recipe, observer: Observer, group: ProcessGroup
+) -> tuple[Trainer, Record]:
+    """Loads the data and the model, and checks that they fit in memory and that all ranks agree."""
     device = own_device(options)
     load_backend(backend_name(device))  # a back end that cannot run must not leave a run folder behind
     observer.working("Finding the model")
@@ -98,52 +101,53 @@ def _prepare(options: Options, recipe: Recipe, observer: Observer, team: Team) -
             f"--seq-len {options.seq_len} is more than the {source.max_seq_len} that {options.model} reads."
         )
     options = with_defaults(options, device, source.takes_labels)
-    spare_bytes = require_room(source, options, device, team.size)
+    spare_bytes = require_memory(source, options, device, group.size)
     observer.working("Reading the data")
     corpus = load_corpus(options.data, source, seq_len=options.seq_len, max_bytes=spare_bytes)
     observer.working("Loading the model")
-    learner = Learner(source, corpus, options, recipe, device, team)
-    lasting = replace(
-        options, lr=learner.peak_lr, data=tuple(str(Path(path).absolute()) for path in options.data)
+    trainer = Trainer(source, corpus, options, recipe, device, group)
+    resolved = replace(
+        options, lr=trainer.peak_lr, data=tuple(str(Path(path).absolute()) for path in options.data)
     )
-    record = Record(lasting, recipe, corpus.digest())
-    flags = {flag(name): value for name, value in asdict(lasting).items() if name not in ("data", "device")}
-    team.require_same(flags | {"the data's digest": record.tokens_sha256, "the kind of device": device.type})
-    return learner, record
+    record = Record(resolved, recipe, corpus.digest())
+    flags = {flag(name): value for name, value in asdict(resolved).items() if name not in ("data", "device")}
+    group.require_same(flags | {"the data's digest": record.tokens_sha256, "the kind of device": device.type})
+    return trainer, record
 
 
-def _tune(learner: Learner, may_fuse: bool, observer: Observer) -> TuningPlan:
+def _tune(trainer: Trainer, may_fuse: bool, observer: Observer) -> TuningPlan:
     observer.working("Timing the model's blocks")
     # Timings are noisy, so only one rank may choose.
-    plan, table = learner.team.led(lambda: learner.tune(may_fuse))
+    plan, table = trainer.group.run_on_first(lambda: trainer.tune(may_fuse))
     observer.tuned(table)
-    learner.follow(plan)
+    trainer.apply_plan(plan)
     return plan
 
 
-def _complete(learner: Learner, record: Record, folder: RunFolder | None, observer: Observer) -> Result:
-    options, device = record.options, learner.device
-    if folder and (logged := folder.begin(record, learner.step)) < learner.step:
-        observer.warned(f"{folder.path / METRICS} has lost {learner.step - logged} of the steps so far.")
-    observer.started(_setup(learner, options))
-    _warn_of_unconverted(learner, options, observer)
-    _warn_of_lone_rank(learner, options, observer)
+def _complete(trainer: Trainer, record: Record, folder: RunFolder | None, observer: Observer) -> Result:
+    """Trains the remaining steps, validates, samples, and writes the report and the model."""
+    options, device = record.options, trainer.device
+    if folder and (logged := folder.begin(record, trainer.step)) < trainer.step:
+        observer.warned(f"{folder.path / METRICS} has lost {trainer.step - logged} of the steps so far.")
+    observer.started(_setup(trainer, options))
+    _warn_of_unconverted(trainer, options, observer)
+    _warn_of_lone_rank(trainer, options, observer)
     if device.type == "cuda":
         torch.cuda.reset_peak_memory_stats(device)
     try:
         with torch.cuda.device(device) if device.type == "cuda" else nullcontext():
-            loss, tokens_per_s = take_steps(learner, record, folder, observer)
+            loss, tokens_per_s = take_steps(trainer, record, folder, observer)
             observer.working("Validating")
-            val_loss = learner.validation_loss()
+            val_loss = trainer.validation_loss()
             observer.working("Writing a sample")
-            sample = learner.sample()
+            sample = trainer.sample()
     except DivergedError as error:
-        if folder and learner.team.leads:
+        if folder and trainer.group.is_first:
             _write_report(folder.path, options, str(error), observer)
         if folder and folder.saved_step:
             raise DivergedError(f"{error} {folder.checkpoint_path} keeps step {folder.saved_step}.") from None
         raise
-    converted = summary(learner.model)
+    converted = summary(trainer.model)
     result = Result(
         model=options.model,
         recipe=options.recipe,
@@ -160,15 +164,15 @@ def _complete(learner: Learner, record: Record, folder: RunFolder | None, observ
         sample=sample,
     )
     if folder:
-        if learner.team.leads and (loss is not None or not (folder.path / RESULT).exists()):
+        if trainer.group.is_first and (loss is not None or not (folder.path / RESULT).exists()):
             _write_report(folder.path, options, result, observer)
         observer.working("Saving the model")
-        folder.finish(learner.exporter(), result.to_json())
+        folder.finish(trainer.exporter(), result.to_json())
     return result
 
 
 def _write_report(out: Path, options: Options, outcome: Result | str, observer: Observer) -> None:
-    """A page that cannot be made must not cost the run its model."""
+    """Writes `report.html`. A failure only warns, since it must not cost the run its model."""
     if not page.can_draw():
         observer.warned(page.SKIPPED)
         return
@@ -179,20 +183,20 @@ def _write_report(out: Path, options: Options, outcome: Result | str, observer: 
         observer.warned(f"{page.REPORT} was skipped: {reason(error)}.")
 
 
-def _setup(learner: Learner, options: Options) -> Setup:
+def _setup(trainer: Trainer, options: Options) -> Setup:
     return Setup(
         options=options,
-        device=str(learner.device),
-        parameters=sum(parameter.numel() for parameter in learner.model.parameters()),
-        training_tokens=len(learner.corpus.training),
-        validation_tokens=len(learner.corpus.validation),
-        steps_done=learner.step,
-        ranks=learner.team.size,
+        device=str(trainer.device),
+        parameters=sum(parameter.numel() for parameter in trainer.model.parameters()),
+        training_tokens=len(trainer.corpus.training),
+        validation_tokens=len(trainer.corpus.validation),
+        steps_done=trainer.step,
+        ranks=trainer.group.size,
     )
 
 
-def _warn_of_unconverted(learner: Learner, options: Options, observer: Observer) -> None:
-    coverage, wide = summary(learner.model).coverage, options.unquantised_type
+def _warn_of_unconverted(trainer: Trainer, options: Options, observer: Observer) -> None:
+    coverage, wide = summary(trainer.model).coverage, options.unquantised_type
     if coverage == 0 and options.tune:
         observer.warned(
             f"--tune found no layer that is faster in {options.recipe} here, so the model trains in {wide}; "
@@ -209,8 +213,8 @@ def _warn_of_unconverted(learner: Learner, options: Options, observer: Observer)
         )
 
 
-def _warn_of_lone_rank(learner: Learner, options: Options, observer: Observer) -> None:
-    if options.parallel and learner.team.size == 1:
+def _warn_of_lone_rank(trainer: Trainer, options: Options, observer: Observer) -> None:
+    if options.parallel and trainer.group.size == 1:
         observer.warned(
             "This run has one rank; for more, start it with torchrun --nproc-per-node N -m octavo."
         )

@@ -1,4 +1,4 @@
-"""The learning rate at each step: a linear warm-up, then a cosine decay."""
+"""Sets the learning rate at each step: a linear warm-up, then a cosine decay."""
 
 import math
 
@@ -7,7 +7,7 @@ FINAL_SHARE = 0.1
 
 
 def learning_rate(step: int, steps: int, peak: float) -> float:
-    """Steps count from 1. The warm-up is a tenth of the run, and the last step has a tenth of `peak`."""
+    """Returns the rate at `step`, counted from 1. It warms up for a tenth of the run, and ends at peak/10."""
     warm_up = min(math.ceil(steps / 10), MAX_WARM_UP_STEPS)
     if step <= warm_up:
         return peak * step / warm_up

@@ -1,4 +1,4 @@
-"""Everything that training changes, as one flat dict of tensors, and back."""
+"""Converts everything that training changes to one flat dict of tensors, and back."""
 
 import torch
 from torch import nn
@@ -11,7 +11,7 @@ Tensors = dict[str, torch.Tensor]
 
 
 def capture(model: nn.Module, optimizer: torch.optim.Optimizer, scaler: LossScaler) -> Tensors:
-    """Keys are `model.<name>`, `optimizer.<parameter>.<field>`, `scaling.<name>` and `loss_scaler.*`."""
+    """Returns `model.<name>`, `optimizer.<parameter>.<field>`, `scaling.<name>` and `loss_scaler.*`."""
     weights = model.state_dict()
     tensors = {f"model.{name}": weights[name] for name in _stored_names(model).values()}
     for name, parameter in model.named_parameters():
@@ -24,13 +24,15 @@ def capture(model: nn.Module, optimizer: torch.optim.Optimizer, scaler: LossScal
 
 
 def restore(model: nn.Module, optimizer: torch.optim.Optimizer, scaler: LossScaler, tensors: Tensors) -> None:
+    """Loads what `capture` returned into the model, the optimizer and the loss scaler."""
     restore_model(model, tensors)
     _restore_optimizer(model, optimizer, _part(tensors, "optimizer."))
-    if scaler_state := _part(tensors, "loss_scaler."):  # the first release ran fp16 without a scaler
+    if scaler_state := _part(tensors, "loss_scaler."):  # an fp16 checkpoint may have no scaler's state
         scaler.load_state_dict({field: number.item() for field, number in scaler_state.items()})
 
 
 def restore_model(model: nn.Module, tensors: Tensors) -> None:
+    """Loads only the weights and the scaling state. Raises UsageError if the shapes differ."""
     weights, names = _part(tensors, "model."), _stored_names(model)
     shapes = {name: tensor.shape for name, tensor in model.state_dict().items() if names[name] == name}
     if shapes != {name: tensor.shape for name, tensor in weights.items()}:
@@ -53,7 +55,7 @@ def _restore_optimizer(model: nn.Module, optimizer: torch.optim.Optimizer, tenso
 
 
 def _stored_names(model: nn.Module) -> dict[str, str]:
-    """For each key of the state dict, the key that it is stored under: tied weights are stored once."""
+    """Maps each key of the state dict to the key that it is stored under: tied weights are stored once."""
     first: dict[int, str] = {}
     return {
         name: first.setdefault(id(value), name) for name, value in model.state_dict(keep_vars=True).items()
@@ -61,4 +63,5 @@ def _stored_names(model: nn.Module) -> dict[str, str]:
 
 
 def _part(tensors: Tensors, prefix: str) -> Tensors:
+    """Returns the tensors whose names start with `prefix`, under their names without it."""
     return {name.removeprefix(prefix): value for name, value in tensors.items() if name.startswith(prefix)}

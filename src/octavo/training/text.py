@@ -1,4 +1,4 @@
-"""Streams text files and JSON Lines as documents, each a series of short pieces."""
+"""Reads text files and JSON Lines as documents, each a series of short pieces, so no file is held whole."""
 
 import io
 import itertools
@@ -26,14 +26,14 @@ def is_json_lines(path: Path) -> bool:
 
 
 def python_reference() -> Iterator[Document]:
-    """The text behind Python's `help("if")`, which every installation has."""
+    """Returns the text behind Python's `help("if")` and its other topics, which every installation has."""
     from pydoc_data.topics import topics
 
     return (_pieces(io.StringIO(topic)) for topic in topics.values())
 
 
 def read_documents(path: Path) -> Iterator[Document]:
-    """One document for a text file, or one for each line of JSON Lines."""
+    """Returns one document for a text file, or one for each line of JSON Lines."""
     if is_json_lines(path):
         return (_pieces(io.StringIO(text)) for text in _json_texts(path) if text)
     return iter([_whole_words(read_chunks(path))])
@@ -42,10 +42,8 @@ def read_documents(path: Path) -> Iterator[Document]:
 def read_chunks(path: Path, *, by_line: bool = False) -> Iterator[str]:
     """Yields a data file's text in short chunks, or line by line. Raises UsageError if it is not text."""
     try:
-        with open_text(path) as stream:
-            while (
-                text := stream.readline(MAX_JSON_CHARACTERS + 1) if by_line else stream.read(PIECE_CHARACTERS)
-            ):
+        with open_text(path) as file:
+            while text := file.readline(MAX_JSON_CHARACTERS + 1) if by_line else file.read(PIECE_CHARACTERS):
                 if "\0" in text:
                     raise UsageError(
                         f"The data file {path} is binary (it holds a NUL); give text or JSON Lines."
@@ -60,12 +58,12 @@ def read_chunks(path: Path, *, by_line: bool = False) -> Iterator[str]:
         raise UsageError(f"Cannot read the data file {path}: {reason(error)}.") from error
 
 
-def _pieces(stream: TextIO) -> Iterator[str]:
-    return _whole_words(iter(lambda: stream.read(PIECE_CHARACTERS), ""))
+def _pieces(file: TextIO) -> Iterator[str]:
+    return _whole_words(iter(lambda: file.read(PIECE_CHARACTERS), ""))
 
 
 def _whole_words(chunks: Iterator[str]) -> Iterator[str]:
-    """Move each cut to just before a space, where tokenizers split anyway."""
+    """Moves each cut between chunks to just before a space, where tokenizers split anyway."""
     pending = next(chunks, "")
     for chunk in chunks:
         words = _THROUGH_LAST_WORD.match(pending)
@@ -87,6 +85,7 @@ def _json_texts(path: Path) -> Iterator[str]:
 
 
 def _text_field(line: str, where: str) -> str:
+    """Returns the "text" of one line of JSON. `where` names the line in errors."""
     too_deep = f'{where} nests deeper than {MAX_JSON_DEPTH} levels; keep only its "text" field.'
     try:
         record = json.loads(line, parse_int=float)  # int() refuses very long numbers
@@ -104,8 +103,8 @@ def _text_field(line: str, where: str) -> str:
         fields = (
             ", ".join(name[:30] for name in itertools.islice(record, 8)) if isinstance(record, dict) else ""
         )
-        found = f" (its fields: {fields})" if fields else ""
-        raise UsageError(f'{where} is not an object with a string in "text"{found}.')
+        listing = f" (its fields: {fields})" if fields else ""
+        raise UsageError(f'{where} is not an object with a string in "text"{listing}.')
     try:
         text.encode()
     except UnicodeEncodeError as error:

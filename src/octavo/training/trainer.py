@@ -1,4 +1,4 @@
-"""A converted model with its optimizer and data: one step, the validation loss and a sample."""
+"""Holds a converted model with its optimizer and data, and runs its steps, validation and sampling."""
 
 import gc
 from collections.abc import Callable, Iterable, Iterator
@@ -25,10 +25,10 @@ from octavo.training.corpus import Corpus
 from octavo.training.errors import require_finite
 from octavo.training.options import Options
 from octavo.training.parallel import replicate, shard, whole_weights
-from octavo.training.process_group import Team
-from octavo.training.readback import Readback
+from octavo.training.pending_metrics import PendingMetrics
+from octavo.training.process_group import ProcessGroup
 from octavo.training.schedule import learning_rate
-from octavo.training.source import Source
+from octavo.training.source import ModelSource
 from octavo.tuning.measure import measure
 from octavo.tuning.tuning_plan import TuningPlan
 
@@ -40,20 +40,20 @@ TEMPERATURE = 0.8
 TOP_K = 40
 
 
-class Learner:
-    """Tune it or let it follow a plan, then call `begin` once, and then train."""
+class Trainer:
+    """Builds and converts the model. Optionally call `tune` and `apply_plan`, then `begin`, then train."""
 
     def __init__(
         self,
-        source: Source,
+        source: ModelSource,
         corpus: Corpus,
         options: Options,
         recipe: Recipe,
         device: torch.device,
-        team: Team,
+        group: ProcessGroup,
     ) -> None:
         self.source, self.corpus, self.options, self.device = source, corpus, options, device
-        self.team, self.peak_lr = team, options.lr or source.default_lr
+        self.group, self.peak_lr = group, options.lr or source.default_lr
         self.recipe, self.step = recipe, 0
         self._dtype = torch.bfloat16 if options.weights == "bf16" else torch.float32
         torch.manual_seed(options.seed)
@@ -73,30 +73,31 @@ class Learner:
         self.scaler = LossScaler(self.model, enabled=recipe.dtype == torch.float16)
 
     def tune(self, may_fuse: bool) -> tuple[TuningPlan, str]:
-        """Time the model on this rank's part of the first batch. Gives the plan and its table."""
+        """Times the model on this rank's part of the first batch, and returns the plan and its table."""
         options, timed = self.options, self
         if options.parallel == "fsdp":  # shards cannot be timed, so this rank builds a whole model for now
             alone = replace(options, parallel=None)
-            timed = Learner(self.source, self.corpus, alone, self.recipe, self.device, self.team)
-        batch, _ = self.team.share(next(self.corpus.training_batches(options, 1)))
-        # A DDP run may resume under FSDP, and reused casts are kept already.
+            timed = Trainer(self.source, self.corpus, alone, self.recipe, self.device, self.group)
+        batch, _ = self.group.local_rows(next(self.corpus.training_batches(options, 1)))
+        # Saved weight casts would defeat FSDP, under which a DDP run may resume. Reuse saves them anyway.
         may_keep = not options.parallel and not options.reuses_weight_casts
         return measure(
             timed.model, lambda: timed._loss(batch), None, may_fuse=may_fuse, may_keep_casts=may_keep
         )
 
-    def follow(self, plan: TuningPlan) -> None:
+    def apply_plan(self, plan: TuningPlan) -> None:
         with allowing_no_conversion():
             plan.apply(self.model)
 
     def begin(self) -> None:
+        """Wraps the model for DDP or shards it for FSDP, and creates the optimizer. Call it once."""
         if self.options.parallel == "ddp":
             self._trained_model = replicate(self.model)
         elif self.options.parallel == "fsdp":
             if self.options.tune:
-                gc.collect()  # the whole model that was timed must make room for the shards
+                gc.collect()  # free the whole model that was timed before the shards arrive
             torch.manual_seed(self.options.seed)
-            shard(self.model, self.source.first_weights(), self.team, self.device)
+            shard(self.model, self.source.initial_weights(), self.group, self.device)
         trained = [parameter for parameter in self.model.parameters() if parameter.requires_grad]
         groups: list[dict[str, Any]] = [
             {"params": [parameter for parameter in trained if parameter.dim() > 1]},
@@ -108,46 +109,50 @@ class Learner:
         if self.options.defer_metrics:
             cast(Any, self.optimizer).found_inf = self._diverged = torch.zeros((), device=self.device)
 
-    def train_step(self) -> Readback:
-        """Take the next step. A non-finite loss or gradient never reaches a weight.
+    def train_step(self) -> PendingMetrics:
+        """Takes the next optimizer step. A non-finite loss or gradient never reaches a weight.
 
-        It raises here, or with deferred metrics when they are read. Under loss scaling, a non-finite
-        gradient only skips the step.
+        Raises:
+            DivergedError: The loss or gradient is not finite. With deferred metrics, reading them raises
+                instead. Under loss scaling, a non-finite gradient only skips the step.
         """
         step = self.step + 1
         self._seed_dropout(step)
         self.model.train()
         with reuse_weight_casts() if self.options.reuses_weight_casts else nullcontext():
-            loss = self.team.total(self._accumulate_gradients(step)) / self.team.size
+            loss = self.group.all_reduce_sum(self._accumulate_gradients(step)) / self.group.size
         self.scaler.unscale_(self.optimizer)
         norm = local_part(torch.nn.utils.clip_grad_norm_(self.model.parameters(), MAX_GRAD_NORM), loss)
         lr = learning_rate(step, self.options.steps, self.peak_lr)
         skipped = self.scaler.overflow is not None and self.scaler.get_scale() > 1
-        readback = Readback(step, lr, loss, norm, skipped)
+        pending = PendingMetrics(step, lr, loss, norm, skipped)
         if self.options.defer_metrics:
             # AdamW skips this step and all later ones, which the host queues before it learns of this one.
             self._diverged.masked_fill_(~(loss.isfinite() & norm.isfinite()), 1)
         else:
-            readback.metrics()
-        for group in self.optimizer.param_groups:
-            group["lr"] = lr
+            pending.metrics()
+        for param_group in self.optimizer.param_groups:
+            param_group["lr"] = lr
         self.scaler.step(self.optimizer)
         self.scaler.update()
         self.optimizer.zero_grad()
         self.step = step
-        return readback
+        return pending
 
     def _accumulate_gradients(self, step: int) -> torch.Tensor:
-        """Ranks average their gradients, so each weighs its loss by its part of the batch."""
+        """Runs a step's micro-batches forward and backward, and returns this rank's weighted loss.
+
+        Ranks average their gradients, so each weights its loss by its part of the batch.
+        """
         options = self.options
         total, replicated = torch.zeros((), device=self.device), options.parallel == "ddp"
-        self._batches = self._batches or device_batches(self.corpus, options, self.team, self.device, step)
+        self._batches = self._batches or device_batches(self.corpus, options, self.group, self.device, step)
         for number in range(1, options.accumulate + 1):
             rows, count = next(self._batches)
             unfinished = replicated and number < options.accumulate
             with cast(Any, self._trained_model).no_sync() if unfinished else nullcontext():
                 share = self._loss(rows) / (
-                    options.accumulate * options.batch_size / (count * self.team.size)
+                    options.accumulate * options.batch_size / (count * self.group.size)
                 )
                 self.scaler.scale(share).backward()
             total += share.detach()
@@ -157,7 +162,7 @@ class Learner:
         return total
 
     def exporter(self) -> Callable[[Path], None]:
-        """What writes the trained model on the first rank. Under FSDP, all ranks must call this."""
+        """Returns a function that saves the trained model. Under FSDP, all ranks must call this."""
         if self.options.parallel != "fsdp":
             return partial(self.source.export, self.model)
         weights = whole_weights(self.model)
@@ -169,19 +174,20 @@ class Learner:
 
         return export
 
-    def require_sound(self) -> None:
-        """A step with a finite loss can still ruin the weights, so try them before they are saved."""
+    def require_finite_loss(self) -> None:
+        """Raises DivergedError if the last step ruined the weights, as it can despite a finite loss."""
         batch = next(self.corpus.training_batches(self.options, self.step + 1))
         require_finite(self._mean_loss([batch]), f"The loss after step {self.step}")
 
     def validation_loss(self) -> float:
+        """Returns the mean cross-entropy on the held-out text, in nats a token."""
         loss = self._mean_loss(self.corpus.validation_batches(self.options, self.source.validation_tokens))
         require_finite(loss, f"The validation loss after step {self.step}")
         return loss
 
     @torch.no_grad()
     def sample(self) -> str:
-        """The first tokens of the held-out text, and how the model goes on."""
+        """Returns the first tokens of the held-out text, followed by the model's continuation."""
         self.model.eval()
         generator = torch.Generator().manual_seed(self.options.seed)
         tokens = self.corpus.validation[:PROMPT_TOKENS].tolist()
@@ -199,14 +205,17 @@ class Learner:
         batch = batch.to(self.device)
         inputs, targets, training = batch[:, :-1], batch[:, 1:], self.model.training
         model = self._trained_model if training else self.model
-        with self._autocast(), self.source.without_waits() if self.options.defer_metrics else nullcontext():
+        with (
+            self._autocast(),
+            self.source.without_host_syncs() if self.options.defer_metrics else nullcontext(),
+        ):
             if training and self._fuses_loss():
                 return self.source.fused_loss(model, inputs, targets)
             logits = self.source.logits(model, inputs)
         return F.cross_entropy(logits.flatten(0, 1).float(), targets.flatten())
 
     def _fuses_loss(self) -> bool:
-        """`convert` has warned of a Hugging Face model whose loss it cannot take over."""
+        """Returns whether the loss is fused. Where it could not be, `convert` has warned already."""
         if self.source.takes_labels:
             return isinstance(self.model, LossForward)
         return bool(self.options.fuse_loss)
@@ -216,17 +225,18 @@ class Learner:
 
     @torch.no_grad()
     def _mean_loss(self, batches: Iterable[torch.Tensor]) -> float:
+        """Returns the loss in evaluation mode, averaged over the windows of all ranks."""
         self.model.eval()
-        if isinstance(self.model, LossForward):  # a whole batch's logits may not fit, as training has none
-            batches = (part for batch in batches for part in batch.split(self.team.size))
-        losses = [(self._loss(rows).item(), count) for rows, count in map(self.team.share, batches)]
+        if isinstance(self.model, LossForward):  # training needed no logits, so a batch's may not fit
+            batches = (part for batch in batches for part in batch.split(self.group.size))
+        losses = [(self._loss(rows).item(), count) for rows, count in map(self.group.local_rows, batches)]
         sums = [sum(loss * count for loss, count in losses), sum(count for _, count in losses)]
-        total, windows = self.team.total(torch.tensor(sums, dtype=torch.float64)).tolist()
+        total, windows = self.group.all_reduce_sum(torch.tensor(sums, dtype=torch.float64)).tolist()
         return total / windows
 
     def _seed_dropout(self, step: int) -> None:
-        """Seeding each step afresh leaves no generator state for a checkpoint to carry."""
-        seeds = np.random.SeedSequence([self.options.seed, step], spawn_key=[1 + self.team.rank])
+        """Seeds the RNG from the step and the rank, so that a checkpoint need not carry RNG state."""
+        seeds = np.random.SeedSequence([self.options.seed, step], spawn_key=[1 + self.group.rank])
         seed = int(seeds.generate_state(1)[0])
         torch.default_generator.manual_seed(seed)
         if self.device.type == "cuda":

@@ -1,4 +1,4 @@
-"""A step's loss and gradient norm, on their way from the device."""
+"""Copies a step's loss and gradient norm to the host without making the step wait."""
 
 import torch
 from torch import Tensor
@@ -7,8 +7,8 @@ from octavo.training.errors import require_finite
 from octavo.training.metrics import Metrics
 
 
-class Readback:
-    """Making one queues the copy. Only `metrics` waits, and for no work that was queued after the copy."""
+class PendingMetrics:
+    """Queues the copy when it is created. Only `metrics` waits, and not for work queued after the copy."""
 
     def __init__(self, step: int, lr: float, loss: Tensor, grad_norm: Tensor, skipped: bool) -> None:
         """`skipped` says that the loss scaler skips the step, whose gradient then need not be finite."""
@@ -17,7 +17,7 @@ class Readback:
         self._figures, self._copied = _queued_copy(torch.stack((loss, grad_norm)))
 
     def metrics(self) -> Metrics:
-        """Raises if the loss or the gradient was not finite."""
+        """Waits for the copy and returns it. Raises DivergedError if a figure is not finite."""
         if self._copied is not None:
             self._copied.synchronize()
         loss, grad_norm = self._figures.tolist()

@@ -1,4 +1,4 @@
-"""The model that a name stands for, ready to serve: a run's, an export's, or one from Hugging Face."""
+"""Opens a model for `octavo export` and `octavo generate`: a run's, an export's, or a Hugging Face one."""
 
 import contextlib
 import itertools
@@ -17,11 +17,11 @@ from octavo.serving.folder import MANIFEST
 from octavo.serving.load import load
 from octavo.serving.shards import read_json
 from octavo.training.builtin import BuiltIn
-from octavo.training.catalogue import find_model
 from octavo.training.checkpoint import read_checkpoint
 from octavo.training.folder import CHECKPOINT, MODEL, RECORD
 from octavo.training.huggingface import HuggingFace
 from octavo.training.model import NORM_EPS, ROTARY_BASE, SIZES, VOCABULARY
+from octavo.training.model_lookup import find_model
 from octavo.training.record import read_record
 from octavo.training.state import restore_model
 
@@ -32,7 +32,10 @@ class Opened(NamedTuple):
 
 
 def open_model(name: str, device: torch.device, dtype: torch.dtype | None) -> Opened:
-    """With no `dtype`, a checkpoint keeps its own. A run is converted as it trained, and stays in float32."""
+    """Returns the named model, in evaluation mode on `device`, and its tokenizer.
+
+    With no `dtype`, a checkpoint keeps its own. A run is converted as it was trained, and stays in float32.
+    """
     folder = Path(name)
     if name in SIZES:
         raise UsageError(f"{name!r} is a size, and has no weights; give the --out folder of a run.")
@@ -58,6 +61,7 @@ def _is_quantised(name: str) -> bool:
 
 
 def _run(folder: Path) -> Opened:
+    """Rebuilds a run's model from its latest checkpoint."""
     record, sharded = read_record(folder / RECORD), folder / "checkpoint"
     if not (folder / CHECKPOINT).exists() and not sharded.exists():
         raise UsageError(f"The run in {folder} has no checkpoint yet; let it train until it saves one.")
@@ -77,7 +81,7 @@ def _run(folder: Path) -> Opened:
 
 
 def _as_llama(model: nn.Module, source: BuiltIn) -> nn.Module:
-    """The built-in model is a Llama, and its trained layers take their places in transformers' own."""
+    """Returns a `LlamaForCausalLM` that holds the built-in model's trained layers, so it can generate."""
     transformers, size = hub.library(), source.size
     config = transformers.LlamaConfig(
         vocab_size=VOCABULARY,
@@ -99,8 +103,9 @@ def _as_llama(model: nn.Module, source: BuiltIn) -> nn.Module:
 
 
 def _byte_tokenizer() -> Any:
-    """Token n is the byte n. The library writes a byte that does not print as a character from U+0100 on."""
+    """Returns a Hugging Face tokenizer in which token n is the byte n."""
     tokenizers, spare = hub.library("tokenizers"), itertools.count(256)
+    # The byte-level tokenizer names a byte that does not print by a character from U+0100 on.
     printing = {*range(33, 127), *range(161, 173), *range(174, 256)}
     vocabulary = {chr(byte if byte in printing else next(spare)): byte for byte in range(VOCABULARY)}
     tokenizer = tokenizers.Tokenizer(tokenizers.models.BPE(vocabulary, []))

@@ -1,4 +1,4 @@
-"""The model and the batches that `octavo validate` is asked for."""
+"""Builds the model and the batches that `octavo validate` runs on."""
 
 import math
 from pathlib import Path
@@ -9,20 +9,23 @@ from torch import Tensor, nn
 
 from octavo.core.errors import UsageError, require_integer
 from octavo.insight.validation.checkpoint import Checkpoint
-from octavo.training.catalogue import find_model
 from octavo.training.device import find_device
 from octavo.training.model import SIZES
-from octavo.training.source import Source
+from octavo.training.model_lookup import find_model
+from octavo.training.source import ModelSource
 from octavo.training.text import read_documents
 
 DEFAULT_SEQ_LEN = 512
 
 
 def model_and_batches(
-    name: str, data: str | None, sizes: tuple[int, int, int | None], device: str
+    name: str, data: str | None, count: int, batch_size: int, seq_len: int | None, device: str
 ) -> tuple[nn.Module | str, list[Tensor] | None]:
-    """`sizes` is batches, sequences and tokens. Without data, a checkpoint is only named."""
-    count, batch_size, seq_len = sizes
+    """Returns the `model` and `batches` arguments of `octavo.validate`.
+
+    The batches are the first `count` in the file `data`. Without data there are none, and a checkpoint is
+    returned by name, so that it can be read one tensor at a time.
+    """
     require_integer("--batches", count, 1, 10**6)
     require_integer("--batch-size", batch_size, 1, 10**6)
     require_integer("--seq-len", DEFAULT_SEQ_LEN if seq_len is None else seq_len, 2, 10**8)
@@ -30,7 +33,7 @@ def model_and_batches(
     if name not in SIZES:
         if data is None:
             return name, None
-        Checkpoint(name).require_runnable()  # its faults have the clearer messages
+        Checkpoint(name).require_runnable()  # first, since its error messages are the clearer ones
     source = find_model(name)
     longest = source.max_seq_len or math.inf
     if seq_len and seq_len > longest:
@@ -44,8 +47,8 @@ def model_and_batches(
         return source.build(device=chosen), None if batches is None else list(batches)
 
 
-def _windows(path: Path, source: Source, count: int, length: int) -> Tensor:
-    """The first `count` windows, or as many as the text has."""
+def _windows(path: Path, source: ModelSource, count: int, length: int) -> Tensor:
+    """Returns the first `count` windows of `length` tokens, or as many as the text has."""
     pieces, total = [np.zeros(0, np.int64)], 0
     for document in read_documents(path):
         piece = ""

@@ -9,15 +9,16 @@ from octavo.serving.hub import looks_like_path
 from octavo.training.builtin import BuiltIn
 from octavo.training.huggingface import HuggingFace
 from octavo.training.model import SIZES
-from octavo.training.source import Source
+from octavo.training.source import ModelSource
 
 
-def lasting_name(name: str) -> str:
-    """A name that means the same model from any working directory."""
+def canonical_name(name: str) -> str:
+    """Returns a name that means the same model from any working directory."""
     return str(Path(name).resolve()) if name not in SIZES and _is_folder(name) else name
 
 
-def find_model(name: str) -> Source:
+def find_model(name: str) -> ModelSource:
+    """Returns the source of the named model, without loading a weight. Raises UsageError if there is none."""
     if name in SIZES:
         return BuiltIn(SIZES[name])
     if not _is_folder(name):

@@ -1,4 +1,4 @@
-"""What a run tells its caller: as it starts, at each step, and at the end."""
+"""Defines what a run reports to its caller: as it starts, at each step, and at the end."""
 
 import json
 from dataclasses import asdict, dataclass
@@ -10,6 +10,8 @@ from octavo.training.options import Options
 
 @dataclass(frozen=True)
 class Setup:
+    """What is known of a run just before its first step."""
+
     options: Options
     device: str
     parameters: int
@@ -21,7 +23,7 @@ class Setup:
 
 @dataclass(frozen=True)
 class Result:
-    """`loss` and `tokens_per_s` are None when a resumed run had no step left to take."""
+    """A finished run. `loss` and `tokens_per_s` are None if a resumed run had no step left to take."""
 
     model: str
     recipe: str
@@ -42,25 +44,25 @@ class Result:
 
 
 class Observer:
-    """Hears of a run's progress. This one ignores it; override what you need."""
+    """Receives a run's progress. This base class ignores it; override the methods that you need."""
 
     def joined(self, rank: int) -> None:
-        """The first call. All ranks of a parallel run hear the same from here on."""
+        """Called first, on every rank, once the process group has formed."""
 
     def working(self, activity: str) -> None:
-        """Something slow other than a step begins."""
+        """Called when something slow other than a step begins."""
 
     def warned(self, message: str) -> None:
-        """The run goes on, but not quite as asked."""
+        """Called when the run goes on, but not quite as it was asked to."""
 
     def tuned(self, table: str) -> None:
-        """The model's blocks have been timed."""
+        """Called with the table of timings once `--tune` has timed the model's blocks."""
 
     def started(self, setup: Setup) -> None:
-        """The first step is next."""
+        """Called just before the first step."""
 
     def monitored(self, record: dict[str, Any]) -> None:
-        """The monitor has a step's record. On a GPU that may be a few steps late."""
+        """Called with the monitor's record of a step. On a GPU that may be a few steps late."""
 
     def stepped(self, metrics: Metrics) -> None:
-        """A step is done and logged."""
+        """Called when a step is done and logged."""
