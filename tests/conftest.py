@@ -32,7 +32,8 @@ def pytest_addoption(parser):
 @pytest.hookimpl(trylast=True)
 def pytest_collection_modifyitems(config, items):
     # The longest tests go first, so that no worker is left alone with them at the end.
-    items.sort(key=lambda item: not item.path.name.endswith("_code.py"))
+    # That also keeps the tests that share one start of the ranks on one worker, as xdist steals from the end.
+    items.sort(key=lambda item: not (item.path.name.endswith("_code.py") or "outcomes" in item.fixturenames))
     index, count = map(int, config.getoption("share").split("/"))
     items[:] = items[index - 1 :: count]
     if not (torch.cuda.is_available() and torch.cuda.get_device_capability() >= (8, 9)):

@@ -5,12 +5,10 @@ Every rank also trains the whole model on the whole batch alone, which is the or
 """
 
 import contextlib
-import datetime
 import functools
 import io
 import json
 import math
-import multiprocessing
 import os
 import runpy
 import signal
@@ -57,6 +55,7 @@ from octavo.training.builtin import BuiltIn
 from octavo.training.model import ByteLlama, Size
 from tests.support import layers
 from tests.support.checks import ROOT, assert_all_same, relative_error
+from tests.support.process_group import PASSED, run_checks
 from tests.tuning.stopwatch import install
 
 # Six heads split among two ranks or three; a shard of the MLP ends inside a tile.
@@ -565,36 +564,40 @@ TWO_RANKS_SUFFICE = (
 )
 
 
+CASES = {
+    f"{check.__name__}-{ranks}_ranks": (check, ranks)
+    for ranks in (2, 3)
+    for check in CHECKS
+    if ranks == 2 or check not in TWO_RANKS_SUFFICE
+}
+
+
 def note(text):
     if dist.get_rank() == 0:
         print(f"{dist.get_world_size()} ranks, {text}", flush=True)
 
 
-def run_rank(rank, ranks, folder, only):
-    torch.set_num_threads(1)
-    warnings.filterwarnings("error", "Octavo refuses the kernel")
-    store, timeout = f"file://{folder}/store-{ranks}", datetime.timedelta(seconds=300)
-    dist.init_process_group("gloo", init_method=store, rank=rank, world_size=ranks, timeout=timeout)
-    for check in [check for check in CHECKS if ranks == 2 or check not in TWO_RANKS_SUFFICE]:
-        if not only or check.__name__.startswith(tuple(only)):
-            check(folder)
-            note(f"passed {check.__name__}")
-
-
 def main(folder, only):
-    """The ranks are forked, which spares each the imports."""
+    """The outcomes of the cases whose names start with one of `only`, or of all."""
     load_backend("cpu")
     os.chdir(folder)
     Path("text.txt").write_bytes(bytes(TEXT[:1500].tolist()))
+    # On three ranks, a check may read the checkpoints that it wrote on two.
+    chosen = [CASES[name] for name in CASES if not only or name.startswith(tuple(only))]
+    chosen += [(check, 2) for check, _ in chosen]
+    outcomes = {}
     for ranks in (2, 3):
-        start = multiprocessing.get_context("fork").Process
-        processes = [start(target=run_rank, args=(rank, ranks, folder, only)) for rank in range(ranks)]
-        for process in processes:
-            process.start()
-        for process in processes:
-            process.join()
-        assert [process.exitcode for process in processes] == [0] * ranks
+        checks = {
+            name: functools.partial(check, folder)
+            for name, (check, size) in CASES.items()
+            if size == ranks and (check, size) in chosen
+        }
+        outcomes |= run_checks(checks, ranks, folder)
+    return outcomes
 
 
 if __name__ == "__main__":
-    main(Path(sys.argv[1]).absolute(), sys.argv[2:])
+    results = main(Path(sys.argv[1]).absolute(), sys.argv[2:])
+    for case, outcome in results.items():
+        print(f"{case}: {outcome}")
+    sys.exit(set(results.values()) != {PASSED})

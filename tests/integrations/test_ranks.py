@@ -10,18 +10,54 @@ import torch
 
 import octavo
 from octavo.cli import main
+from tests.integrations import ranks
 from tests.support.checks import ROOT, run_python
+from tests.support.process_group import PASSED, shared_outcomes
 
 TORCHRUN = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node", "2"]
 ON_THIS_MACHINE = ["--rdzv-backend", "c10d", "--rdzv-endpoint", "127.0.0.1:0", "--local-addr", "127.0.0.1"]
 
 
+@pytest.fixture(scope="module")
+def outcomes(request, tmp_path_factory):
+    return shared_outcomes(ranks, request, tmp_path_factory)
+
+
 @pytest.mark.skipif(sys.platform != "linux", reason="the ranks are forked")
-def test_two_and_three_ranks_on_gloo(tmp_path):
-    """The checks, and their names, are in ranks.py."""
-    code = "import sys, pathlib, tests.integrations.ranks as ranks; ranks.main(pathlib.Path(sys.argv[1]), [])"
-    printed = run_python(code, tmp_path, env=os.environ | {"CUDA_VISIBLE_DEVICES": ""})
-    assert "3 ranks, passed a_rank_that_dies" in printed
+@pytest.mark.parametrize("case", ranks.CASES)
+def test_on_gloo(case, outcomes):
+    if outcomes[case] != PASSED:
+        pytest.fail(outcomes[case], pytrace=False)
+
+
+def passes():
+    torch.distributed.barrier()
+
+
+def fails_on_the_second_rank():
+    assert torch.distributed.get_rank() == 0, "only here"
+
+
+def crashes_the_second_rank():
+    if torch.distributed.get_rank() == 1:
+        os._exit(3)
+    torch.distributed.barrier()
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="the ranks are forked")
+def test_a_failing_check_is_reported_and_the_later_ones_still_run(tmp_path):
+    code = """
+        import json, sys
+        from tests.integrations import test_ranks as here
+        from tests.support.process_group import run_checks
+        checks = here.passes, here.fails_on_the_second_rank, here.crashes_the_second_rank, here.passes
+        print(json.dumps(run_checks(dict(zip("abcd", checks)), 2, sys.argv[1])))
+    """
+    first, failed, crashed, last = json.loads(run_python(code, tmp_path)).values()
+    assert (first, last) == (PASSED, PASSED)
+    assert failed.startswith("Rank 1: Traceback")
+    assert "only here" in failed
+    assert "Rank 1: It exited with status 3." in crashed
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="it finds torchrun's workers in /proc")

@@ -8,9 +8,10 @@ from torch.utils.checkpoint import checkpoint
 
 import octavo
 from octavo.training.model import SIZES, Block
-from tests.support import layers
+from tests.support import layers, ranks
 from tests.support.checks import assert_all_same, relative_error, run_python
 from tests.support.layers import sgd, train
+from tests.support.process_group import PASSED, shared_outcomes
 
 SHAPE = (2, 20, 128)
 
@@ -69,13 +70,15 @@ def test_changing_token_counts_need_a_fixed_set_of_kernels(recipe, monkeypatch):
         assert all(part.isfinite().all() for part in train(layer, sgd(layer), [2], shape=(tokens, 48)))
 
 
-def test_two_ranks(tmp_path):
-    assert (
-        run_python("from tests.support.ranks import launch; import sys; launch(sys.argv[1])", tmp_path).count(
-            "passed"
-        )
-        == 2
-    )
+@pytest.fixture(scope="module")
+def outcomes(request, tmp_path_factory):
+    return shared_outcomes(ranks, request, tmp_path_factory)
+
+
+@pytest.mark.parametrize("case", ranks.CASES)
+def test_two_ranks(case, outcomes):
+    if outcomes[case] != PASSED:
+        pytest.fail(outcomes[case], pytrace=False)
 
 
 @pytest.mark.parametrize("recipe", ["fp8-delayed", "nvfp4"])

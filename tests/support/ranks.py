@@ -1,6 +1,5 @@
 """What test_llama_block.py runs in two real processes on gloo."""
 
-import datetime
 import functools
 
 import torch
@@ -13,12 +12,9 @@ import octavo
 from octavo.training.model import SIZES, Block
 from tests.support import layers
 from tests.support.checks import assert_all_same
+from tests.support.process_group import run_checks
 
 STEPS = range(3)
-
-
-def launch(folder):
-    torch.multiprocessing.spawn(main, (folder,), nprocs=2)
 
 
 def blocks():
@@ -91,16 +87,16 @@ def ranks_draw_different_random_bits():
     assert not torch.equal(*both)
 
 
-def main(rank, folder):
-    torch.set_num_threads(1)
-    timeout = datetime.timedelta(seconds=300)
-    dist.init_process_group(
-        "gloo", init_method=f"file://{folder}/store", rank=rank, world_size=2, timeout=timeout
-    )
-    for recipe in ("fp8-delayed", "nvfp4"):
-        fsdp_equals_averaging_by_hand(recipe)
-    sharded_layers_convert_and_revert()
-    amax_is_reduced_only_on_request()
-    ranks_draw_different_random_bits()
-    dist.destroy_process_group()
-    print("passed", flush=True)
+CASES = {
+    "fsdp_equals_averaging_by_hand-fp8-delayed": functools.partial(
+        fsdp_equals_averaging_by_hand, "fp8-delayed"
+    ),
+    "fsdp_equals_averaging_by_hand-nvfp4": functools.partial(fsdp_equals_averaging_by_hand, "nvfp4"),
+    "sharded_layers_convert_and_revert": sharded_layers_convert_and_revert,
+    "amax_is_reduced_only_on_request": amax_is_reduced_only_on_request,
+    "ranks_draw_different_random_bits": ranks_draw_different_random_bits,
+}
+
+
+def main(folder, cases):
+    return run_checks({name: CASES[name] for name in cases}, 2, folder)
