@@ -51,7 +51,7 @@ def test_everything_on_follows_the_float32_gradient(family):
     actual, expected, other = (
         joined(loss_and_gradients(each, tokens())[1:]) for each in (model, stock, without)
     )
-    assert F.cosine_similarity(actual, expected, 0) > 0.97
+    assert 0.97 < F.cosine_similarity(actual, expected, 0) < 0.99999
     assert not torch.allclose(actual, other)
 
 
@@ -223,7 +223,7 @@ def test_lora_adapters_see_real_inputs():
 
     expected = gradients(lambda model: model, lambda model: model)
     for order in ((fuse, lambda model: model), (lambda model: model, fuse)):
-        assert F.cosine_similarity(gradients(*order), expected, 0) > 0.97
+        assert 0.97 < F.cosine_similarity(gradients(*order), expected, 0) < 0.9999
 
 
 def test_options_that_cannot_apply_say_so():

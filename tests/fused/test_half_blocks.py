@@ -122,7 +122,7 @@ def test_the_gpus_kernels_agree_with_the_cpus(anywhere, recipe, merged, length):
 def test_the_gradient_follows_float64():
     exact = joined(loss_and_gradients(tiny_model("Llama").double(), tokens())[1:])
     model = fused(recipe="fp8-block", merge_projections=True)
-    assert relative_error(joined(loss_and_gradients(model, tokens())[1:]), exact) < 0.15
+    assert 0.02 < relative_error(joined(loss_and_gradients(model, tokens())[1:]), exact) < 0.15
 
 
 class Doubled(nn.Module):
@@ -268,6 +268,7 @@ def test_pickling_packing_and_reverting():
     model = pickle.loads(pickle.dumps(fused(merge_projections=True)))
     assert half_blocks(model) == 2
     packed = pickle.loads(pickle.dumps(octavo.pack(copy.deepcopy(model), "fp8")))
-    assert relative_error(packed(tokens()).logits, tiny_model("Llama")(tokens()).logits) < 0.2
+    never_fused = octavo.pack(tiny_model("Llama"), "fp8")
+    assert relative_error(packed(tokens()).logits, never_fused(tokens()).logits) < 1e-5
     stock = tiny_model("Llama")
     assert [type(own) for own in octavo.revert(model).modules()] == [type(own) for own in stock.modules()]

@@ -84,8 +84,16 @@ def test_extreme_magnitudes_keep_scale_and_inverse_finite(cast, magnitude, devic
         if scales is not None and scales.dtype == torch.float32:
             assert scales.isfinite().all()
             assert (1 / scales.double()).max() < 2.0**128.01
-    assert quantized.dequantize().isfinite().all()
-    assert relative_error(quantized.dequantize(), x) < (0.3 if magnitude > 1e-38 else 1.01)
+    values = quantized.dequantize()
+    assert values.isfinite().all()
+    if magnitude == 1e-38 and (cast.stochastic or cast.scale == "e4m3"):
+        # No float32 scale lifts these to the format's range, so few codes are used. Zeros would be off by 1.
+        assert relative_error(values, x) < (0.7 if cast.scale == "e4m3" else 0.45)
+    elif cast.stochastic:
+        assert relative_error(values, x) < 0.2
+    else:
+        largest = torch.finfo(torch.float32).max
+        assert relative_error(values, fake_quantized(x, cast).clamp(-largest, largest)) < 1e-7
 
 
 @pytest.mark.parametrize("value", [float("nan"), float("inf"), float("-inf")])

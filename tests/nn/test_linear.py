@@ -137,7 +137,9 @@ def test_dtypes_are_those_of_nn_linear(recipe, parameters, inputs, autocast, dev
         forward_backward(m, batch(0).to(device, inputs), call=wrap(m.forward)) for m in (converted, plain)
     )
     assert [part.dtype for part in ours] == [part.dtype for part in theirs]
-    assert max(map(relative_error, ours, theirs)) < (0.3 if "fp4" in recipe else 0.1)
+    error = max(map(relative_error, ours, theirs))
+    assert error < (0.3 if "fp4" in recipe else 0.1)
+    assert error > 4e-3 or recipe in ("fp32", "bf16", "fp16"), "nothing was quantised"
 
 
 @every_recipe

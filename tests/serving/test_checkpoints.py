@@ -48,7 +48,7 @@ def stock(folder, name):
 def assert_stock_agrees(model, folder, name):
     theirs = stock(octavo.export(model, folder), name)
     narrow = next(theirs.parameters()).dtype == torch.bfloat16
-    assert relative_error(logits(theirs), logits(model)) < (0.025 if narrow else 1e-5)
+    assert relative_error(logits(theirs), logits(model)) < (0.012 if narrow else 1e-5)
     assert torch.equal(logits(octavo.load(folder)), logits(model))
 
 
@@ -62,7 +62,7 @@ def test_a_packed_head_serves_its_tied_embedding(tmp_path, family):
     original = build(family, tie_word_embeddings=True)
     model = octavo.pack(copy.deepcopy(original), "fp8", head=True, overrides={"*.mlp": "int8"})
     assert max(weight.ndim for weight in model.parameters()) == 1
-    assert relative_error(logits(model), logits(original)) < 0.08
+    assert 0.01 < relative_error(logits(model), logits(original)) < 0.08
     assert_stock_agrees(model, tmp_path, "fp8")
     assert max(weight.ndim for weight in octavo.load(tmp_path).parameters()) == 1
     expected = logits(model)
@@ -142,24 +142,41 @@ def test_a_bad_device_tokenizer_or_folder_gets_one_line(tmp_path, monkeypatch):
             call()
 
 
-@pytest.mark.parametrize(
-    ("name", "mode"), [("fp8", "dynamic"), ("fp8", "static"), ("int8", "dynamic"), ("nvfp4", "static")]
-)
-def test_activation_schemes_carry_over(tmp_path, name, mode):
+@pytest.mark.parametrize("mode", ["dynamic", "static"])
+def test_stock_transformers_gives_our_logits_with_fp8_activations(tmp_path, mode):
+    model = octavo.pack(build(), "fp8", activations=mode, batches=[tokens()])
+    assert relative_error(logits(stock(octavo.export(model, tmp_path), "fp8")), logits(model)) < 1e-5
+    assert relative_error(logits(octavo.load(tmp_path)), logits(model)) < 1e-5
+    assert relative_error(logits(octavo.revert(copy.deepcopy(model))), logits(model)) > 0.01
+
+
+def up_projections(tmp_path, name, mode):
+    """One packed layer: ours, as stock transformers loads it, and with unquantised activations."""
     model = octavo.pack(build(), name, activations=mode, batches=[tokens()])
     theirs = stock(octavo.export(model, tmp_path), name)
-    assert relative_error(logits(theirs), logits(model)) < (0.2 if name == "nvfp4" else 0.03)
+    logits(theirs)  # it decodes its weights at the first pass
     assert relative_error(logits(octavo.load(tmp_path)), logits(model)) < 1e-5
+    return [own.model.layers[0].mlp.up_proj for own in (model, theirs, octavo.revert(copy.deepcopy(model)))]
 
 
 @pytest.mark.parametrize(("name", "mode"), [("mxfp8", "dynamic"), ("nvfp4", "static")])
 def test_a_stock_layer_casts_the_same_input_alike(tmp_path, name, mode):
-    """Whole models drift apart, since BF16's rounding tips later casts."""
-    model = octavo.pack(build(), name, activations=mode, batches=[tokens()])
-    theirs, x = stock(octavo.export(model, tmp_path), name), torch.randn(64, 64).bfloat16()
-    logits(theirs)  # it decodes its weights at the first pass
-    ours, theirs = (own.model.layers[0].mlp.up_proj for own in (model, theirs))
-    assert relative_error(theirs(x).float(), ours(x.float())) < 0.006
+    """Whole models drift as far apart as unquantised ones, since BF16's rounding tips later casts."""
+    (ours, theirs, weights_only), x = up_projections(tmp_path, name, mode), torch.randn(64, 64).bfloat16()
+    expected = ours(x.float())
+    assert relative_error(theirs(x).float(), expected) < 0.006
+    assert relative_error(weights_only(x.float()), expected) > 0.02
+
+
+def test_a_stock_layer_casts_int8_activations_by_token(tmp_path):
+    """compressed-tensors maps a token's amax to 127.5 and Octavo to 127, so each has its own oracle."""
+    ours, theirs, weights_only = up_projections(tmp_path, "int8", "dynamic")
+    x = torch.randn(64, 64) * torch.logspace(0, 2, 64)[:, None]
+    for layer, top in ((ours, 127), (theirs, 127.5)):
+        step = x.abs().amax(1, keepdim=True) / top
+        expected = weights_only((x / step).round().clamp(-128, 127) * step)
+        assert relative_error(layer(x), expected) < 1e-4
+        assert relative_error(weights_only(x), expected) > 4e-3
 
 
 def test_save_pretrained_warns_of_packed_weights_and_tying_is_harmless(tmp_path):

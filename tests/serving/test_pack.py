@@ -124,7 +124,7 @@ def test_with_no_format_the_codes_are_those_of_the_forward_pass(recipe):
     expected, delayed = model(x), recipe == "fp8-delayed"
     packed = octavo.pack(copy.deepcopy(model), activations="static" if delayed else "dynamic")
     assert relative_error(packed[0](x), model[0](x)) < 1e-6
-    assert relative_error(packed(x), expected) < 0.02
+    assert relative_error(packed(x), expected) < 1e-3
     weights_only = octavo.pack(model)
     assert torch.equal(decoded(weights_only[0]), decoded(packed[0]))
     assert (

@@ -14,6 +14,7 @@ import octavo.te as te
 from octavo.te import recipe as recipes
 from tests.support.checks import assert_all_same, relative_error
 from tests.support.gradients import outputs_and_gradients
+from tests.support.oracle import fake_quantized
 
 PRESETS = {
     "fp8-delayed": recipes.DelayedScaling(reduce_amax=False),
@@ -226,7 +227,8 @@ def test_returned_biases_and_norm_outputs():
         y, bias, normed = layer(x)
     assert relative_error(normed, layer_norm(x.double(), w, "")) < 1e-6
     assert torch.equal(bias, layer.bias)
-    assert relative_error(y, F.linear(normed, layer.weight)) < 0.1
+    x_values, w_values = (fake_quantized(each, octavo.Cast("e4m3")) for each in (normed, layer.weight))
+    assert relative_error(y, F.linear(x_values, w_values)) < 1e-5
     assert te.Linear(8, 6, bias=False, return_bias=True)(x)[1].numel() == 0
     assert te.LayerNorm(8)(x.bfloat16()).dtype == torch.float32
 
