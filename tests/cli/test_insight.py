@@ -65,7 +65,7 @@ def test_plan_needs_only_a_configuration(octavo):
 @pytest.mark.parametrize(
     ("line", "message"),
     [
-        ("plan tiny --gpu h1000", "Unknown card"),
+        ("plan tiny --gpu h1000", "Unknown GPU"),
         ("plan tiny --price -1", "price"),
         ("plan ./absent", "no file or folder"),
         ("plan tiny --out text.txt", "no writable folder"),

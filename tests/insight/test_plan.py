@@ -142,7 +142,7 @@ def test_bench_result_calibrates_the_rates(tmp_path):
         "measured",
         *["estimated"] * 3,
     ]
-    with pytest.raises(octavo.OctavoError, match="not on the card a100"):
+    with pytest.raises(octavo.OctavoError, match="not on the GPU a100"):
         octavo.plan(llama(), "a100", bench=path)
 
 
@@ -156,7 +156,7 @@ def test_bench_result_calibrates_the_rates(tmp_path):
         ({"gpus": 8, "shards": 3}, "must divide"),
         ({"recipes": []}, "at least one"),
         ({"bench": SAMPLES / "cards-v1.toml"}, "as a bench result"),
-        ({"cards": SAMPLES / "monitor-v1.jsonl"}, "Cannot use the card file"),
+        ({"cards": SAMPLES / "monitor-v1.jsonl"}, "Cannot use the GPU file"),
         ({}, "transformer language models"),
     ],
 )

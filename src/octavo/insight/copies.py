@@ -1,4 +1,4 @@
-"""Copies of a model that share its weights, so that it can be tried under a recipe and stay as it is."""
+"""Makes copies of a model that share its weights, so a recipe can be tried without changing the model."""
 
 import copy
 from collections.abc import Iterator
@@ -16,7 +16,7 @@ from octavo.nn.shards import is_dtensor
 
 
 def unwrapped(model: nn.Module) -> nn.Module:
-    """Without DDP and `torch.compile`, and checked to hold all its weights."""
+    """Returns the model inside any DDP or `torch.compile` wrapper. Raises if a weight cannot be read."""
     model = named_modules(model)[0][1]
     for name, parameter in model.named_parameters():
         if nn.parameter.is_lazy(parameter) or parameter.is_meta or is_dtensor(parameter):
@@ -27,27 +27,33 @@ def unwrapped(model: nn.Module) -> nn.Module:
     return model
 
 
-def twin(model: nn.Module, recipe: str | Recipe, *, trained: bool = False, **choices: Any) -> nn.Module:
-    """In float32 and evaluation mode. Float32 weights are shared; gradients and buffers are its own."""
+def converted_copy(
+    model: nn.Module, recipe: str | Recipe, *, trained: bool = False, **options: Any
+) -> nn.Module:
+    """Returns a copy of `model` in float32 and evaluation mode, converted to `recipe`.
+
+    The copy shares the weights that are float32 already, and has gradients and buffers of its own. Its
+    weights require gradients only if `trained` is set. `options` go to `convert`.
+    """
     shared: dict[int, Any] = {}
     for parameter in model.parameters():
-        real = parameter.is_floating_point()
-        values = parameter.detach().float() if real else parameter.detach()
+        is_float = parameter.is_floating_point()
+        values = parameter.detach().float() if is_float else parameter.detach()
         values = values.clone() if values.is_inference() else values
-        shared[id(parameter)] = nn.Parameter(values, requires_grad=real and trained)
+        shared[id(parameter)] = nn.Parameter(values, requires_grad=is_float and trained)
     try:
-        double = copy.deepcopy(model, shared)
+        duplicate = copy.deepcopy(model, shared)
     except (TypeError, RuntimeError, copy.Error) as error:
         raise UsageError(
             f"The model cannot be copied: {reason(error)}. Remove what copy.deepcopy(model) refuses."
         ) from error
     with allowing_no_conversion():
-        return convert(double.float().eval(), recipe, **choices)
+        return convert(duplicate.float().eval(), recipe, **options)
 
 
 @contextmanager
-def undisturbed() -> Iterator[None]:
-    """Autograd is on whatever the caller's mode, and the caller's random numbers stay as they were."""
+def with_grad_and_own_rng() -> Iterator[None]:
+    """Turns autograd on whatever the caller's mode, and restores the caller's RNG state afterwards."""
     devices = range(torch.cuda.device_count()) if torch.cuda.is_initialized() else []
     with torch.random.fork_rng(devices), torch.inference_mode(False), torch.enable_grad():
         yield

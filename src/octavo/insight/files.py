@@ -1,4 +1,4 @@
-"""Results as strict JSON, and files that arrive whole."""
+"""Serialises results as strict JSON, and saves them."""
 
 import json
 import math
@@ -11,7 +11,7 @@ from octavo.core.files import atomic_write
 
 
 def strict_json(value: Any) -> str:
-    """JSON has no NaN or infinity, so they become null."""
+    """Returns `value` as JSON, with null for each NaN or infinity, which JSON cannot hold."""
     try:
         return json.dumps(value, allow_nan=False)
     except ValueError:
@@ -27,7 +27,7 @@ def _finite(value: Any) -> Any:
 
 
 def require_folder(folder: Path) -> None:
-    """Refuse, before the work and without making it, a folder that cannot be written."""
+    """Raises UsageError if `folder` could not be written. It creates nothing, so call it before the work."""
     nearest = next(path for path in (folder, *folder.absolute().parents) if os.path.lexists(path))
     if not nearest.is_dir() or not os.access(nearest, os.W_OK):
         raise UsageError(f"Cannot write in {folder}: {nearest} is no writable folder; choose another.")

@@ -1,4 +1,4 @@
-"""What `validate` and the monitor warn of."""
+"""Defines the warnings that `validate` and `Monitor` give."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -29,7 +29,16 @@ KINDS = (
 
 @dataclass(frozen=True)
 class Finding:
-    """`layer` is None for what concerns the whole run. Within a kind, a higher `severity` is worse."""
+    """One warning. Printing it gives the layer, the message and the remedy.
+
+    Attributes:
+        kind: One of `KINDS`, such as "weight outlier".
+        layer: The layer's qualified name, or None if the finding concerns the whole run.
+        message: What is wrong.
+        remedy: What to do about it.
+        severity: Orders the findings of one kind; higher is worse.
+        step: The step at which a `Monitor` noticed it, or None from `validate`.
+    """
 
     kind: str
     layer: str | None

@@ -1,4 +1,4 @@
-"""A layer's tensors as the matrices that its casts see, and a matrix in the units of its format."""
+"""Views a layer's tensors as the matrices that its casts see, and measures them against a format's range."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -20,25 +20,27 @@ HISTOGRAM_LOW, HISTOGRAM_HIGH = -28, 20  # one bin for each power of two between
 
 
 def convertible(model: nn.Module) -> list[Site]:
-    """The layers that are converted, or that `convert` would take."""
+    """Returns the layers that are converted, or that `convert` would take."""
     return [
-        site
-        for site in survey(model)
-        if isinstance(site.module, RecipeLayer) or not (site.role or site.obstacle)
+        layer
+        for layer in survey(model)
+        if isinstance(layer.module, RecipeLayer) or not (layer.role or layer.obstacle)
     ]
 
 
 def casts_of(recipe: Recipe) -> dict[str, Cast | None]:
+    """Maps "weight", "input" and "grad_output" to the cast that the recipe first applies to each."""
     return {"weight": recipe.forward.rhs, "input": recipe.forward.lhs, "grad_output": recipe.grad_input.lhs}
 
 
-def own_part(tensor: Any) -> Tensor:
+def local_tensor(tensor: Any) -> Tensor:
+    """Returns the tensor, or this rank's shard of a DTensor, detached."""
     return (tensor._local_tensor if is_dtensor(tensor) else tensor).detach()
 
 
 def weight_matrix(module: nn.Module, weight: Tensor) -> Tensor:
-    """[out, in]; experts lie one below the other."""
-    weight = own_part(weight)
+    """Returns the weight as [out, in], with experts stacked along the rows."""
+    weight = local_tensor(weight)
     if isinstance(module, nn.modules.conv._ConvNd):
         return weight.flatten(1)
     is_conv1d = any(cls.__name__ == "Conv1D" for cls in type(module).__mro__)
@@ -46,14 +48,15 @@ def weight_matrix(module: nn.Module, weight: Tensor) -> Tensor:
 
 
 def token_matrix(module: nn.Module, tensor: Tensor) -> Tensor:
-    """[tokens, channels], of an input, an output or its gradient."""
-    tensor = own_part(tensor)
+    """Returns a layer's input, output or gradient as [tokens, channels]."""
+    tensor = local_tensor(tensor)
     if isinstance(module, nn.modules.conv._ConvNd):
         tensor = tensor.movedim(-1 - len(module.kernel_size), -1)
     return torch.atleast_2d(tensor).flatten(0, -2)
 
 
 def tensors_in(value: Any) -> list[Tensor]:
+    """Returns all tensors in nested lists, tuples and mappings."""
     if isinstance(value, Mapping):
         value = list(value.values())
     if isinstance(value, list | tuple):
@@ -66,7 +69,7 @@ def first_float(value: Any) -> Tensor | None:
 
 
 def scaled_magnitudes(magnitudes: Tensor, quantized: Quantized) -> Tensor:
-    """What the cast rounded: each magnitude over its block's scale."""
+    """Returns each magnitude divided by its block's scale, which is the value that the cast rounded."""
     if quantized.scales is None:
         return magnitudes
     scales = scale_values(quantized.scales)
@@ -80,18 +83,19 @@ def scaled_magnitudes(magnitudes: Tensor, quantized: Quantized) -> Tensor:
 
 
 def smallest(element: Format) -> float:
+    """Returns the format's smallest positive value."""
     return 2.0 ** (element.min_exponent - element.mantissa_bits)
 
 
 def clipping_point(element: Format) -> float:
-    """Up to half a step past the largest value, saturating costs no more than rounding."""
+    """Returns half a step past the largest value, up to which saturating costs no more than rounding."""
     return element.largest + 2.0 ** (
         max(element.max_exponent, element.min_exponent) - element.mantissa_bits - 1
     )
 
 
 def histogram(scaled: Tensor) -> Tensor:
-    """Counts by power of two. Zeros and NaN are left out, and the end bins take all that lies beyond."""
+    """Counts values by power of two. It leaves out zeros and NaN, and the end bins take all beyond them."""
     bins = HISTOGRAM_HIGH - HISTOGRAM_LOW
     flat = scaled.flatten()
     index = (flat.log2().floor().nan_to_num(0.0) - HISTOGRAM_LOW).clamp(0, bins - 1).long()
@@ -99,6 +103,6 @@ def histogram(scaled: Tensor) -> Tensor:
 
 
 def outlier_ratios(channel_amax: Tensor) -> Tensor:
-    """Each channel's largest magnitude over the median channel's. Dead channels do not count."""
+    """Returns each channel's amax divided by the median of those that are not zero."""
     typical = torch.where(channel_amax > 0, channel_amax, torch.nan).nanmedian()
     return (channel_amax / typical).nan_to_num(0.0)

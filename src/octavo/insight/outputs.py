@@ -1,4 +1,4 @@
-"""Running a model on a batch, and how far two outputs lie apart."""
+"""Runs a model on a batch, and measures the KL divergence between two outputs."""
 
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
@@ -11,26 +11,26 @@ from torch import Tensor, nn
 from octavo.core.errors import OctavoError, UsageError, reason
 from octavo.insight.operands import tensors_in
 
-_ROWS_AT_ONCE = 256  # a whole batch's log-probabilities would double the logits' memory twice over
+_ROWS_AT_ONCE = 256  # a whole batch's log-probabilities would take several times the logits' memory
 _IGNORED = -100
 
 
 @dataclass(frozen=True)
 class Output:
-    """`logits` is [positions, classes], without padding. `targets` is each position's next token."""
+    """A model's output. `logits` is [positions, classes] without padding; `targets` is each next token."""
 
     logits: Tensor
     targets: Tensor | None
     own_loss: Tensor | None
 
     def next_token_loss(self) -> tuple[Tensor, int]:
-        """The summed cross-entropy, and how many tokens it is over."""
+        """Returns the summed cross-entropy, and the number of tokens in the sum."""
         assert self.targets is not None
         total = F.cross_entropy(self.logits, self.targets, ignore_index=_IGNORED, reduction="sum")
         return total, int((self.targets != _IGNORED).sum())
 
     def training_loss(self) -> Tensor:
-        """The model's own loss, else the next token's, else a fixed random weighting of the output."""
+        """Returns the model's own loss, else the next-token loss, else a fixed random sum of the logits."""
         if self.own_loss is not None:
             return self.own_loss
         if self.targets is not None:
@@ -41,6 +41,7 @@ class Output:
 
 
 def listed_batches(batches: Iterable[Any]) -> list[Any]:
+    """Returns the batches as a list. Raises UsageError for a single batch or for none."""
     if isinstance(batches, Tensor | Mapping | str | bytes) or not isinstance(batches, Iterable):
         raise UsageError(
             f"batches must be an iterable of batches, not one {type(batches).__name__}; pass [batch]."
@@ -51,12 +52,13 @@ def listed_batches(batches: Iterable[Any]) -> list[Any]:
 
 
 def run(model: nn.Module, batch: Any) -> Output:
+    """Calls the model on a copy of the batch. Raises UsageError if that fails or gives no logits."""
     device = next((parameter.device for parameter in model.parameters()), None)
     if isinstance(batch, Mapping):
-        args, kwargs = [], {name: _fitted(value, device) for name, value in batch.items()}
+        args, kwargs = [], {name: _copy_to(value, device) for name, value in batch.items()}
     elif isinstance(batch, Tensor | tuple | list):
         args, kwargs = (
-            [_fitted(each, device) for each in ([batch] if isinstance(batch, Tensor) else batch)],
+            [_copy_to(each, device) for each in ([batch] if isinstance(batch, Tensor) else batch)],
             {},
         )
     else:
@@ -86,15 +88,15 @@ def run(model: nn.Module, batch: Any) -> Output:
     return Output(rows, targets, loss)
 
 
-def _fitted(value: Any, device: torch.device | None) -> Any:
-    """A copy, since a model may write to its input, and in float32 as the twins are."""
+def _copy_to(value: Any, device: torch.device | None) -> Any:
+    """Copies a tensor, since a model may write to its input. Floats become float32, as the model is."""
     if not isinstance(value, Tensor):
         return value
     return value.detach().to(device, torch.float32 if value.is_floating_point() else None, copy=True)
 
 
 def _next_tokens(model: Any, tokens: Any, logits: Tensor, mask: Tensor | None) -> Tensor | None:
-    """None unless this looks like a causal language model."""
+    """Returns each position's next token, or None unless this looks like a causal language model."""
     if not isinstance(tokens, Tensor) or tokens.is_floating_point() or tokens.shape != logits.shape[:-1]:
         return None
     if hasattr(model, "can_generate") and (not model.can_generate() or model.config.is_encoder_decoder):
@@ -107,7 +109,7 @@ def _next_tokens(model: Any, tokens: Any, logits: Tensor, mask: Tensor | None) -
 
 @torch.no_grad()
 def summed_kl(before: Tensor, after: Tensor) -> float:
-    """KL(before ‖ after) in nats, summed over the rows. One logit a row is a yes-or-no answer."""
+    """Returns KL(before ‖ after) in nats, summed over the rows of two matrices of logits."""
     if before.shape != after.shape:
         raise UsageError(
             f"The two models' outputs have shapes {tuple(before.shape)} and {tuple(after.shape)}; "
@@ -121,4 +123,5 @@ def summed_kl(before: Tensor, after: Tensor) -> float:
 
 
 def log_probabilities(logits: Tensor) -> Tensor:
+    """Returns each row's log-softmax. A single logit is read as a binary classifier's."""
     return (F.pad(logits, (0, 1)) if logits.shape[1] == 1 else logits).log_softmax(1)

@@ -1,4 +1,4 @@
-"""`search`: which layers can bear 4 bits, and which need 6, 8 or 16."""
+"""`octavo.search` finds which layers tolerate 4 bits, and which need 6, 8 or 16."""
 
 import glob
 import math
@@ -12,14 +12,14 @@ from octavo.core import presets
 from octavo.core.errors import UsageError, require_integer
 from octavo.core.recipe import Recipe
 from octavo.insight.arguments import require_number
-from octavo.insight.copies import twin, undisturbed, unwrapped
-from octavo.insight.mixes import Mix, Options, upgrade_path, within_budget
+from octavo.insight.bit_allocation import LayerCosts, Mix, upgrade_path, within_budget
+from octavo.insight.copies import converted_copy, unwrapped, with_grad_and_own_rng
 from octavo.insight.operands import convertible
 from octavo.insight.outputs import listed_batches, run, summed_kl
 from octavo.insight.sensitivity import sensitivities
 
 LADDER: dict[int, str | Recipe] = {4: "nvfp4", 6: "mxfp6", 8: "mxfp8", 16: "bf16"}
-TRIALS = 8  # mixes that are run for real to meet `max_kl`
+TRIALS = 8  # how many mixes are measured, and not only estimated, to meet `max_kl`
 
 
 def search(
@@ -30,9 +30,27 @@ def search(
     *,
     recipes: Mapping[int, str | Recipe] | None = None,
 ) -> dict[str, str | Recipe]:
-    """`overrides` for `convert`: the cheapest mix within `max_kl`, or the most accurate at a mean of `bits`.
+    """Chooses a precision for each layer, within a budget of either KL divergence or bits.
 
-    `recipes` maps each width to choose from to its recipe. The model stays as it is.
+    One forward and backward pass for each batch estimates the KL divergence that each layer adds at each
+    width, and bits then go where they remove the most. Only the forward GEMM is judged.
+
+    Args:
+        model: The model, which must return logits. It is not changed.
+        batches: An iterable of batches, each a tensor, a tuple of arguments or a dict of keywords.
+        max_kl: Asks for the cheapest mix whose measured KL divergence from float32, in nats a position, is at
+            most this. Give either this or `bits`.
+        bits: Asks for the most accurate mix whose mean width, over the converted weights, is at most this.
+            Scales do not count.
+        recipes: Maps each width to choose from to its recipe. The default is `{4: "nvfp4", 6: "mxfp6", 8:
+            "mxfp8", 16: "bf16"}`.
+
+    Returns:
+        A pattern and a recipe for each layer, to pass to `convert` as `overrides`.
+
+    Raises:
+        OctavoError: Both goals or neither are given, an argument is out of range, no mix meets `max_kl`, or
+            the model has no layer to convert, cannot be copied or cannot run on the batches.
     """
     ladder = _checked_ladder(LADDER if recipes is None else recipes)
     if (max_kl is None) == (bits is None):
@@ -42,18 +60,18 @@ def search(
     else:
         require_number("bits", bits, min(ladder), max(ladder))
     model, batches = unwrapped(model), listed_batches(batches)
-    # A head that an override once converted is plain again in every twin, so it would seem to bear any width.
-    sites = [site for site in convertible(model) if not site.role]
-    sizes = {site.name: sum(weight.numel() for weight in site.weights) for site in sites}
+    # Heads are left out: the copies leave even a converted one unconverted, so any width would seem harmless.
+    layers = [layer for layer in convertible(model) if not layer.role]
+    sizes = {layer.name: sum(weight.numel() for weight in layer.weights) for layer in layers}
     if not sizes:
         raise UsageError("The model has no layer to convert; octavo.summary(model) gives each one's reason.")
-    with undisturbed():
-        harm, outputs = sensitivities(model, list(sizes), ladder, batches)
-        options = Options(sizes, harm)
+    with with_grad_and_own_rng():
+        kl, outputs = sensitivities(model, list(sizes), ladder, batches)
+        costs = LayerCosts(sizes, kl)
         if max_kl is None:
             assert bits is not None
-            return _overrides(within_budget(options, bits), ladder)
-        return _overrides(_within_kl(options, max_kl, _Trial(model, ladder, batches, outputs)), ladder)
+            return _overrides(within_budget(costs, bits), ladder)
+        return _overrides(_within_kl(costs, max_kl, _Trial(model, ladder, batches, outputs)), ladder)
 
 
 def _checked_ladder(recipes: Mapping[int, str | Recipe]) -> dict[int, str | Recipe]:
@@ -79,16 +97,19 @@ class _Trial:
 
     @torch.no_grad()
     def __call__(self, mix: Mix) -> float:
-        mixed = twin(self.model, "fp32", overrides=_overrides(mix, self.ladder))
+        mixed = converted_copy(self.model, "fp32", overrides=_overrides(mix, self.ladder))
         pairs = zip(self.outputs, self.batches, strict=True)
         total = sum(summed_kl(exact, run(mixed, batch).logits) for exact, batch in pairs)
         return total / sum(len(exact) for exact in self.outputs)
 
 
-def _within_kl(options: Options, max_kl: float, trial: _Trial) -> Mix:
-    """Narrows down the path of upgrades. Each trial also corrects the estimates that choose the next."""
-    path = upgrade_path(options)
-    estimates = [options.harm_of(mix) for mix in path]
+def _within_kl(costs: LayerCosts, max_kl: float, trial: _Trial) -> Mix:
+    """Searches the path of upgrades for the first mix that meets `max_kl`.
+
+    Each trial also corrects the estimates by which the next one is chosen.
+    """
+    path = upgrade_path(costs)
+    estimates = [costs.kl_of(mix) for mix in path]
     failing, passing, correction = -1, len(path), 1.0
     for _ in range(TRIALS):
         if not (untried := range(failing + 1, passing)):
@@ -97,7 +118,7 @@ def _within_kl(options: Options, max_kl: float, trial: _Trial) -> Mix:
         measured = trial(path[index])
         failing, passing = (failing, index) if measured <= max_kl else (index, passing)
         if estimates[index] > 0 and math.isfinite(measured):
-            # Until a mix has passed, aim lower, lest every trial just miss.
+            # Until a mix has passed, aim 10% lower, so that the trials do not all just miss.
             correction = measured / estimates[index] * (1.1 if passing == len(path) else 1.0)
     if passing < len(path):
         return path[passing]

@@ -1,1 +1,1 @@
-"""`plan`: memory, time and dollars, from a model's configuration."""
+"""The model behind `octavo.plan`, which estimates memory, time and dollars from a model's configuration."""

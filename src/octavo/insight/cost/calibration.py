@@ -1,4 +1,4 @@
-"""A card's real rates, from what `octavo bench --json` printed on it."""
+"""Reads a GPU's real rates from what `octavo bench --json` printed on it."""
 
 import json
 import math
@@ -8,15 +8,15 @@ from pathlib import Path
 from typing import Any
 
 from octavo.core.errors import UsageError, reason
-from octavo.insight.cost.cards import Card
+from octavo.insight.cost.gpus import GpuSpec
 from octavo.insight.cost.job import DTYPE_BYTES
 
 BENCH_VERSION = 1
 _HOW = "Make one with: octavo bench --only casts,products --json."
 
 
-def measured_rates(path: str | os.PathLike[str], card: Card) -> dict[str, float]:
-    """Each recipe's FLOP/s, and "bandwidth" in bytes a second."""
+def measured_rates(path: str | os.PathLike[str], gpu: GpuSpec) -> dict[str, float]:
+    """Maps each timed recipe to its GEMM's FLOP/s, and "bandwidth" to the memory's bytes a second."""
     try:
         bench = json.loads(Path(path).read_bytes())
         if bench["version"] != BENCH_VERSION:
@@ -26,23 +26,23 @@ def measured_rates(path: str | os.PathLike[str], card: Card) -> dict[str, float]
     except (OSError, ValueError, TypeError, LookupError, ArithmeticError, RecursionError) as error:
         raise UsageError(f"Cannot use {path} as a bench result: {reason(error)}. {_HOW}") from error
     if not rates or not all(0 < rate < math.inf for rate in rates.values()):
-        raise UsageError(f"{path} has no timings of products or casts. {_HOW}")
-    if not card.is_named(device):
+        raise UsageError(f"{path} has no timings of GEMMs or casts. {_HOW}")
+    if not gpu.is_named(device):
         raise UsageError(
-            f"{path} was measured on {device}, not on the card {card.name}; "
-            "choose that card, or describe it in a card file with a match for its name."
+            f"{path} was measured on {device}, not on the GPU {gpu.name}; "
+            "choose that GPU, or describe it in a --cards file with a match for its name."
         )
     return rates
 
 
 def _rates(table: dict[str, Any]) -> dict[str, float]:
-    """The sizes stand in the table's title."""
+    """Returns the rates in one table of a benchmark. The sizes are recorded only in the table's title."""
     rows = [row for row in table["rows"] if row["seconds"] and row["value"]]
     if table["section"] == "products":
         tokens, inputs, outputs = map(int, re.findall(r"\d+", table["title"]))
         return {row["name"]: 2 * tokens * inputs * outputs / row["seconds"] for row in rows}
     if table["section"] == "casts" and rows:
-        side, _, dtype = re.findall(r"(\d+)×(\d+) (\w+)", table["title"])[0]
+        size, _, dtype = re.findall(r"(\d+)×(\d+) (\w+)", table["title"])[0]
         copy_seconds = min(row["seconds"] / row["value"] for row in rows)
-        return {"bandwidth": 2 * int(side) ** 2 * DTYPE_BYTES[dtype] / copy_seconds}
+        return {"bandwidth": 2 * int(size) ** 2 * DTYPE_BYTES[dtype] / copy_seconds}
     return {}

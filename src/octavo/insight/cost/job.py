@@ -1,4 +1,4 @@
-"""The run that is being planned, and what follows from it for every part of the estimate."""
+"""Describes the run that is being planned, and derives the sizes that all parts of the estimate need."""
 
 import math
 from dataclasses import dataclass
@@ -14,7 +14,10 @@ MOMENT_BYTES = {"fp32": 4.0, "bf16": 2.0, "fp8": 33 / 32}
 
 @dataclass(frozen=True)
 class Job:
-    """Weights and gradients are float32. `dtype` is what autocast, or FSDP's mixed precision, computes in."""
+    """One run in one recipe. Weights and gradients are float32.
+
+    `dtype` is what autocast, or FSDP's mixed precision, computes in. The other fields are `plan`'s arguments.
+    """
 
     shape: Shape
     recipe: Recipe
@@ -29,36 +32,38 @@ class Job:
 
     @property
     def tokens(self) -> int:
-        """On one GPU, in one step."""
+        """The tokens that one GPU handles in one step."""
         return self.batch_size * self.seq_len
 
     @property
     def value_bytes(self) -> int:
+        """The size of one activation."""
         plain = self.recipe.dtype
         return max(DTYPE_BYTES[self.dtype], plain.itemsize if plain else 0)
 
     @property
-    def stream_bytes(self) -> int:
-        """Autocast leaves the residual stream in float32, and FSDP does not."""
+    def residual_bytes(self) -> int:
+        """The size of a value in the residual stream, which autocast leaves in float32 and FSDP does not."""
         return self.value_bytes if self.shards > 1 else 4
 
     @property
     def plain_bytes(self) -> int:
+        """The size of one value of an operand that a converted layer does not quantise."""
         return self.recipe.dtype.itemsize if self.recipe.dtype else self.value_bytes
 
     def recipe_of(self, matrix: Matrix) -> Recipe:
         return self.recipe if matrix.converted else Recipe()
 
     def operand_bytes(self, cast: Cast | None) -> float:
-        """For each element, with its part of a scale."""
+        """Returns the size of one element under `cast`, including its share of a scale."""
         if cast is None:
             return self.plain_bytes
-        sharers = math.prod(cast.block) if cast.block and cast.block[1] > 0 else math.inf
-        return cast.element.bits / 8 + (4 if cast.scale in ("float32", "pow2") else 1) / sharers
+        block_size = math.prod(cast.block) if cast.block and cast.block[1] > 0 else math.inf
+        return cast.element.bits / 8 + (4 if cast.scale in ("float32", "pow2") else 1) / block_size
 
     @property
     def gathered_bytes(self) -> float:
-        """A weight travels as codes only if one cast of it serves both passes."""
+        """The size of one weight in FSDP's all-gather, which sends codes if one cast serves both passes."""
         cast = self.recipe.forward.rhs
         as_codes = cast is not None and cast.transposable and cast == self.recipe.grad_input.rhs
         return 1 if as_codes else self.value_bytes

@@ -1,4 +1,4 @@
-"""What `plan` returns."""
+"""Defines the result of `octavo.plan`."""
 
 from dataclasses import asdict, dataclass
 
@@ -11,7 +11,29 @@ GIB = 2**30
 
 @dataclass(frozen=True)
 class Estimate:
-    """One recipe on one card. Memory is in bytes; it, the batches and `tokens_per_s` are for one GPU."""
+    """The estimated cost of one recipe on one kind of GPU.
+
+    Attributes:
+        recipe: The recipe's name.
+        gpu: The GPU's name.
+        emulated: Whether the GPU lacks the recipe's tensor cores, and multiplies in BF16.
+        memory: One GPU's bytes for each part, such as "weights" and "activations".
+        peak_bytes: One GPU's bytes at the worst moment, which is less than the sum of `memory`.
+        fits: Whether `batch_size` fits in the GPU's memory.
+        largest_batch: The most sequences that fit on one GPU, or 0.
+        batch_size: The sequences on each GPU that the other figures assume.
+        step: The seconds of each part of a step. "products" is the GEMMs; "launches" and "communication"
+            count only as far as the kernels do not hide them.
+        step_seconds: The sum of `step`.
+        tokens_per_s: The throughput of one GPU.
+        hours: The duration of the whole run.
+        dollars: The cost of the whole run on all GPUs, or None if no price is known.
+        break_even_price: The hourly price of this GPU above which `CostPlan.against` costs less. It is None
+            if either run does not fit, or if that one has no price.
+        product_flops: The FLOP/s that was assumed for the forward GEMM.
+        bandwidth: The bytes a second that were assumed for the GPU's memory.
+        basis: Maps each figure's name to "estimated" or "measured".
+    """
 
     recipe: str
     gpu: str
@@ -29,12 +51,24 @@ class Estimate:
     break_even_price: float | None
     product_flops: float
     bandwidth: float
-    basis: dict[str, str]  # "estimated" or "measured", for each figure above
+    basis: dict[str, str]
 
 
 @dataclass(frozen=True)
 class CostPlan:
-    """`against` is the run in BF16 on the other card, which `break_even_price` refers to."""
+    """The estimates for all recipes. Printing it gives two tables and their notes.
+
+    Attributes:
+        gpu: The GPU's name.
+        gpus: The number of GPUs.
+        tokens: The tokens in the whole run.
+        seq_len: The tokens in a sequence.
+        parameters: The number of the model's parameters.
+        price: The dollars for one GPU and hour, or None if no price is known.
+        card_date: The date of the GPU's data.
+        estimates: Maps each recipe's name to its `Estimate`.
+        against: The same run in BF16 on the baseline GPU, to which each `break_even_price` refers.
+    """
 
     gpu: str
     gpus: int
@@ -47,9 +81,11 @@ class CostPlan:
     against: Estimate
 
     def to_json(self) -> str:
+        """Returns all fields and a format version as one JSON object, as `octavo plan --json` prints it."""
         return strict_json({"version": VERSION, **asdict(self)})
 
     def summary(self) -> str:
+        """Returns one sentence that describes the run."""
         price = "no price is known" if self.price is None else f"${self.price:.2f} a GPU-hour"
         return (
             f"{self.parameters:,} parameters, {self.tokens:,} tokens in sequences of {self.seq_len:,}, "
@@ -57,7 +93,7 @@ class CostPlan:
         )
 
     def table(self) -> list[list[str]]:
-        """The first row is the heading."""
+        """Returns the cells of the table of speed and cost. The first row is the heading."""
         rows = [
             [
                 "Recipe",
@@ -89,6 +125,7 @@ class CostPlan:
         return rows
 
     def memory_table(self) -> list[list[str]]:
+        """Returns the cells of the table of memory by part, in GiB. The first row is the heading."""
         rows = [
             [name, *(f"{size / GIB:,.2f}" for size in each.memory.values())]
             for name, each in self.estimates.items()
@@ -96,15 +133,16 @@ class CostPlan:
         return [["GiB", *self.against.memory], *rows]
 
     def notes(self) -> list[str]:
+        """Returns the sentences that say how far to trust the tables."""
         measured = [
-            f"{name}'s products {each.product_flops / 1e12:.4g} TFLOP/s"
+            f"{name}'s GEMMs {each.product_flops / 1e12:.4g} TFLOP/s"
             for name, each in self.estimates.items()
             if each.basis["product_flops"] == "measured"
         ]
         if (first := next(iter(self.estimates.values()))).basis["bandwidth"] == "measured":
             measured.append(f"memory {first.bandwidth / 1e9:.4g} GB/s")
         return [
-            f"Every figure in the tables is estimated, from card data of {self.card_date or 'no date'}.",
+            f"Every figure in the tables is estimated, from GPU data of {self.card_date or 'no date'}.",
             "Read hours and dollars as a floor: estimates have been 3% to 210% faster than published runs, "
             "and about 55% for the h100.",
             f"Measured: {', '.join(measured) or 'nothing; a bench result calibrates the rates'}.",

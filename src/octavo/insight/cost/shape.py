@@ -1,4 +1,4 @@
-"""A transformer's dimensions, read off its modules. They may lie on the meta device."""
+"""Reads a transformer's dimensions from its modules, which may be on the meta device."""
 
 import copy
 import os
@@ -22,15 +22,15 @@ _EXPERT_COUNTS = ("num_local_experts", "num_experts", "n_routed_experts")
 
 @dataclass(frozen=True)
 class Matrix:
-    """A kind of weight in the blocks."""
+    """One kind of weight matrix in the transformer's blocks."""
 
     inputs: int
     outputs: int
     in_attention: bool
     writes_back: bool  # its output joins the residual stream, and no sibling reads its input
     converted: bool
-    groups: int = 1  # experts
-    passes: float = 1.0  # how many of them a token meets
+    groups: int = 1  # the number of experts
+    passes: float = 1.0  # how many of those experts a token passes through
 
     @property
     def size(self) -> int:
@@ -39,19 +39,21 @@ class Matrix:
 
 @dataclass(frozen=True)
 class Shape:
+    """The dimensions of a whole model. Its properties count features of one token, summed over the blocks."""
+
     parameters: int
     width: int
     vocabulary: int
     blocks: int
     matrices: dict[Matrix, int]  # how many of each the whole model has
     norm_features: int  # summed over all norms
-    composite_norms: bool  # written as several ops, each of which saves its input
-    longest: int | None
+    composite_norms: bool  # whether a norm is several ops, each of which saves its input
+    longest: int | None  # the longest sequence that the model reads
 
-    def total(self, side: str, *, in_attention: bool, writes_back: bool) -> float:
-        """The `inputs` or `outputs` that one token has, over all such matrices."""
+    def total(self, dimension: str, *, in_attention: bool, writes_back: bool) -> float:
+        """Sums one token's "inputs" or "outputs" over all matrices with these two properties."""
         return sum(
-            getattr(matrix, side) * matrix.passes * count
+            getattr(matrix, dimension) * matrix.passes * count
             for matrix, count in self.matrices.items()
             if (matrix.in_attention, matrix.writes_back) == (in_attention, writes_back)
         )
@@ -62,23 +64,27 @@ class Shape:
 
     @property
     def qkv(self) -> float:
+        """The output features of the q, k and v projections."""
         return self.total("outputs", in_attention=True, writes_back=False)
 
     @property
     def attended(self) -> float:
+        """The input features of attention's output projection."""
         return self.total("inputs", in_attention=True, writes_back=True)
 
     @property
     def expanded(self) -> float:
+        """The output features of the MLP's gate and up projections."""
         return self.total("outputs", in_attention=False, writes_back=False)
 
     @property
     def hidden(self) -> float:
+        """The input features of the MLP's down projection."""
         return self.total("inputs", in_attention=False, writes_back=True)
 
 
-def outline(model: Any) -> nn.Module:
-    """From a module, a Hugging Face configuration, or the name, folder or file of one."""
+def meta_model(model: Any) -> nn.Module:
+    """Returns a module as it is, or builds one on the meta device from a Hugging Face config or name."""
     if isinstance(model, nn.Module):
         return model
     is_name = isinstance(model, str | os.PathLike)
@@ -94,9 +100,9 @@ def outline(model: Any) -> nn.Module:
             return library.AutoModelForCausalLM.from_config(copy.deepcopy(config), trust_remote_code=False)
 
 
-def active_share(model: nn.Module, site: Site) -> float:
-    """The part of a layer's weights that one token meets."""
-    if "experts" not in site.name.split("."):
+def active_share(model: nn.Module, layer: Site) -> float:
+    """Returns the share of a layer's weights that one token uses, which is below 1 only for experts."""
+    if "experts" not in layer.name.split("."):
         return 1.0
     config = _config(model)
     experts = next(filter(None, (getattr(config, name, None) for name in _EXPERT_COUNTS)), None)
@@ -109,10 +115,11 @@ def _config(model: Any) -> Any:
 
 
 def shape_of(model: nn.Module) -> Shape:
-    sites = survey(model)
-    embeddings = [site.weights[0].shape for site in sites if site.role == "embedding"]
-    heads = [site.weights[0].shape for site in sites if site.role == "output head"]
-    matrices = Counter(matrix for site in sites if not site.role for matrix in _matrices(model, site))
+    """Returns the model's dimensions. Raises UsageError unless it is a transformer language model."""
+    layers = survey(model)
+    embeddings = [layer.weights[0].shape for layer in layers if layer.role == "embedding"]
+    heads = [layer.weights[0].shape for layer in layers if layer.role == "output head"]
+    matrices = Counter(matrix for layer in layers if not layer.role for matrix in _matrices(model, layer))
     blocks = sum(count for matrix, count in matrices.items() if matrix.in_attention and matrix.writes_back)
     if not embeddings or not blocks:
         raise UsageError(
@@ -133,16 +140,16 @@ def shape_of(model: nn.Module) -> Shape:
     )
 
 
-def _matrices(model: nn.Module, site: Site) -> list[Matrix]:
-    names = {id(weight): name for name, weight in site.module.named_parameters(recurse=False)}
-    found = []
-    for weight in site.weights:
-        name = f"{site.name}.{names.get(id(weight), '')}".removesuffix(".weight")
+def _matrices(model: nn.Module, layer: Site) -> list[Matrix]:
+    names = {id(weight): name for name, weight in layer.module.named_parameters(recurse=False)}
+    matrices = []
+    for weight in layer.weights:
+        name = f"{layer.name}.{names.get(id(weight), '')}".removesuffix(".weight")
         if name.endswith("bias"):  # experts' biases have two axes
             continue
-        rows, inputs = weight_matrix(site.module, torch.empty(weight.shape, device="meta")).shape
+        rows, inputs = weight_matrix(layer.module, torch.empty(weight.shape, device="meta")).shape
         groups = len(weight) if weight.ndim == 3 and "experts" in name else 1
         place = bool(_ATTENTION.search(name)), bool(_CONTRACTING.search(name))
-        passes = groups * active_share(model, site)
-        found.append(Matrix(inputs, rows // groups, *place, not site.obstacle, groups, passes))
-    return found
+        passes = groups * active_share(model, layer)
+        matrices.append(Matrix(inputs, rows // groups, *place, not layer.obstacle, groups, passes))
+    return matrices

@@ -1,62 +1,64 @@
-"""The time of a step on one GPU. A kernel takes as long as the slower of its arithmetic and its bytes."""
+"""Estimates a step's time by a roofline: a kernel takes the longer of its arithmetic and memory times."""
 
 from dataclasses import dataclass, field
 
 from octavo.core.cast import Cast
 from octavo.core.recipe import Product, Recipe
-from octavo.insight.cost.cards import Card
+from octavo.insight.cost.gpus import GpuSpec
 from octavo.insight.cost.job import MOMENT_BYTES, Job
 from octavo.insight.cost.network import collectives
 from octavo.insight.cost.shape import Matrix
 
-ATTENTION_BACKWARD = 2.5  # five products against forward's two
-FORWARD_PART = 1 / 3  # of the bytes and launches of a forward and backward pass
-RECOMPUTED_PRODUCTS = {"none": 0.0, "selective": 0.5, "full": 1.0}
+ATTENTION_BACKWARD = 2.5  # backward has five GEMMs, and forward has two
+FORWARD_PART = 1 / 3  # forward's share of the bytes and launches of both passes
+RECOMPUTED_GEMMS = {"none": 0.0, "selective": 0.5, "full": 1.0}
 
 
 @dataclass(frozen=True)
-class Glue:
-    """Reads and writes of each element between the products, in both passes, and their launches a block."""
+class PointwiseOps:
+    """How often the ops between the GEMMs read or write each element, over forward and backward."""
 
-    norm: int  # with the residual sum
+    norm: int  # including the residual sum
     rotary: int
     activation: int
     logit_bytes: int
-    launches: int
+    launches: int  # for each block
 
 
-FUSED, EAGER = Glue(9, 4, 3, 12, 16), Glue(36, 20, 5, 40, 90)
+FUSED, EAGER = PointwiseOps(9, 4, 3, 12, 16), PointwiseOps(36, 20, 5, 40, 90)
 
 
 @dataclass(frozen=True)
 class Rates:
-    """What a card sustains. `measured` overrides that: "bandwidth", or a recipe's FLOP/s."""
+    """The rates that a GPU sustains. `measured` overrides "bandwidth", or a recipe's FLOP/s by its name."""
 
-    card: Card
+    gpu: GpuSpec
     measured: dict[str, float] = field(default_factory=dict)
 
     @property
     def bandwidth(self) -> float:
-        return self.measured.get("bandwidth") or self.card.memory_gb_s * 1e9 * self.card.bandwidth_share
+        return self.measured.get("bandwidth") or self.gpu.memory_gb_s * 1e9 * self.gpu.bandwidth_share
 
     def unit_for(self, product: Product, plain_bytes: int) -> str:
-        """The tensor cores that take this product. What the card lacks runs in BF16."""
+        """Returns the key of `tflops` that this GEMM runs at. A format that the GPU lacks runs in BF16."""
         if product.lhs is None or product.rhs is None:
             return "fp32" if plain_bytes == 4 else "bf16"
         units = {_unit(product.lhs), _unit(product.rhs)}
-        return units.pop() if len(units) == 1 and units <= self.card.tflops.keys() else "bf16"
+        return units.pop() if len(units) == 1 and units <= self.gpu.tflops.keys() else "bf16"
 
     def emulates(self, recipe: Recipe) -> bool:
         return any((each.lhs or each.rhs) and self.unit_for(each, 2) == "bf16" for each in recipe.products)
 
     def flops(self, product: Product, plain_bytes: int, recipe_name: str = "") -> float:
-        unit, card = self.unit_for(product, plain_bytes), self.card
-        share = card.product_share if unit in ("fp32", "bf16") else card.narrow_share
-        rated = card.tflops[unit] * 1e12 * share * card.power_share
+        """Returns the sustained FLOP/s of this GEMM."""
+        unit, gpu = self.unit_for(product, plain_bytes), self.gpu
+        share = gpu.product_share if unit in ("fp32", "bf16") else gpu.narrow_share
+        rated = gpu.tflops[unit] * 1e12 * share * gpu.power_share
         return self.measured.get(recipe_name) or self.measured.get(unit) or rated
 
     def kernel(self, moved: float, arithmetic_seconds: float = 0.0) -> float:
-        return max(arithmetic_seconds, moved / self.bandwidth, self.card.kernel_us * 1e-6)
+        """Returns the seconds of one kernel that moves `moved` bytes."""
+        return max(arithmetic_seconds, moved / self.bandwidth, self.gpu.kernel_us * 1e-6)
 
 
 def _unit(cast: Cast) -> str:
@@ -68,70 +70,75 @@ def _unit(cast: Cast) -> str:
 
 
 def step_parts(job: Job, rates: Rates) -> dict[str, float]:
-    """Seconds by part. Launches and communication count only as far as the kernels do not hide them."""
-    shape, card, again = job.shape, rates.card, RECOMPUTED_PRODUCTS[job.checkpointing]
+    """Returns each part's seconds. Launches and communication count only where kernels do not hide them."""
+    shape, gpu, recomputed = job.shape, rates.gpu, RECOMPUTED_GEMMS[job.checkpointing]
     head = Matrix(shape.width, shape.vocabulary, in_attention=False, writes_back=True, converted=False)
-    products, casts, launches = _layer(job, rates, head, 0.0)
+    gemms, casts, launches = _layer(job, rates, head, 0.0)
     for matrix, count in shape.matrices.items():
-        layer = _layer(job, rates, matrix, again)
-        products, casts, launches = (
-            old + count * new for old, new in zip((products, casts, launches), layer, strict=True)
+        layer = _layer(job, rates, matrix, recomputed)
+        gemms, casts, launches = (
+            old + count * new for old, new in zip((gemms, casts, launches), layer, strict=True)
         )
-    # Two products of two FLOPs, over the half of the keys that a causal mask leaves.
-    scores = 2 * job.tokens * job.seq_len * shape.attended * (1 + ATTENTION_BACKWARD + (again == 1))
-    attention_peak = card.tflops["fp32" if job.value_bytes == 4 else "bf16"] * 1e12 * card.power_share
-    glue, repeats = FUSED if job.fuse else EAGER, 1 + FORWARD_PART * (again > 0)
-    between: float = shape.norm_features * glue.norm * job.stream_bytes
-    between += (shape.qkv * glue.rotary + (shape.expanded + shape.hidden) * glue.activation) * job.value_bytes
-    launches += shape.blocks * glue.launches * repeats
+    # Two GEMMs of two FLOPs an element, over the half of the keys that a causal mask leaves.
+    scores = 2 * job.tokens * job.seq_len * shape.attended * (1 + ATTENTION_BACKWARD + (recomputed == 1))
+    attention_peak = gpu.tflops["fp32" if job.value_bytes == 4 else "bf16"] * 1e12 * gpu.power_share
+    pointwise, repeats = FUSED if job.fuse else EAGER, 1 + FORWARD_PART * (recomputed > 0)
+    between: float = shape.norm_features * pointwise.norm * job.residual_bytes
+    between += (
+        shape.qkv * pointwise.rotary + (shape.expanded + shape.hidden) * pointwise.activation
+    ) * job.value_bytes
+    launches += shape.blocks * pointwise.launches * repeats
     # AdamW reads the gradient and rewrites the weight and both moments. Clipping takes three passes.
     update = shape.parameters / job.shards * (4 + 8 + 4 * MOMENT_BYTES[job.optimizer_state] + 12)
     parts = {
-        "products": products,
+        "products": gemms,
         "casts": casts,
-        "attention": scores / (attention_peak * card.attention_share),
-        "other ops": rates.kernel(job.tokens * (between * repeats + shape.vocabulary * glue.logit_bytes)),
+        "attention": scores / (attention_peak * gpu.attention_share),
+        "other ops": rates.kernel(
+            job.tokens * (between * repeats + shape.vocabulary * pointwise.logit_bytes)
+        ),
         "optimizer": rates.kernel(update),
     }
-    parts["launches"] = max(0.0, launches * card.host_launch_us * 1e-6 - sum(parts.values()))
-    overlapped, exposed = collectives(job, card)
+    parts["launches"] = max(0.0, launches * gpu.host_launch_us * 1e-6 - sum(parts.values()))
+    overlapped, exposed = collectives(job, gpu)
     parts["communication"] = exposed + max(0.0, overlapped - (sum(parts.values()) - parts["optimizer"]))
     return parts
 
 
-def _layer(job: Job, rates: Rates, matrix: Matrix, again: float) -> tuple[float, float, float]:
-    """Seconds of products, seconds of casts, and launches. `again` is how often forward is recomputed."""
+def _layer(job: Job, rates: Rates, matrix: Matrix, recomputed: float) -> tuple[float, float, float]:
+    """Returns a layer's GEMM seconds, cast seconds and launches. Forward runs `1 + recomputed` times."""
     recipe, rows = job.recipe_of(matrix), job.tokens * matrix.passes
     x, w, y = rows * matrix.inputs, matrix.size, rows * matrix.outputs
     forward, grad_input, grad_weight = recipe.products
-    products = 0.0
+    gemms = 0.0
     for product, lhs, rhs, result, times in (
-        (forward, x, w, y, 1 + again),
+        (forward, x, w, y, 1 + recomputed),
         (grad_input, y, w, x, 1),
         (grad_weight, y, x, w, 1),
     ):
         moved = lhs * job.operand_bytes(product.lhs) + rhs * job.operand_bytes(product.rhs)
         plain = job.plain_bytes if matrix.converted else job.value_bytes
         seconds = 2 * x * matrix.outputs / rates.flops(product, plain, recipe.name)
-        products += times * rates.kernel(moved + result * job.value_bytes, seconds)
-    casts, launches = 0.0, 3 + again
+        gemms += times * rates.kernel(moved + result * job.value_bytes, seconds)
+    casts, launches = 0.0, 3 + recomputed
     stored = job.gathered_bytes if job.shards > 1 else 4
-    for elements, source, uses, times in (
-        (x, job.value_bytes, (forward.lhs, grad_weight.rhs), 1 + (again > 0)),
+    for elements, source, operand_casts, times in (
+        (x, job.value_bytes, (forward.lhs, grad_weight.rhs), 1 + (recomputed > 0)),
         (y, job.value_bytes, (grad_input.lhs, grad_weight.lhs), 1),
-        (w, stored, (forward.rhs,), 1 + again),
+        (w, stored, (forward.rhs,), 1 + recomputed),
         (w, stored, (grad_input.rhs,), 1),
     ):
-        if any(uses):
-            reads = 2 if any(cast and _needs_amax_first(cast) for cast in uses) else 1
-            written = sum(job.operand_bytes(cast) for cast in uses if cast)
+        if any(operand_casts):
+            reads = 2 if any(cast and _needs_amax_first(cast) for cast in operand_casts) else 1
+            written = sum(job.operand_bytes(cast) for cast in operand_casts if cast)
             casts += times * rates.kernel(elements * (reads * source + written))
-            launches += times * (2 * reads - 1)  # an amax takes a clearing and a pass
-    if forward.rhs is None and stored != job.plain_bytes:  # autocast, there and back
+            launches += times * (2 * reads - 1)  # an amax adds a memset and a reduction
+    if forward.rhs is None and stored != job.plain_bytes:  # autocast's weight and its gradient
         casts, launches = casts + 2 * rates.kernel(w * (stored + job.plain_bytes)), launches + 2
-    return products, casts, launches
+    return gemms, casts, launches
 
 
 def _needs_amax_first(cast: Cast) -> bool:
+    """Returns whether the cast needs a pass of its own for the amax, as its scale spans several tiles."""
     spans_tiles = cast.block in (None, (1, -1)) or cast.scale == "e4m3"
     return spans_tiles and cast.scale != "none" and not cast.delayed

@@ -1,4 +1,4 @@
-"""`plan`."""
+"""`octavo.plan` estimates the memory, hours and dollars of a training run."""
 
 import math
 import os
@@ -11,11 +11,11 @@ from octavo.core.errors import UsageError, require_choice, require_flag, require
 from octavo.core.recipe import Recipe
 from octavo.insight.arguments import parse_count, require_number
 from octavo.insight.cost.calibration import measured_rates
-from octavo.insight.cost.cards import find_card, load_cards
+from octavo.insight.cost.gpus import find_gpu, load_gpus
 from octavo.insight.cost.job import CHECKPOINTING, DTYPE_BYTES, MOMENT_BYTES, Job
 from octavo.insight.cost.memory import MOST_SEQUENCES, largest_batch, memory_parts
 from octavo.insight.cost.result import GIB, CostPlan, Estimate
-from octavo.insight.cost.shape import outline, shape_of
+from octavo.insight.cost.shape import meta_model, shape_of
 from octavo.insight.cost.speed import Rates, step_parts
 
 DEFAULT_RECIPES = ("bf16", "fp8", "fp8-delayed", "fp8-rowwise", "fp8-block", "mxfp8", "nvfp4", "int8")
@@ -41,18 +41,48 @@ def plan(
     cards: str | os.PathLike[str] | None = None,
     bench: str | os.PathLike[str] | None = None,
 ) -> CostPlan:
-    """Estimates each recipe's memory, time and cost from the model's shapes; no weight is read.
+    """Estimates the memory, time and cost of training a transformer language model in each recipe.
 
-    `batch_size` is for one GPU, and by default the largest that fits. `shards` GPUs share one copy of the
-    model: all by default, as under FSDP, and 1 for DDP. `price` is for one GPU and hour.
+    It reads only the model's shapes, and no weight. Its speeds are too high, so read hours and dollars as a
+    floor.
+
+    Args:
+        model: A module, which may be on the meta device, or a Hugging Face configuration, name, folder or
+            `config.json`.
+        gpu: "a100", "l40s", "h100", "h100-500w", "h200", "b200" or a name from `cards`, in any case.
+        tokens: The tokens in the whole run, as a number or as text such as "10B".
+        gpus: The number of GPUs, which train data-parallel.
+        price: The dollars for one GPU and hour. The default is the GPU's example price, if it has one.
+        recipes: The preset names or `Recipe`s to estimate. "bf16" stands for plain autocast.
+        seq_len: The tokens in a sequence. The default is 2048, or the model's limit if that is lower.
+        batch_size: The sequences on each GPU. The default is the most that fit.
+        shards: How many GPUs share one copy of the model, which must divide `gpus`. The default is all of
+            them, as under FSDP; 1 is DDP.
+        checkpointing: The activation checkpointing: "none", "full", or "selective", which saves the output of
+            attention and of every second GEMM.
+        fuse: Whether the model is converted with `fuse` and `fuse_loss`.
+        optimizer_state: The format of AdamW's moments: "fp32", "bf16" or "fp8".
+        dtype: The type of what is not quantised: "bfloat16" or "float32". Weights and gradients are always
+            float32.
+        against: The baseline GPU, whose BF16 run the break-even prices refer to.
+        cards: A TOML file in the form of `cards.toml`, which changes GPUs' data or adds GPUs.
+        bench: A file with what `octavo bench --only casts,products --json` printed on `gpu`. Its measured
+            rates replace the assumed ones.
+
+    Returns:
+        A `CostPlan`, whose `estimates` maps each recipe's name to its `Estimate`. Print it for a table.
+
+    Raises:
+        OctavoError: An argument is out of range or unknown, a file cannot be used, or the model cannot be
+            loaded or is not a transformer language model.
     """
-    known = load_cards(cards)
-    card, rival = find_card(gpu, known), find_card(against, known)
+    known = load_gpus(cards)
+    spec, baseline = find_gpu(gpu, known), find_gpu(against, known)
     count, chosen = parse_count("tokens", tokens), _named(recipes)
     if price is not None:
         require_number("price, in dollars a GPU-hour,", price, 0, 10**6)
-        card = replace(card, price=price)
-        rival = card if rival.name == card.name else rival
+        spec = replace(spec, price=price)
+        baseline = spec if baseline.name == spec.name else baseline
     require_integer("gpus", gpus, 1, 10**6)
     for name, given, most in (
         ("seq_len", seq_len, 10**8),
@@ -67,23 +97,24 @@ def plan(
     require_choice("optimizer state", optimizer_state, MOMENT_BYTES)
     require_choice("dtype", dtype, DTYPE_BYTES)
     require_flag("fuse", fuse)
-    rates = Rates(card, {} if bench is None else measured_rates(bench, card))
-    shape = shape_of(outline(model))
+    rates = Rates(spec, {} if bench is None else measured_rates(bench, spec))
+    shape = shape_of(meta_model(model))
     seq_len = seq_len or min(DEFAULT_SEQ_LEN, shape.longest or DEFAULT_SEQ_LEN)
     job = Job(
         shape, presets.recipe("bf16"), gpus, shards, 1, seq_len, checkpointing, fuse, optimizer_state, dtype
     )
-    other = _estimate(job, rates if rival.name == card.name else Rates(rival), count, batch_size, None)
+    other = _estimate(job, rates if baseline.name == spec.name else Rates(baseline), count, batch_size, None)
     estimates = {
         name: _estimate(replace(job, recipe=recipe), rates, count, batch_size, other)
         for name, recipe in chosen.items()
     }
     return CostPlan(
-        card.name, gpus, count, seq_len, shape.parameters, card.price, card.date, estimates, other
+        spec.name, gpus, count, seq_len, shape.parameters, spec.price, spec.date, estimates, other
     )
 
 
 def _named(recipes: Iterable[str | Recipe]) -> dict[str, Recipe]:
+    """Maps each recipe's name to the recipe. A single recipe counts as a list of one."""
     several = isinstance(recipes, Iterable) and not isinstance(recipes, str)
     given: Any = recipes if several else [recipes]
     listed = [presets.recipe(each) for each in given]
@@ -96,15 +127,16 @@ def _named(recipes: Iterable[str | Recipe]) -> dict[str, Recipe]:
 def _estimate(
     job: Job, rates: Rates, tokens: int, batch_size: int | None, other: Estimate | None
 ) -> Estimate:
-    card = rates.card
-    largest = largest_batch(job, (card.memory_gib - card.reserve_gib) * GIB)
+    """Estimates one job. `other` is the baseline for the break-even price."""
+    spec = rates.gpu
+    largest = largest_batch(job, (spec.memory_gib - spec.reserve_gib) * GIB)
     whole_run = math.ceil(tokens / (job.seq_len * job.gpus))
     job = replace(job, batch_size=batch_size or max(1, min(largest, whole_run)))
     memory, step = memory_parts(job), step_parts(job, rates)
     peak, seconds = memory.pop("peak"), sum(step.values())
     hours = math.ceil(tokens / (job.tokens * job.gpus)) * seconds / 3600
     fits = job.batch_size <= largest
-    rival_dollars = other.dollars if other and other.fits and fits else None
+    baseline_dollars = other.dollars if other and other.fits and fits else None
     figures: dict[str, Any] = {
         "memory": memory,
         "peak_bytes": peak,
@@ -113,8 +145,8 @@ def _estimate(
         "step_seconds": seconds,
         "tokens_per_s": job.tokens / seconds,
         "hours": hours,
-        "dollars": None if card.price is None else hours * job.gpus * card.price,
-        "break_even_price": None if rival_dollars is None else rival_dollars / (hours * job.gpus),
+        "dollars": None if spec.price is None else hours * job.gpus * spec.price,
+        "break_even_price": None if baseline_dollars is None else baseline_dollars / (hours * job.gpus),
         "product_flops": rates.flops(job.recipe.forward, job.plain_bytes, job.recipe.name),
         "bandwidth": rates.bandwidth,
     }
@@ -125,5 +157,5 @@ def _estimate(
     basis = {name: "measured" if measured.get(name) else "estimated" for name in figures}
     emulated = rates.emulates(job.recipe)
     return Estimate(
-        job.recipe.name, card.name, emulated, fits=fits, batch_size=job.batch_size, basis=basis, **figures
+        job.recipe.name, spec.name, emulated, fits=fits, batch_size=job.batch_size, basis=basis, **figures
     )

@@ -1,4 +1,4 @@
-"""The arithmetic that a token takes, for the share of a card's peak."""
+"""Counts the FLOPs of training on one token, from which the monitor derives its share of the GPU's peak."""
 
 from torch import nn
 
@@ -7,13 +7,16 @@ from octavo.insight.cost.shape import active_share
 
 
 def flops_per_token(model: nn.Module) -> float | None:
-    """Two for each weight in each product, attention's own aside. A convolution's depend on the image."""
+    """Returns two FLOPs for each weight in each GEMM, leaving out attention's own GEMMs.
+
+    A model with a convolution gives None, since its count depends on the size of the image.
+    """
     total = 0.0
-    for site in survey(model):
-        if isinstance(site.module, nn.modules.conv._ConvNd):
+    for layer in survey(model):
+        if isinstance(layer.module, nn.modules.conv._ConvNd):
             return None
-        if site.role != "embedding":
-            per_weight = (6 if weight.requires_grad else 4 for weight in site.weights)
-            flops = sum(each * weight.numel() for each, weight in zip(per_weight, site.weights, strict=True))
-            total += flops * active_share(model, site)
+        if layer.role != "embedding":
+            per_weight = (6 if weight.requires_grad else 4 for weight in layer.weights)
+            flops = sum(each * weight.numel() for each, weight in zip(per_weight, layer.weights, strict=True))
+            total += flops * active_share(model, layer)
     return total or None

@@ -1,14 +1,16 @@
-"""Hooks that can neither stop training nor travel with a copy of the model."""
+"""Wraps the monitor's hooks, so that they neither stop training nor travel with a copy of the model."""
 
 from collections.abc import Callable
 from typing import Any
 
 import torch
 
-Guard = Callable[..., None]  # calls its first argument with the rest, and keeps any error to itself
+Guard = Callable[..., None]  # calls a function with the given arguments, and turns any error into a warning
 
 
 class Hook:
+    """Calls `function` through `guard`, except while the compiler traces."""
+
     def __init__(self, guard: Guard | None = None, function: Callable[..., object] | None = None) -> None:
         self.guard, self.function = guard, function
 
@@ -18,5 +20,5 @@ class Hook:
             self.guard(self.function, *arguments)
 
     def __reduce__(self) -> tuple[type, tuple[()]]:
-        """A copy or a pickle of the model gets a hook that does nothing."""
+        """Gives a copy or a pickle of the model a hook that does nothing."""
         return Hook, ()

@@ -1,4 +1,4 @@
-"""The monitor's records as JSON Lines, and as TensorBoard's scalars."""
+"""Writes the monitor's records as JSON Lines or as TensorBoard's scalars, and reads the former."""
 
 import json
 import os
@@ -13,7 +13,7 @@ VERSION = 1
 
 
 class JsonLines:
-    """It appends, so a resumed run goes on in the same file."""
+    """Appends each record to a file, so a resumed run continues the same log."""
 
     def __init__(self, path: Path) -> None:
         try:
@@ -38,7 +38,17 @@ def _ends_mid_line(path: Path) -> bool:
 
 
 def read_log(path: str | os.PathLike[str]) -> Iterator[dict[str, Any]]:
-    """The whole records of a log, one at a time. A line that a kill cut short is passed over."""
+    """Reads the records of a monitor's log, one at a time.
+
+    Args:
+        path: The file that was given to `Monitor` as `log`.
+
+    Yields:
+        Each step's record. A line that a kill cut short is skipped.
+
+    Raises:
+        OctavoError: The file cannot be read, is not a monitor's log, or has a newer format.
+    """
     try:
         with Path(path).open("rb") as file:
             for line in file:
@@ -58,6 +68,7 @@ def read_log(path: str | os.PathLike[str]) -> Iterator[dict[str, Any]]:
 
 
 def require_tensorboard() -> Any:
+    """Returns the class `SummaryWriter`, or raises UsageError if TensorBoard is not installed."""
     try:
         from torch.utils.tensorboard import SummaryWriter
     except ImportError as error:
@@ -66,6 +77,8 @@ def require_tensorboard() -> Any:
 
 
 class TensorBoard:
+    """Writes each record's numbers as scalars, and its findings as text."""
+
     def __init__(self, folder: Path) -> None:
         try:
             self.writer = require_tensorboard()(str(folder))
@@ -78,9 +91,8 @@ class TensorBoard:
             self.writer.add_scalar(tag, number, step)
         for finding in record.get("findings", ()):
             text = f"{finding['layer'] or 'run'}: {finding['message']} {finding['remedy']}"
-            self.writer.add_text(
-                "findings", "    " + " ".join(text.split()), step
-            )  # indented, so not Markdown
+            # The indent stops TensorBoard from reading layers' names as Markdown.
+            self.writer.add_text("findings", "    " + " ".join(text.split()), step)
 
     def close(self) -> None:
         self.writer.close()

@@ -1,4 +1,4 @@
-"""Readings of the GPU through NVML, and of this process through psutil."""
+"""Reads the GPU's state through NVML, and this process's through psutil."""
 
 import contextlib
 from collections.abc import Callable
@@ -23,7 +23,7 @@ class Gpu:
             raise
 
     def _find(self, uuid: str) -> Any:
-        """NVML ignores CUDA_VISIBLE_DEVICES and has an order of its own, so only the UUID is safe."""
+        """Finds the GPU by its UUID, since NVML ignores CUDA_VISIBLE_DEVICES and has an order of its own."""
         uuid = uuid.removeprefix("GPU-").removeprefix("MIG-")
         try:
             return self.nvml.nvmlDeviceGetHandleByUUID(f"GPU-{uuid}")
@@ -31,30 +31,30 @@ class Gpu:
             return self.nvml.nvmlDeviceGetHandleByUUID(f"MIG-{uuid}")
 
     def read(self) -> dict[str, Any]:
-        """A field that the card or driver lacks is None, as utilisation is under MIG."""
+        """Returns the readings. One that the GPU or driver lacks is None, as utilisation is under MIG."""
         nvml, handle = self.nvml, self.handle
         # Drivers before 535 have only the older name.
-        reasons = self._ask(lambda: nvml.nvmlDeviceGetCurrentClocksEventReasons(handle))
+        reasons = self._query(lambda: nvml.nvmlDeviceGetCurrentClocksEventReasons(handle))
         if reasons is None:
-            reasons = self._ask(lambda: nvml.nvmlDeviceGetCurrentClocksThrottleReasons(handle))
+            reasons = self._query(lambda: nvml.nvmlDeviceGetCurrentClocksThrottleReasons(handle))
         throttles = {name for bit, name in THROTTLES.items() if (reasons or 0) & bit}
         return {
-            "utilisation": self._ask(lambda: nvml.nvmlDeviceGetUtilizationRates(handle).gpu / 100),
-            "memory_bytes": self._ask(lambda: nvml.nvmlDeviceGetMemoryInfo(handle).used),
-            "watts": self._ask(lambda: nvml.nvmlDeviceGetPowerUsage(handle) / 1000),
-            "clock_mhz": self._ask(lambda: nvml.nvmlDeviceGetClockInfo(handle, nvml.NVML_CLOCK_SM)),
-            "max_clock_mhz": self._ask(lambda: nvml.nvmlDeviceGetMaxClockInfo(handle, nvml.NVML_CLOCK_SM)),
+            "utilisation": self._query(lambda: nvml.nvmlDeviceGetUtilizationRates(handle).gpu / 100),
+            "memory_bytes": self._query(lambda: nvml.nvmlDeviceGetMemoryInfo(handle).used),
+            "watts": self._query(lambda: nvml.nvmlDeviceGetPowerUsage(handle) / 1000),
+            "clock_mhz": self._query(lambda: nvml.nvmlDeviceGetClockInfo(handle, nvml.NVML_CLOCK_SM)),
+            "max_clock_mhz": self._query(lambda: nvml.nvmlDeviceGetMaxClockInfo(handle, nvml.NVML_CLOCK_SM)),
             "throttles": None if reasons is None else sorted(throttles),
         }
 
-    def _ask(self, question: Callable[[], Any]) -> Any:
+    def _query(self, query: Callable[[], Any]) -> Any:
         try:
-            return question()
+            return query()
         except (self.nvml.NVMLError, AttributeError):  # an old binding lacks the function itself
             return None
 
     def close(self) -> None:
-        """NVML counts its users, so this disturbs no other."""
+        """Releases NVML, which counts its users, so other users in this process are not affected."""
         with contextlib.suppress(self.nvml.NVMLError):
             self.nvml.nvmlShutdown()
 
@@ -64,7 +64,7 @@ class Host:
         import psutil
 
         self.process = psutil.Process()
-        self.process.cpu_percent()  # each call gives the use since the one before
+        self.process.cpu_percent()  # each call gives the CPU usage since the one before
 
     def read(self) -> dict[str, Any]:
         return {"cores": self.process.cpu_percent() / 100, "memory_bytes": self.process.memory_info().rss}

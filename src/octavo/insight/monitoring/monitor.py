@@ -1,4 +1,4 @@
-"""`Monitor`."""
+"""`octavo.Monitor` times a training loop's phases, samples its layers, and warns of what goes wrong."""
 
 import contextlib
 import math
@@ -16,30 +16,30 @@ from torch import Tensor, nn
 from octavo.conversion.fusion.fusion_plan import merged_siblings
 from octavo.core.errors import UsageError, reason, require_choice, require_flag, require_integer
 from octavo.insight.arguments import require_number
-from octavo.insight.cost.cards import peak_flops_of
+from octavo.insight.cost.gpus import peak_flops_of
 from octavo.insight.findings import Finding, worst_first
-from octavo.insight.monitoring import flops, log, peers, stalls
+from octavo.insight.monitoring import flops, log, ranks, stalls
 from octavo.insight.monitoring.machine import Gpu, Host
 from octavo.insight.monitoring.sampling import Sample
 from octavo.insight.monitoring.stalls import Record
 from octavo.insight.monitoring.syncs import SyncCounter
 from octavo.insight.monitoring.timeline import PHASES, Mark, Timeline, split
 from octavo.insight.monitoring.trends import Trends
-from octavo.insight.operands import convertible, own_part
+from octavo.insight.operands import convertible, local_tensor
 from octavo.kernels.runtime.backends import is_distributed, process_rank
 from octavo.nn.module_names import named_modules
 
 EARLY_SAMPLES = (1, 2, 4, 8)
-HISTOGRAM_EVERY = 10  # samples
+HISTOGRAM_EVERY = 10  # one sample in this many has histograms
 RECENT_STEPS, RECENT_SAMPLES = 15, 5
 MOST_FINDINGS, MOST_FAULTS = 100, 20
 
-Place = str | os.PathLike[str]
+PathLike = str | os.PathLike[str]
 
 
 @dataclass
 class _Step:
-    """A step that the host has finished, and a GPU perhaps not yet."""
+    """A step that the host has finished queueing, and that the GPU may still be running."""
 
     number: int
     marks: list[Mark]
@@ -52,9 +52,27 @@ class _Step:
 class Monitor:
     """Watches a training loop: enter it with `with`, and call `step` after each optimizer step.
 
-    Every step is timed. Layers and the machine are read at steps 1, 2, 4 and 8 and then each `every` steps.
-    Each step's record goes to the JSON Lines file `log`, the folder `tensorboard` and `callback`.
-    With `repeatable`, a step's number alone says whether it is read, so a resumed run reads the same ones.
+    Every step is timed. The layers and the machine are sampled at steps 1, 2, 4 and 8, then once in `every`
+    steps, and at every step while an input grows fast. A fault in the monitor or in the callback gives one
+    warning, and training goes on. `Monitor.read(path)` yields the records of a log.
+
+    Args:
+        model: The model that the loop calls, including any DDP or `torch.compile` wrapper.
+        log: A JSON Lines file to append each step's record to. Rank 3 adds "-rank3" to the name.
+        tensorboard: A folder for TensorBoard's scalars.
+        callback: Called with each step's record, which is a dict. On a GPU that is a few steps late.
+        every: The number of steps between samples.
+        first_step: The number of the first step, for a resumed run.
+        flops_per_token: The FLOPs of training on one token. The default is six for each trained matrix weight
+            that a token uses; with convolutions there is none.
+        peak_flops: The FLOP/s that a record's `peak_share` refers to. The default is the GPU's BF16 peak, if
+            `plan` knows the GPU.
+        repeatable: Whether a step's number alone decides if it is sampled, so that a resumed run samples the
+            same steps.
+
+    Raises:
+        OctavoError: An argument has the wrong type or range. Entering raises it if the monitor is running
+            already, or if `log` or `tensorboard` cannot be written.
     """
 
     read = staticmethod(log.read_log)
@@ -62,9 +80,9 @@ class Monitor:
     def __init__(
         self,
         model: nn.Module,
-        log: Place | None = None,
+        log: PathLike | None = None,
         *,
-        tensorboard: Place | None = None,
+        tensorboard: PathLike | None = None,
         callback: Callable[[Record], object] | None = None,
         every: int = 20,
         first_step: int = 1,
@@ -79,12 +97,12 @@ class Monitor:
         for name, number in (("flops_per_token", flops_per_token), ("peak_flops", peak_flops)):
             if number is not None:
                 require_number(name, number, 1)
-        for name, place in (("log", log), ("tensorboard", tensorboard)):
-            if not isinstance(place, str | os.PathLike | None):
-                raise UsageError(f"{name} must be a path, not {place!r}.")
+        for name, path in (("log", log), ("tensorboard", tensorboard)):
+            if not isinstance(path, str | os.PathLike | None):
+                raise UsageError(f"{name} must be a path, not {path!r}.")
         if callback is not None and not callable(callback):
             raise UsageError(f"callback must be a function that takes one record, not {callback!r}.")
-        self._model, self._places, self._callback = model, (log, tensorboard), callback
+        self._model, self._paths, self._callback = model, (log, tensorboard), callback
         self._every, self._first, self._number = every, first_step, first_step
         self._repeatable = repeatable
         self._flops_per_token, self._peak_flops = flops_per_token, peak_flops
@@ -109,13 +127,13 @@ class Monitor:
         with contextlib.ExitStack() as stack:
             self._sinks: list[Any] = [self._callback] if self._callback else []
             kinds: tuple[Any, ...] = log.JsonLines, log.TensorBoard
-            for kind, place in zip(kinds, self._places, strict=True):
-                if place is not None:
-                    self._sinks.append(sink := kind(_own_path(Path(place))))
+            for kind, path in zip(kinds, self._paths, strict=True):
+                if path is not None:
+                    self._sinks.append(sink := kind(_own_path(Path(path))))
                     stack.callback(self._guard, sink.close)
             self._device = _device_of(self._model)
-            self._readers: dict[str, Gpu | Host] = {}
-            self._guard(self._open_readers, stack)
+            self._sensors: dict[str, Gpu | Host] = {}
+            self._guard(self._open_sensors, stack)
             self._hooks_run = not any(_is_compiled(module) for module in self._model.modules())
             self._timeline = Timeline(self._device, self._guard)
             for handle in self._timeline.attach(self._model):
@@ -133,7 +151,16 @@ class Monitor:
         self._timeline = self._sample = None
 
     def step(self, loss: Tensor | float | None = None, *, tokens: int | None = None) -> None:
-        """End a step. `tokens` is this rank's, and by default is counted from the model's first input."""
+        """Ends a step, without waiting for the GPU.
+
+        Args:
+            loss: The step's loss, for its record. A tensor with several elements is averaged.
+            tokens: The tokens that this rank handled. By default they are counted from the model's first
+                input.
+
+        Raises:
+            OctavoError: The call is outside the monitor's `with` block.
+        """
         if self._timeline is None:
             raise UsageError("This Monitor is not running; call step() inside `with octavo.Monitor(model)`.")
         self._guard(self._end_step, self._timeline, loss, tokens)
@@ -144,7 +171,15 @@ class Monitor:
 
     @contextlib.contextmanager
     def phase(self, name: str) -> Iterator[None]:
-        """Count the block's time as `name`, such as "communication", or "other" for saving a checkpoint."""
+        """Returns a context whose time counts as the given phase.
+
+        Args:
+            name: "data", "forward", "backward", "communication", "optimizer", or "other" for work such as
+                saving a checkpoint.
+
+        Raises:
+            OctavoError: The name is none of those.
+        """
         require_choice("phase", name, PHASES)
         if (timeline := self._timeline) is not None:
             self._guard(timeline.hold, name)
@@ -155,31 +190,32 @@ class Monitor:
                 self._guard(timeline.release)
 
     def _guard(self, function: Callable[..., object], *arguments: object) -> None:
-        """A fault here must never stop training, nor pass in silence."""
+        """Calls `function` and turns any error into a warning, since the monitor must never stop training."""
         try:
             function(*arguments)
         except Exception as error:
-            self._complain(f"{type(error).__name__}: {reason(error)}", type(error).__name__)
+            self._warn_once(f"{type(error).__name__}: {reason(error)}", type(error).__name__)
 
-    def _complain(self, fault: str, kind: str) -> None:
+    def _warn_once(self, fault: str, kind: str) -> None:
         if kind not in self._faults and len(self._faults) < MOST_FAULTS:
             self._faults.add(kind)
             with contextlib.suppress(Warning):  # a filter may turn warnings into errors
                 warnings.warn(f"The monitor met a fault, and training goes on: {fault}.", stacklevel=2)
 
-    def _open_readers(self, stack: contextlib.ExitStack) -> None:
+    def _open_sensors(self, stack: contextlib.ExitStack) -> None:
         with contextlib.suppress(ImportError):
-            self._readers["host"] = Host()
+            self._sensors["host"] = Host()
         self._flops_per_token = self._flops_per_token or flops.flops_per_token(self._model)
         if self._device.type == "cuda":
             self._peak_flops = self._peak_flops or peak_flops_of(torch.cuda.get_device_name(self._device))
             try:
-                self._readers["gpu"] = gpu = Gpu(self._device)
+                self._sensors["gpu"] = gpu = Gpu(self._device)
                 stack.callback(gpu.close)
             except ImportError:
-                self._complain('GPU readings need pip install ".[monitor]" in a clone', "extra")
+                self._warn_once('GPU readings need pip install ".[monitor]" in a clone', "extra")
 
     def _prepare_step(self) -> None:
+        """Decides whether the next step is sampled, and if so hooks the layers and reads their weights."""
         taken = self._number if self._repeatable else self._number - self._first + 1
         suspicious = self._trends.suspicious and not self._repeatable
         if self._sample:
@@ -200,20 +236,22 @@ class Monitor:
         return {"syncs": counter.stop()} if counter else {}
 
     def _end_step(self, timeline: Timeline, loss: Tensor | float | None, tokens: int | None) -> None:
+        """Queues the step, with its copies to the host, until the GPU has finished it."""
         readings, sample = self._stop_counting(), self._sample
         if sample and not (timeline.saw_forward or sample.saw_input):
-            self._hooks_run = False  # compiled from outside, where new hooks only make it compile again
+            self._hooks_run = False  # a caller compiled the model, so new hooks would only recompile it
         if sample:
             with self.phase("other"):
                 self._guard(sample.collect)
-                for name, reader in self._readers.items():
-                    self._guard(lambda name=name, reader=reader: readings.update({name: reader.read()}))
+                for name, sensor in self._sensors.items():
+                    self._guard(lambda name=name, sensor=sensor: readings.update({name: sensor.read()}))
         if isinstance(loss, Tensor):
-            loss = own_part(loss).float().mean().to("cpu", non_blocking=loss.device == self._device)
+            loss = local_tensor(loss).float().mean().to("cpu", non_blocking=loss.device == self._device)
         count = timeline.tokens if tokens is None else tokens
         self._pending.append(_Step(self._number, timeline.close_step(), loss, count, sample, readings))
 
     def _publish_finished(self) -> None:
+        """Passes to the log and the callback the record of each step that the GPU has finished."""
         while self._pending and ((event := self._pending[0].marks[-1].event) is None or event.query()):
             record = self._record(self._pending.popleft())
             for sink in self._sinks:
@@ -233,7 +271,7 @@ class Monitor:
             "tokens_per_s": rate,
             "peak_share": rate * self._flops_per_token / self._peak_flops if known else None,  # type: ignore[operator]
         }
-        if step.number > self._first:  # the first compiles kernels and starts the loader
+        if step.number > self._first:  # the first step compiles kernels and starts the loader
             self._steps.append({"seconds": seconds, "phases": phases})
         if record["loss"] is not None and not math.isfinite(record["loss"]) and not self._findings:
             self._trends.suspicious = True
@@ -242,19 +280,20 @@ class Monitor:
         return record
 
     def _add_sample(self, record: Record, step: _Step) -> None:
+        """Adds a sampled step's readings, layers and new findings to its record."""
         assert step.sample is not None
         if is_distributed() and len(self._steps) >= stalls.FEWEST_STEPS:
             busy, oldest = stalls.busy_seconds(self._steps), step.number - 2 * max(self._every, 8)
-            step.readings["rank_seconds"] = peers.exchange(step.number, busy, oldest)
+            step.readings["rank_seconds"] = ranks.exchange(step.number, busy, oldest)
         if step.number > self._first:
             self._samples.append(step.readings)
         record |= step.readings | {"layers": step.sample.layers()}
-        found = self._trends.update(step.number, record["layers"])
-        if new := self._note([*found, *stalls.diagnose(self._steps, self._samples)], step.number):
+        findings = self._trends.update(step.number, record["layers"])
+        if new := self._keep_new([*findings, *stalls.diagnose(self._steps, self._samples)], step.number):
             record["findings"] = [asdict(finding) for finding in new]
 
-    def _note(self, findings: list[Finding], step: int) -> list[Finding]:
-        """Keeps and returns those that are news. Once a NaN is named, the rest follow from it."""
+    def _keep_new(self, findings: list[Finding], step: int) -> list[Finding]:
+        """Stores and returns the new findings. After a NaN, other layers' are symptoms and are dropped."""
         if any(kind.startswith("non-finite") for kind, _ in self._findings):
             findings = [finding for finding in findings if finding.layer is None]
         new = [replace(each, step=step) for each in findings if (each.kind, each.layer) not in self._findings]
@@ -266,11 +305,11 @@ class Monitor:
         if self._pending and (event := self._pending[-1].marks[-1].event) is not None:
             event.synchronize()
         self._publish_finished()
-        self._note(list(stalls.diagnose(self._steps, self._samples)), self._number - 1)
+        self._keep_new(list(stalls.diagnose(self._steps, self._samples)), self._number - 1)
 
 
 def _own_path(path: Path) -> Path:
-    """Ranks must not write into one file."""
+    """Adds the rank to the name on all ranks but the first, so that no two write one file."""
     rank = process_rank()
     return path.with_name(f"{path.stem}-rank{rank}{path.suffix}") if rank else path
 

@@ -1,4 +1,4 @@
-"""Reads each layer's weight, input and output gradient during one step, and then takes its hooks away."""
+"""Measures each layer's weight, input and output gradient during one step, and then removes its hooks."""
 
 from collections import defaultdict
 from functools import partial
@@ -24,21 +24,23 @@ from octavo.nn.layer import RecipeLayer
 from octavo.ops.quantize import quantize
 
 FIELDS = ("amax", "outlier_ratio", "scale", "clipped", "underflow")
-SHARE_SAMPLE = 2**12  # elements that the shares are counted on; amax is over all
+SHARE_SAMPLE = 2**12  # the clipped and flushed shares are counted on this many elements; amax is over all
 
 Layers = dict[str, dict[str, dict[str, Any]]]
 
 
 class Sample:
-    """Nothing here waits for a GPU: figures stay there until `collect` copies them, behind the step."""
+    """One step's measurements. They stay on the GPU until `collect` queues their copy, so nothing waits."""
 
-    def __init__(self, sites: list[Site], guard: Guard, *, hooks: bool, histograms: bool) -> None:
-        self.sites, self.guard, self.histograms = sites, guard, histograms
+    def __init__(self, watched: list[Site], guard: Guard, *, hooks: bool, histograms: bool) -> None:
+        self.watched, self.guard, self.histograms = watched, guard, histograms
         self.figures: dict[tuple[str, str], Tensor] = {}
         self.casts: dict[tuple[str, str], Any] = {}
         self.handles = [
-            site.module.register_forward_hook(Hook(guard, partial(self._see, site.name)), with_kwargs=True)
-            for site in (sites if hooks else ())
+            layer.module.register_forward_hook(
+                Hook(guard, partial(self._on_forward, layer.name)), with_kwargs=True
+            )
+            for layer in (watched if hooks else ())
         ]
         self.open = True
 
@@ -47,29 +49,32 @@ class Sample:
         return any(role == "input" for _, role in self.figures)
 
     def read_weights(self, siblings: dict[nn.Module, tuple[Any, ...]]) -> None:
-        """Before the step, after which one NaN would have reached them all."""
-        for site in self.sites:
-            merged = [weight_matrix(own, own.weight) for own in siblings.get(site.module, ())]
+        """Measures the weights before the step, after which one NaN would have reached them all.
+
+        `siblings` maps each merged projection to all those that share its scale.
+        """
+        for layer in self.watched:
+            merged = [weight_matrix(own, own.weight) for own in siblings.get(layer.module, ())]
             amaxes = [torch.linalg.vector_norm(own, torch.inf).float() for own in merged if own.numel()]
             shared = torch.stack(amaxes).amax() if amaxes else None
-            for weight in site.weights:
-                self._measure(site.name, "weight", site.module, weight_matrix(site.module, weight), shared)
+            for weight in layer.weights:
+                self._measure(layer.name, "weight", layer.module, weight_matrix(layer.module, weight), shared)
 
-    def _see(self, name: str, module: nn.Module, args: Any, kwargs: Any, output: Any) -> None:
+    def _on_forward(self, name: str, module: nn.Module, args: Any, kwargs: Any, output: Any) -> None:
         x, y = first_float((args, kwargs)), first_float(output)
         if torch.is_grad_enabled() and x is not None and y is not None:
             self._measure(name, "input", module, token_matrix(module, x))
             if y.requires_grad:
-                y.register_hook(Hook(self.guard, partial(self._see_gradient, name, module)))
+                y.register_hook(Hook(self.guard, partial(self._on_gradient, name, module)))
 
-    def _see_gradient(self, name: str, module: nn.Module, gradient: Tensor | None) -> None:
+    def _on_gradient(self, name: str, module: nn.Module, gradient: Tensor | None) -> None:
         if self.open and gradient is not None:
             self._measure(name, "grad_output", module, token_matrix(module, gradient))
 
     def _measure(
         self, name: str, role: str, module: nn.Module, x: Tensor, shared: Tensor | None = None
     ) -> None:
-        """`shared` is the amax that sets the scale, if that is not x's own."""
+        """Records `FIELDS` for the matrix `x`. `shared` is the amax that sets its scale, if not its own."""
         if x.numel() == 0 or x.is_meta:
             return
         cast = casts_of(module.recipe)[role] if isinstance(module, RecipeLayer) else None
@@ -102,6 +107,7 @@ class Sample:
             handle.remove()
 
     def collect(self) -> None:
+        """Removes the hooks, and queues one copy to the host for each device."""
         self.stop()
         self._add_recorded_amaxes()
         by_device = defaultdict(list)
@@ -113,15 +119,15 @@ class Sample:
             self.figures.update(zip(keys, on_host.split([len(part) for part in parts]), strict=True))
 
     def _add_recorded_amaxes(self) -> None:
-        """No hook runs inside compiled code, but a delayed cast there still records its amax."""
-        for site in self.sites:
-            tensors = site.module._scaling.tensors if isinstance(site.module, RecipeLayer) else {}
+        """Takes the amaxes that delayed casts recorded, since no hook runs inside compiled code."""
+        for layer in self.watched:
+            tensors = layer.module._scaling.tensors if isinstance(layer.module, RecipeLayer) else {}
             for role in ("input", "grad_output") if not self.handles else ():
                 if (history := tensors.get(f"{role}_history")) is not None:
-                    self.figures[site.name, role] = history[:1].clone()
+                    self.figures[layer.name, role] = history[:1].clone()
 
     def layers(self) -> Layers:
-        """In running order, once the device has finished the step."""
+        """Returns each layer's figures, in running order. The device must have finished the step."""
         layers: Layers = {name: {} for name, role in self.figures if role == "input"}
         for (name, role), figures in self.figures.items():
             numbers = figures.tolist()
@@ -138,13 +144,14 @@ class Sample:
 
 
 def _delayed_scale(layer: Any, role: str) -> Tensor | None:
+    """Returns the delayed scale of the layer's weight, input or gradient, or None if it has none."""
     scaling = layer._scaling
     slots = [index for index, slot in enumerate(scaling.slots) if slot.name == role]
     return scaling.tensors["scales"][slots[0]] if slots else None
 
 
 def _scaled(x: Tensor, amax: Tensor, cast: Any, delayed: Tensor | None) -> tuple[Tensor, Tensor, Tensor]:
-    """The tensor's one scale (NaN if it has many), and some rows' magnitudes before and after scaling."""
+    """Returns the tensor's scale (NaN with block scales), and some rows' magnitudes unscaled and scaled."""
     count = max(1, SHARE_SAMPLE // x.shape[1])
     if cast.block is not None:
         tile = cast.block[0]

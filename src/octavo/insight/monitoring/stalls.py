@@ -1,4 +1,4 @@
-"""Names what a run waits for, from its last few records. Medians keep one slow step from counting."""
+"""Diagnoses what a run waits for, from its last few records. Medians keep one slow step from counting."""
 
 from collections.abc import Iterator, Sequence
 from statistics import median
@@ -12,13 +12,14 @@ FEWEST_STEPS = 3
 FEWEST_READINGS = 3
 SLOW_DATA = ((0.010, 0.05), (0.002, 0.30))  # seconds a step and share of it; either pair will do
 STRAGGLER_RATIO, STRAGGLER_SECONDS = 1.25, 0.010
-IDLE_BELOW = 0.7  # GPU utilisation
-EXPLAINED_SHARE = 0.2  # of a step, waiting for data or ranks
-MANY_SYNCS = 4  # a step; reading the loss and a gradient norm takes fewer
-CAPPED_CLOCK = 0.65  # of the highest; a busy card sits at its power cap above this as a matter of course
+IDLE_BELOW = 0.7  # a GPU with less utilisation than this counts as idle
+EXPLAINED_SHARE = 0.2  # waiting for data or ranks for this share of a step explains an idle GPU
+MANY_SYNCS = 4  # in one step; reading the loss and a gradient norm takes fewer
+CAPPED_CLOCK = 0.65  # of the highest frequency; a healthy GPU at its power cap stays above this
 
 
 def busy_seconds(steps: Sequence[Record]) -> float:
+    """Returns the median time of a step without its wait for other ranks."""
     return median(step["seconds"] - step["phases"]["communication"] for step in steps)
 
 
@@ -30,7 +31,7 @@ def is_idle(samples: Sequence[Record]) -> bool:
 
 
 def diagnose(steps: Sequence[Record], samples: Sequence[Record]) -> Iterator[Finding]:
-    """`samples` are the latest records that have readings."""
+    """Yields the stalls that the latest step records and the latest sampled readings show."""
     if len(steps) < FEWEST_STEPS:
         return
     seconds = median(step["seconds"] for step in steps) or float("inf")
@@ -49,7 +50,7 @@ def diagnose(steps: Sequence[Record], samples: Sequence[Record]) -> Iterator[Fin
 
 
 def _straggler(samples: Sequence[Record]) -> Iterator[Finding]:
-    """The same rank twice running."""
+    """Yields a finding if the same rank was clearly the slowest in the last two samples."""
     rounds = [sample["rank_seconds"] for sample in samples if sample.get("rank_seconds")][-2:]
     slow = []
     for busy in rounds:
@@ -63,11 +64,13 @@ def _straggler(samples: Sequence[Record]) -> Iterator[Finding]:
             None,
             f"Rank {rank} is straggling: it works {busy[rank] * 1e3:.0f} ms a step, "
             f"the others {others * 1e3:.0f} ms.",
-            "Check its card, its data and what else runs on its host.",
+            "Check its GPU, its data and what else runs on its host.",
         )
 
 
 def _throttling(readings: list[Record]) -> Iterator[Finding]:
+    """Yields a finding if most readings show a slowdown."""
+
     def causes(reading: Record) -> list[str]:
         now, most = reading["clock_mhz"], reading["max_clock_mhz"]
         slowed = now is not None and most is not None and now < CAPPED_CLOCK * most
@@ -82,7 +85,7 @@ def _throttling(readings: list[Record]) -> Iterator[Finding]:
 
 
 def _idleness(samples: Sequence[Record]) -> Iterator[Finding]:
-    """Waits and launches both leave the GPU idle, and only a count of the waits tells them apart."""
+    """Explains an idle GPU. Only the count of host synchronisations tells those from launch overhead."""
     if not (counted := [sample["syncs"] for sample in samples if sample.get("syncs")]):
         return
     count, place = counted[-1]["count"], counted[-1]["place"]

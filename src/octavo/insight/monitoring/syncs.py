@@ -10,7 +10,7 @@ _MESSAGE = "called a synchronizing CUDA operation"
 
 
 class SyncCounter:
-    """PyTorch tells of each wait by a warning, which this catches from `__init__` until `stop`."""
+    """Counts host synchronisations from its creation until `stop`, by catching PyTorch's warnings of them."""
 
     def __init__(self) -> None:
         self.places: Counter[str] = Counter()
@@ -23,14 +23,21 @@ class SyncCounter:
         torch.cuda.set_sync_debug_mode(self._mode or "warn")
 
     def _show(
-        self, message: Any, category: Any, filename: str, lineno: int, *rest: Any, **named: Any
+        self,
+        message: Any,
+        category: Any,
+        filename: str,
+        lineno: int,
+        file: Any = None,
+        line: str | None = None,
     ) -> None:
         if _MESSAGE in str(message):
             self.places[f"{filename}:{lineno}"] += 1
         else:
-            self._shown(message, category, filename, lineno, *rest, **named)
+            self._shown(message, category, filename, lineno, file, line)
 
     def stop(self) -> dict[str, Any]:
+        """Stops counting, and returns the count and the source line that synchronised most often."""
         torch.cuda.set_sync_debug_mode(self._mode)
         self._caught.__exit__(None, None, None)
         return {

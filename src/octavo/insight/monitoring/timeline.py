@@ -18,7 +18,7 @@ clock = time.perf_counter
 
 
 class Mark(NamedTuple):
-    """The start of a phase. On a GPU, `event` tells when the device got there."""
+    """The start of a phase. On a GPU, `event` records when the device got there."""
 
     phase: str
     time: float
@@ -26,7 +26,7 @@ class Mark(NamedTuple):
 
 
 def split(marks: list[Mark]) -> dict[str, float]:
-    """Seconds in each phase. The last mark only ends the one before it."""
+    """Returns the seconds in each phase. The last mark only ends the phase before it."""
     seconds = dict.fromkeys(PHASES, 0.0)
     for start, end in zip(marks, marks[1:], strict=False):  # noqa: RUF007
         on_device = start.event is not None and end.event is not None
@@ -37,7 +37,10 @@ def split(marks: list[Mark]) -> dict[str, float]:
 
 
 class Timeline:
-    """Time that no hook claims is waiting for data if a forward pass follows, and otherwise "other"."""
+    """Marks where each phase of a step starts.
+
+    Time that no hook claims counts as "data" if a forward pass follows it, and otherwise as "other".
+    """
 
     def __init__(self, device: torch.device, guard: Guard) -> None:
         self.device, self.guard = device, guard
@@ -61,6 +64,7 @@ class Timeline:
         ]
 
     def hold(self, phase: str) -> None:
+        """Stays in `phase`, whatever the hooks see, until `release`."""
         self._enter(phase, forced=True)
         self.held.append(phase)
 
@@ -69,6 +73,7 @@ class Timeline:
         self._enter(self.held[-1] if self.held else None, forced=True)
 
     def close_step(self) -> list[Mark]:
+        """Returns the step's marks, and starts the next step at the last of them."""
         self._add(self.held[-1] if self.held else "other")
         marks, self.marks = self.marks, self.marks[-1:]
         self.tokens, self.saw_forward, self._in_backward, self._backward_ended = 0, False, False, False
@@ -76,6 +81,7 @@ class Timeline:
         return marks
 
     def _enter(self, phase: str | None, forced: bool = False) -> None:
+        """Starts a phase. With None, the time is unclaimed until a later hook knows what it was."""
         if (forced or not self.held) and len(self.marks) < MOST_MARKS:
             self._add(phase or "other")
             self._unclaimed, self._backward_ended = phase is None, False
@@ -88,6 +94,7 @@ class Timeline:
         self.marks.append(Mark(phase, clock(), event))
 
     def _claim(self, phase: str) -> None:
+        """Gives the current stretch of time to `phase`, if it is unclaimed."""
         if self._unclaimed:
             self.marks[-1] = self.marks[-1]._replace(phase=phase)
 
@@ -126,7 +133,7 @@ class Timeline:
         torch.autograd.Variable._execution_engine.queue_callback(Hook(self.guard, function))
 
     def _gradients_done(self) -> None:
-        """DDP and FSDP now wait for their reductions, in callbacks that lie between this one and the next."""
+        """Times DDP's or FSDP's wait for reductions, whose callbacks run between this one and the next."""
         if is_distributed():
             self._enter("communication")
             self._after_backward(self._backward_ends)
@@ -138,13 +145,13 @@ class Timeline:
         self._in_backward, self._backward_ended = False, True
 
     def _optimizer_begins(self, *_: object) -> None:
-        if self._backward_ended:  # unscaling and clipping
+        if self._backward_ended:  # the time since backward went on unscaling and clipping
             self._claim("optimizer")
         self._enter("optimizer")
 
 
 def _token_count(x: Tensor) -> int:
-    """Token ids, feature vectors, or images."""
+    """Counts the token ids, feature vectors or images in a model's input."""
     if not x.is_floating_point():
         return x.numel()
     return len(x) if x.ndim > 3 else x.shape[:-1].numel()

@@ -9,7 +9,7 @@ from octavo.core.formats import FORMATS
 from octavo.insight.findings import Finding
 from octavo.insight.monitoring.sampling import Layers
 
-# A sound run's activations also grow a hundredfold at first, but never this fast for this long.
+# A healthy run's activations also grow a hundredfold at first, but never this fast for this long.
 FAST_GROWTH, GROWTH_SAMPLES, TOTAL_GROWTH = 1.5, 3, 64.0
 SUDDEN_GROWTH = 16.0  # between two samples, however far apart
 OUTLIER_RATIO, OUTLIER_GROWTH, BASELINE_SAMPLES = 100.0, 8.0, 3
@@ -20,6 +20,8 @@ FLUSHED_SHARE, UNDERSHOOT = 0.1, 2**-8
 
 @dataclass
 class _Track:
+    """What is remembered of one tensor between samples."""
+
     step: int = 0
     amax: float = 0.0
     rises: int = 0  # samples in a row with fast growth
@@ -31,26 +33,26 @@ class _Track:
 
 
 class Trends:
-    """It keeps a few numbers for each tensor, however long the run."""
+    """Follows every layer's tensors. It stores a few numbers for each, however long the run is."""
 
     def __init__(self) -> None:
         self.tracks: dict[tuple[str, str], _Track] = {}
         self.suspicious = False  # whether the next step should be sampled too
 
     def update(self, step: int, layers: Layers) -> list[Finding]:
-        """Trouble flows downstream, so of each kind only the first layer in running order is named."""
+        """Takes a sample, and returns the first finding of each kind, since later layers only inherit it."""
         self.suspicious = False
         first: dict[str, Finding] = {}
         for name, tensors in layers.items():
             for role, figures in tensors.items():
                 track = self.tracks.setdefault((name, role), _Track())
-                for finding in self._judge(step, name, role, figures, track):
+                for finding in self._check(step, name, role, figures, track):
                     first.setdefault(finding.kind, finding)
         if "non-finite weight" in first:
             return [_with_spread(first["non-finite weight"], layers)]
         return list(first.values())
 
-    def _judge(
+    def _check(
         self, step: int, name: str, role: str, figures: dict[str, Any], track: _Track
     ) -> Iterator[Finding]:
         amax = figures["amax"]
@@ -86,14 +88,14 @@ class Trends:
 
 
 def _with_spread(finding: Finding, layers: Layers) -> Finding:
-    """One optimizer step carries a NaN to every layer, and then the first is no likelier a source."""
+    """Notes how many layers a NaN has reached. If it has spread, the first need not be its source."""
     count = sum(not math.isfinite(each["weight"]["amax"]) for each in layers.values() if "weight" in each)
     spread = f" It has reached {count:,} layers, and may have begun in another."
     return replace(finding, message=finding.message + spread) if count > 1 else finding
 
 
 def _outlier(name: str, ratio: float, track: _Track) -> Iterator[Finding]:
-    """Pretrained models have large outliers from the start, and bear them; only growth counts."""
+    """Yields a finding for an outlier that grows. Pretrained models tolerate large ones from the start."""
     track.samples += 1
     if track.samples <= BASELINE_SAMPLES:
         track.usual_ratio = max(track.usual_ratio, ratio)
@@ -111,6 +113,7 @@ def _outlier(name: str, ratio: float, track: _Track) -> Iterator[Finding]:
 
 
 def _staleness(name: str, role: str, figures: dict[str, Any], track: _Track) -> Iterator[Finding]:
+    """Yields a finding if a per-tensor scale has clipped or flushed many values for several samples."""
     reach = figures["amax"] * figures["scale"] / FORMATS[figures["format"]].largest
     clips = reach >= OVERSHOOT and figures.get("clipped", 0) >= CLIPPED_SHARE
     flushes = reach <= UNDERSHOOT and figures.get("underflow", 0) >= FLUSHED_SHARE
@@ -118,10 +121,12 @@ def _staleness(name: str, role: str, figures: dict[str, Any], track: _Track) -> 
     if track.stale < STALE_SAMPLES:
         return
     if clips:
-        harm, remedy = (
+        effect, remedy = (
             f"clips {figures['clipped']:.1%}",
             "Use a margin, overflow='rescale' or current scaling.",
         )
     else:
-        harm, remedy = f"flushes {figures['underflow']:.1%}", "Use a shorter history or current scaling."
-    yield Finding("stale scale", name, f"The scale of its {role} is stale, and {harm} of the values.", remedy)
+        effect, remedy = f"flushes {figures['underflow']:.1%}", "Use a shorter history or current scaling."
+    yield Finding(
+        "stale scale", name, f"The scale of its {role} is stale, and {effect} of the values.", remedy
+    )

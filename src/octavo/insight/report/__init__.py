@@ -1,1 +1,1 @@
-"""`report.html`: one page that needs no network and runs no script."""
+"""Builds `report.html`, a single page that needs no network and runs no script."""

@@ -1,4 +1,4 @@
-"""The pictures, as `data:` addresses. An SVG inside an `<img>` can run nothing and fetch nothing."""
+"""Draws charts as SVG `data:` URLs. An SVG inside an `<img>` can run nothing and fetch nothing."""
 
 import base64
 import io
@@ -23,7 +23,7 @@ _STYLE = {
 
 @contextmanager
 def _axes(height: float) -> Iterator[Any]:
-    """Without pyplot, so no window opens and the user's own figures are left alone."""
+    """Yields new axes without pyplot, so no window opens and the user's own figures are left alone."""
     import matplotlib
     from matplotlib.figure import Figure
 
@@ -32,7 +32,7 @@ def _axes(height: float) -> Iterator[Any]:
         yield Figure((WIDTH_INCHES, height), layout="constrained").subplots()
 
 
-def _address(axes: Any) -> str:
+def _data_url(axes: Any) -> str:
     axes.figure.savefig(svg := io.BytesIO(), format="svg", metadata={"Date": None, "Creator": None})
     return "data:image/svg+xml;base64," + base64.b64encode(svg.getvalue()).decode()
 
@@ -43,7 +43,7 @@ def _label(name: str) -> str:
 
 
 def curves(lines: Mapping[str, Mapping[int, float]], what: str) -> str:
-    """Each line maps steps to values. A long one is averaged down."""
+    """Draws a line for each mapping from steps to values, averaging long ones. `what` labels the y axis."""
     with _axes(2.8) as axes:
         for values in lines.values():
             points = np.array(sorted(values.items()), float).reshape(-1, 2)
@@ -54,7 +54,7 @@ def curves(lines: Mapping[str, Mapping[int, float]], what: str) -> str:
         axes.set(xlabel="step", ylabel=what)
         axes.grid(alpha=0.25)
         axes.spines[["top", "right"]].set_visible(False)
-        return _address(axes)
+        return _data_url(axes)
 
 
 def heat_map(
@@ -65,7 +65,7 @@ def heat_map(
     colours: str,
     limits: tuple[float, float],
 ) -> str:
-    """A NaN is a grey cell."""
+    """Draws a grid of values, with NaN in grey. `what` labels the colour bar, and `colours` names its map."""
     with _axes(1.2 + 0.15 * min(max(len(rows), 6), MOST_LABELS)) as axes:
         cells = np.clip(np.array(values, float), *limits)
         image = axes.imshow(
@@ -76,4 +76,4 @@ def heat_map(
             shown = range(0, len(names), -(-len(names) // most))
             set_ticks(shown, [_label(names[index]) for index in shown])
         axes.figure.colorbar(image, label=what, aspect=30)
-        return _address(axes)
+        return _data_url(axes)

@@ -1,4 +1,4 @@
-"""What a page is made of, and how it is written."""
+"""Defines the sections that a page is made of, and renders the page through `page.html`."""
 
 import math
 from dataclasses import dataclass, field
@@ -31,13 +31,13 @@ class Table:
 class Picture:
     kind: ClassVar[str] = "picture"
     title: str
-    source: str  # a data: address
+    source: str  # a data: URL
     note: str = ""
 
 
 @dataclass(frozen=True)
 class Split:
-    """Stacked bars on one scale. Each has the same parts."""
+    """Stacked bars on one scale. All bars have the same parts."""
 
     kind: ClassVar[str] = "split"
     title: str
@@ -58,14 +58,14 @@ class Histogram:
 
     @property
     def outline(self) -> str:
-        """An SVG path, one unit wide for each bin. Heights are square roots, so that rare values show."""
+        """The bars as an SVG path, one unit a bin. Heights are square roots, so that rare values show."""
         most = max(self.counts) or 1.0
         tops = (_BAR_HEIGHT * (1 - math.sqrt(count / most)) for count in self.counts)
         return f"M0 {_BAR_HEIGHT}" + "".join(f"V{top:.3g}h1" for top in tops) + f"V{_BAR_HEIGHT}z"
 
     @property
     def band(self) -> tuple[float, float]:
-        """Where the format's range starts and ends, in bins."""
+        """The positions, in bins, at which the format's range starts and ends."""
         if element := FORMATS.get(self.format):
             ends = smallest(element), element.largest
         else:
@@ -99,6 +99,7 @@ class Page:
 
 
 def can_draw() -> bool:
+    """Returns whether the libraries of the `report` extra are installed."""
     return all(find_spec(name) for name in ("jinja2", "matplotlib"))
 
 

@@ -1,4 +1,4 @@
-"""The pages of `validate` and `plan`."""
+"""Builds the pages of `validate` and `plan`."""
 
 import math
 

@@ -1,4 +1,4 @@
-"""The parts of a page that come from a monitor's log."""
+"""Builds the parts of a page that come from a monitor's log."""
 
 import math
 from collections.abc import Iterable, Iterator
@@ -10,18 +10,18 @@ from octavo.insight.report import charts
 from octavo.insight.report.page import Histogram, Histograms, Picture, Section
 
 MOST_COLUMNS = 200
-HEAT_RANGE = 8  # powers of two, either way
+HEAT_RANGE = 8  # the heat map spans this many powers of two, up and down
 
 
 class RunHistory:
-    """What a page needs of a log. A resumed run repeats steps, and the later record counts."""
+    """What a page needs from a log. Where a resumed run repeated a step, the later record counts."""
 
     def __init__(self, records: Iterable[dict[str, Any]]) -> None:
         self.losses: dict[int, float] = {}
         self.amaxes: dict[int, dict[str, float]] = {}
         self.latest_histograms: tuple[int, dict[str, Any]] = (0, {})
         self._phases: dict[int, tuple[float, ...]] = {}
-        found: dict[tuple[str, str | None], Finding] = {}
+        findings: dict[tuple[str, str | None], Finding] = {}
         for record in records:
             step, layers = record["step"], record.get("layers", {})
             self._phases[step] = tuple(record["phases"][phase] for phase in PHASES)
@@ -32,11 +32,11 @@ class RunHistory:
             if any("histogram" in tensor for each in layers.values() for tensor in each.values()):
                 self.latest_histograms = step, layers
             for finding in record.get("findings", ()):
-                found.setdefault((finding["kind"], finding["layer"]), Finding(**finding))
-        self.findings = worst_first(found.values())
+                findings.setdefault((finding["kind"], finding["layer"]), Finding(**finding))
+        self.findings = worst_first(findings.values())
 
     def typical_step(self) -> dict[str, float]:
-        """Mean seconds by phase, over the middle half of the steps, which leaves out warm-up."""
+        """Returns each phase's mean seconds over the middle half of the steps, which leaves out warm-up."""
         ranked = sorted(self._phases.values(), key=sum)
         quarter = (len(ranked) + 1) // 4
         middle = ranked[quarter : len(ranked) - quarter]
@@ -46,6 +46,7 @@ class RunHistory:
         }
 
     def layer_sections(self, prefix: str = "") -> Iterator[Section]:
+        """Yields a heat map of the inputs' amaxes and the latest histograms. `prefix` starts each title."""
         if self.amaxes:
             steps = sorted(self.amaxes)
             steps = steps[:: -(-len(steps) // MOST_COLUMNS)]
@@ -65,6 +66,7 @@ class RunHistory:
 
 
 def _growth(amaxes: list[float | None]) -> list[float]:
+    """Returns how many times each amax has doubled since the first."""
     first = next(filter(None, amaxes), 1.0)
     return [math.log2(amax / first) if amax else math.nan for amax in amaxes]
 

@@ -1,4 +1,4 @@
-"""A safetensors checkpoint, read one tensor at a time."""
+"""Reads a safetensors checkpoint one tensor at a time, so that it is never held whole."""
 
 import os
 import re
@@ -25,7 +25,7 @@ _CONV1D_MODELS = ("gpt2", "openai-gpt", "imagegpt")  # they store their weights 
 
 
 class Checkpoint:
-    """`name` is a file, an index of shards, a folder or a Hugging Face name."""
+    """An unquantised checkpoint, given as a file, an index of shards, a folder or a Hugging Face name."""
 
     def __init__(self, name: str | os.PathLike[str]) -> None:
         self.name = os.fspath(name)
@@ -42,6 +42,7 @@ class Checkpoint:
             raise self._quantised()
 
     def names(self) -> list[str]:
+        """Returns the tensors' names in natural order, so layer 2 comes before layer 10."""
         return sorted(self.files, key=lambda key: re.sub(r"\d+", lambda number: number[0].zfill(9), key))
 
     def tensor(self, key: str) -> Tensor:
@@ -52,7 +53,7 @@ class Checkpoint:
         return tensor
 
     def matrix(self, key: str, tensor: Tensor) -> Tensor | None:
-        """[out, in], if the name and shape are those of a weight that `convert` would take."""
+        """Returns the tensor as [out, in] if it looks like a weight that `convert` takes, else None."""
         layer = key.removesuffix(".weight")
         if tensor.ndim < 2 or not tensor.is_floating_point() or len(tensor) == 1 or key.endswith("bias"):
             return None
@@ -66,6 +67,7 @@ class Checkpoint:
         return tensor.flatten(0, -2) if "experts" in key else tensor.flatten(1)
 
     def require_runnable(self) -> None:
+        """Raises UsageError unless transformers can build a model from the files that were checked."""
         if not self.config or Path(self.name).is_file():
             raise UsageError(
                 f"{self.name} holds only weights, which cannot run on data; give a folder with {CONFIG}."
@@ -74,13 +76,13 @@ class Checkpoint:
             raise UsageError(f"{self.name} names its own weights file; save it again with save_pretrained().")
 
     def build(self) -> nn.Module:
-        """The whole model, for running batches."""
+        """Loads the whole model in float32, for running batches."""
         self.require_runnable()
         with loading(self.name) as library:
             named = (self.config.get("architectures") or [""])[0]
-            found = getattr(library, named, None)
-            is_model = isinstance(found, type) and issubclass(found, library.PreTrainedModel)
-            cls: Any = found if is_model else library.AutoModel
+            architecture = getattr(library, named, None)
+            is_model = isinstance(architecture, type) and issubclass(architecture, library.PreTrainedModel)
+            cls: Any = architecture if is_model else library.AutoModel
             return cls.from_pretrained(
                 self.name, dtype=torch.float32, use_safetensors=True, trust_remote_code=False
             )
@@ -93,7 +95,7 @@ class Checkpoint:
         if os.path.isfile(self.name):  # noqa: PTH113 - Path.is_file() raises on a name that is too long
             path = Path(self.name)
             return _shards(path, str(path.parent)) if path.suffix == ".json" else [path]
-        fetch(self.name, CONFIG)
+        fetch(self.name, CONFIG)  # so that it lies beside the weights in the Hub's cache
         if whole := fetch(self.name, SINGLE):
             return [whole]
         if index := fetch(self.name, INDEX):
@@ -143,7 +145,7 @@ def _opened(path: Path) -> Iterator[Any]:
 
 
 def _is_zip(path: Path) -> bool:
-    """As `torch.save` writes."""
+    """Returns whether the file is a ZIP archive, which is what `torch.save` writes."""
     try:
         with path.open("rb") as file:
             return file.read(4) == b"PK\x03\x04"

@@ -11,11 +11,11 @@ from torch import Tensor, nn
 
 from octavo.insight.operands import casts_of, convertible, first_float, token_matrix
 from octavo.insight.outputs import Output, run, summed_kl
+from octavo.insight.validation.cast_stats import CastStats, decibels, energy, subsample
 from octavo.insight.validation.result import LayerReport
-from octavo.insight.validation.tally import Tally, decibels, energy, thinned
 from octavo.nn.layer import RecipeLayer
 
-OUTPUT_SAMPLE = 2**15  # elements of each layer's exact output that wait for the other pass
+OUTPUT_SAMPLE = 2**15  # how many elements of each layer's float32 output are saved for the comparison
 
 
 @dataclass(frozen=True)
@@ -23,49 +23,54 @@ class Outcome:
     kl: float
     perplexity_before: float | None
     perplexity_after: float | None
-    order: list[str]  # the layers, as they first ran
+    order: list[str]  # the layers' names, in the order in which they first ran
 
 
 class Passes:
+    """Hooks two copies of a model: `exact` in float32, and `rounded` under the recipe."""
+
     def __init__(self, exact: nn.Module, rounded: nn.Module, gradients: bool) -> None:
         self.models, self.gradients = (exact, rounded), gradients
-        sites = {site.name: site for site in convertible(exact)}
+        exact_layers = {entry.name: entry for entry in convertible(exact)}
         self.pairs = {
-            site.name: (sites[site.name], site)
-            for site in convertible(rounded)
-            if isinstance(site.module, RecipeLayer) and site.name in sites
+            entry.name: (exact_layers[entry.name], entry)
+            for entry in convertible(rounded)
+            if isinstance(entry.module, RecipeLayer) and entry.name in exact_layers
         }
-        self.tallies: dict[str, dict[str, Tally]] = {}
+        self.stats: dict[str, dict[str, CastStats]] = {}
         self.waiting: dict[str, list[Tensor]] = defaultdict(list)
         self.energies: dict[str, list[float]] = defaultdict(lambda: [0.0, 0.0])
         for name, (before, after) in self.pairs.items():
-            before.module.register_forward_hook(partial(self._see_exact, name), with_kwargs=True)
-            after.module.register_forward_hook(partial(self._see_rounded, name))
+            before.module.register_forward_hook(partial(self._on_exact, name), with_kwargs=True)
+            after.module.register_forward_hook(partial(self._on_rounded, name))
 
-    def _see_exact(self, name: str, module: nn.Module, args: Any, kwargs: Any, output: Any) -> None:
+    def _on_exact(self, name: str, module: nn.Module, args: Any, kwargs: Any, output: Any) -> None:
         x, y = first_float((args, kwargs)), first_float(output)
         assert x is not None
         assert y is not None
-        if name not in self.tallies:
+        if name not in self.stats:
             recipe: Any = self.pairs[name][1].module.recipe
             casts = casts_of(recipe)
-            self.tallies[name] = {role: Tally(casts[role], recipe.dtype) for role in ("input", "grad_output")}
-        tallies = self.tallies[name]
-        tallies["input"].add(token_matrix(module, x))
-        self.waiting[name].append(thinned(y.detach(), OUTPUT_SAMPLE).clone())
+            self.stats[name] = {
+                role: CastStats(casts[role], recipe.dtype) for role in ("input", "grad_output")
+            }
+        stats = self.stats[name]
+        stats["input"].add(token_matrix(module, x))
+        self.waiting[name].append(subsample(y.detach(), OUTPUT_SAMPLE).clone())
         if y.requires_grad:
-            y.register_hook(lambda gradient: tallies["grad_output"].add(token_matrix(module, gradient)))
+            y.register_hook(lambda gradient: stats["grad_output"].add(token_matrix(module, gradient)))
 
-    def _see_rounded(self, name: str, _: nn.Module, __: Any, output: Any) -> None:
+    def _on_rounded(self, name: str, _: nn.Module, __: Any, output: Any) -> None:
         y = first_float(output)
         assert y is not None
-        sample = thinned(y.detach(), OUTPUT_SAMPLE)
-        # An expert of its own may get other tokens once the router's input is rounded.
+        sample = subsample(y.detach(), OUTPUT_SAMPLE)
+        # An expert that is a module of its own may get other tokens once the router's input is rounded.
         if self.waiting[name] and (exact := self.waiting[name].pop(0)).shape == sample.shape:
             self.energies[name][0] += energy(exact)
             self.energies[name][1] += energy(sample.to(exact.device) - exact)
 
     def run(self, batches: list[Any]) -> Outcome:
+        """Runs each batch through both copies, and returns the figures of the whole model."""
         kl, positions, tokens, losses = 0.0, 0, 0, [0.0, 0.0]
         for batch in batches:
             self.waiting.clear()
@@ -77,7 +82,7 @@ class Passes:
                 losses = [total + loss.item() for total, (loss, _) in zip(losses, sums, strict=True)]
                 tokens += sums[0][1]
         before, after = (math.exp(min(loss / tokens, 700)) if tokens else None for loss in losses)
-        return Outcome(kl / max(positions, 1), before, after, list(self.tallies))
+        return Outcome(kl / max(positions, 1), before, after, list(self.stats))
 
     def _pass(self, model: nn.Module, batch: Any) -> Output:
         with torch.set_grad_enabled(self.gradients):
@@ -87,12 +92,13 @@ class Passes:
         return Output(output.logits.detach(), output.targets, None)
 
     def fill_in(self, layer: LayerReport) -> None:
-        for role, tally in self.tallies.get(layer.name, {}).items():
-            if tally.counts["all"]:
-                setattr(layer, role, tally.report())
+        """Adds to a layer's report what `run` measured of its input, output and gradients."""
+        for role, cast_stats in self.stats.get(layer.name, {}).items():
+            if cast_stats.counts["all"]:
+                setattr(layer, role, cast_stats.report())
         if layer.name in self.energies:
             layer.output_snr = decibels(*self.energies[layer.name])
-        weights = zip(*(site.weights for site in self.pairs.get(layer.name, ())), strict=False)
+        weights = zip(*(entry.weights for entry in self.pairs.get(layer.name, ())), strict=False)
         grads = [(old.grad, new.grad) for old, new in weights if old.shape == new.shape]
         if known := [(old, new) for old, new in grads if old is not None and new is not None]:
             signal = sum(energy(old) for old, _ in known)

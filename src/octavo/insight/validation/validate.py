@@ -1,4 +1,4 @@
-"""`validate`."""
+"""`octavo.validate` measures what a recipe does to each layer of a model or a checkpoint."""
 
 import os
 import warnings
@@ -13,22 +13,22 @@ from octavo.conversion.patterns import matches
 from octavo.core import presets
 from octavo.core.errors import UsageError, require_flag
 from octavo.core.recipe import Recipe
-from octavo.insight.copies import twin, undisturbed, unwrapped
+from octavo.insight.copies import converted_copy, unwrapped, with_grad_and_own_rng
 from octavo.insight.findings import Finding, worst_first
 from octavo.insight.operands import convertible, weight_matrix
 from octavo.insight.outputs import listed_batches
+from octavo.insight.validation.cast_stats import CastStats, decibels, energy
 from octavo.insight.validation.checkpoint import Checkpoint
-from octavo.insight.validation.judging import (
-    Limits,
-    judge_flow,
-    judge_layer,
-    judge_magnitudes,
-    judge_output,
-    non_finite_weight,
-)
 from octavo.insight.validation.passes import Passes
 from octavo.insight.validation.result import LayerReport, Validation
-from octavo.insight.validation.tally import Tally, decibels, energy
+from octavo.insight.validation.thresholds import (
+    Limits,
+    check_layer,
+    check_magnitudes,
+    check_non_finite,
+    check_output,
+    non_finite_weight,
+)
 from octavo.nn.layer import RecipeLayer
 
 Subject = nn.Module | str | os.PathLike[str]
@@ -48,16 +48,39 @@ def validate(
     max_clipped: float = 0.01,
     max_outlier: float = 1000.0,
 ) -> Validation:
-    """What `recipe` does to each layer of a model or checkpoint, which stays as it is.
+    """Measures what a recipe does to each layer, and checks the figures against thresholds.
 
-    With `batches` it runs the model too. Weights and outputs are held against `reference`, if given.
+    Without batches it looks only at the weights, and reads a checkpoint one tensor at a time. With batches it
+    also runs the model, in float32 and under the recipe. The model is not changed.
+
+    Args:
+        model: A module, or a Hugging Face name, a folder, a safetensors file or an index of shards.
+        recipe: A preset's name or a `Recipe`.
+        batches: An iterable of batches, each a tensor, a tuple of arguments or a dict of keywords.
+        reference: Another model or checkpoint. Each tensor is compared with its namesake there, and with
+            batches the reference gives the float32 output.
+        overrides: Maps patterns of layers' names to other recipes or to None, as in `convert`.
+        gradients: Whether the batches run backward too.
+        min_snr: The least signal-to-noise ratio in decibels, of a tensor and of its median channel. The
+            default is 15, or 9 in 4 bits. A gradient may have 6 less.
+        max_kl: The largest KL divergence of the output, in nats a position.
+        max_clipped: The largest share of a tensor that may be clipped.
+        max_outlier: The largest ratio of a channel's amax to the median channel's, or of a weight's to the
+            median layer's. An input that meets `min_snr` may have five times that.
+
+    Returns:
+        A `Validation`. A threshold that fails raises nothing: it adds a finding and makes `ok` False.
+
+    Raises:
+        OctavoError: An argument is out of range; a checkpoint is missing, damaged, pickled or quantised; or
+            the model is sharded, cannot be copied or cannot run on the batches.
     """
     chosen, limits = presets.recipe(recipe), Limits(min_snr, max_kl, max_clipped, max_outlier)
     require_flag("gradients", gradients)
     if overrides is not None and not isinstance(overrides, Mapping):
         raise UsageError(f"overrides must map patterns to recipes, as in convert; got {overrides!r}.")
     listed = None if batches is None else listed_batches(batches)
-    with undisturbed():
+    with with_grad_and_own_rng():
         subject = _opened(model, whole=listed is not None)
         other = None if reference is None else _opened(reference, whole=listed is not None)
         if other is not None:
@@ -65,25 +88,27 @@ def validate(
         if isinstance(subject, Checkpoint):
             layers = list(_stored_layers(subject, chosen, overrides or {}))
         else:
-            rounded = twin(subject, chosen, trained=gradients, overrides=overrides)
+            rounded = converted_copy(subject, chosen, trained=gradients, overrides=overrides)
             layers = list(_converted_layers(rounded))
-        findings = list(_judge_weights(subject, other, layers, limits))
+        findings = list(_check_weights(subject, other, layers, limits))
         figures: tuple[float | None, ...] = ()
         if listed is not None:
             exact = subject if other is None else other
             assert isinstance(exact, nn.Module)
-            kept = None if overrides is None else dict.fromkeys(overrides, "fp32")
-            passes = Passes(twin(exact, "fp32", trained=gradients, overrides=kept), rounded, gradients)
+            fp32_overrides = None if overrides is None else dict.fromkeys(overrides, "fp32")
+            passes = Passes(
+                converted_copy(exact, "fp32", trained=gradients, overrides=fp32_overrides), rounded, gradients
+            )
             outcome = passes.run(listed)
             for layer in layers:
                 passes.fill_in(layer)
             figures = outcome.kl, outcome.perplexity_before, outcome.perplexity_after
             if not any(finding.kind == "non-finite weight" for finding in findings):
                 named = {layer.name: layer for layer in layers}
-                findings += judge_flow([named[name] for name in outcome.order])
-                findings += judge_output(outcome.kl, layers, limits)
-    findings += [finding for layer in layers for finding in judge_layer(layer, limits)]
-    findings += judge_magnitudes(layers, limits)
+                findings += check_non_finite([named[name] for name in outcome.order])
+                findings += check_output(outcome.kl, layers, limits)
+    findings += [finding for layer in layers for finding in check_layer(layer, limits)]
+    findings += check_magnitudes(layers, limits)
     if not layers:
         remedy = "octavo.summary(model) gives each layer's reason."
         findings.append(Finding("nothing converted", None, "The recipe reaches no layer.", remedy))
@@ -91,6 +116,7 @@ def validate(
 
 
 def _opened(subject: Subject, whole: bool) -> nn.Module | Checkpoint:
+    """Returns a module, or a checkpoint to be read lazily unless the `whole` model is needed."""
     if isinstance(subject, nn.Module):
         return unwrapped(subject)
     if not isinstance(subject, str | os.PathLike):
@@ -102,7 +128,7 @@ def _opened(subject: Subject, whole: bool) -> nn.Module | Checkpoint:
 
 
 def _named_like(subject: nn.Module | Checkpoint, other: nn.Module | Checkpoint) -> nn.Module | Checkpoint:
-    """transformers renames and stacks some tensors, experts above all, between a file and a module."""
+    """Loads a checkpoint whole if its names differ from `other`'s, as transformers renames on loading."""
     if (
         not isinstance(subject, Checkpoint)
         or not isinstance(other, nn.Module)
@@ -115,19 +141,20 @@ def _named_like(subject: nn.Module | Checkpoint, other: nn.Module | Checkpoint) 
 
 
 def _layer(name: str, recipe: Recipe, matrices: Iterable[Tensor]) -> LayerReport:
-    tally = Tally(recipe.forward.rhs, recipe.dtype)
+    stats = CastStats(recipe.forward.rhs, recipe.dtype)
     for matrix in matrices:
-        tally.add(matrix, rows_too=True)
-    return LayerReport(name, recipe.name, tally.report())
+        stats.add(matrix, rows_too=True)
+    return LayerReport(name, recipe.name, stats.report())
 
 
 def _converted_layers(model: nn.Module) -> Iterator[LayerReport]:
-    for site in convertible(model):
-        if isinstance(module := site.module, RecipeLayer):
-            yield _layer(site.name, module.recipe, (weight_matrix(module, each) for each in site.weights))
+    for layer in convertible(model):
+        if isinstance(module := layer.module, RecipeLayer):
+            yield _layer(layer.name, module.recipe, (weight_matrix(module, each) for each in layer.weights))
 
 
 def _stored_layers(checkpoint: Checkpoint, default: Recipe, overrides: Overrides) -> Iterator[LayerReport]:
+    """Yields a report for each of the checkpoint's tensors that looks like a convertible weight."""
     used: set[str] = set()
     for key in checkpoint.names():
         if (matrix := checkpoint.matrix(key, checkpoint.tensor(key))) is None:
@@ -160,13 +187,13 @@ class _Tensors:
             self.optional = tied.keys() - dict(subject.named_parameters()).keys()
 
 
-def _judge_weights(
+def _check_weights(
     subject: nn.Module | Checkpoint,
     other: nn.Module | Checkpoint | None,
     layers: list[LayerReport],
     limits: Limits,
 ) -> Iterator[Finding]:
-    """Every tensor, norms and embeddings too, must be finite and close to the reference's."""
+    """Flags any tensor, of norms and embeddings too, that is not finite or far from the reference's."""
     ours, theirs = _Tensors(subject), None if other is None else _Tensors(other)
     reports = {layer.name: layer for layer in layers}
     shared = set(ours.names) & set(theirs.names if theirs else ())
@@ -179,9 +206,9 @@ def _judge_weights(
                 yield non_finite_weight(name, count, f"the reference's {key}")
             else:
                 yield from _compare(key, name, tensor, namesake, reports.get(name), limits)
-    for side, where in ((ours, "the reference"), (theirs, "the model")) if theirs else ():
-        for key in side.names:
-            if key not in shared and key not in side.optional:
+    for tensors, where in ((ours, "the reference"), (theirs, "the model")) if theirs else ():
+        for key in tensors.names:
+            if key not in shared and key not in tensors.optional:
                 remedy = "Compare two checkpoints of one architecture."
                 yield Finding(
                     "mismatch", _layer_name(key, reports), f"{key} is missing from {where}.", remedy
@@ -202,6 +229,7 @@ def _layer_name(key: str, reports: Mapping[str, LayerReport]) -> str:
 def _compare(
     key: str, name: str, ours: Tensor, theirs: Tensor, report: LayerReport | None, limits: Limits
 ) -> Iterator[Finding]:
+    """Flags a tensor that differs from the reference's, and records the SNR in the layer's report."""
     if ours.shape != theirs.shape:
         message = f"{key} has shape {tuple(ours.shape)}, and {tuple(theirs.shape)} in the reference."
         yield Finding("mismatch", name, message, "Compare two checkpoints of one architecture.")

@@ -1,4 +1,4 @@
-"""The cards that `plan` knows, from `cards.toml` and a user's file."""
+"""Loads the GPUs that `plan` knows, from the shipped `cards.toml` and from a user's file of that form."""
 
 import os
 import tomllib
@@ -17,8 +17,8 @@ _TINY, _HUGE = 1e-9, 1e9
 
 
 @dataclass(frozen=True)
-class Card:
-    """`cards.toml` explains the fields."""
+class GpuSpec:
+    """One GPU's data sheet and price. `cards.toml` explains the fields."""
 
     name: str
     memory_gib: float
@@ -43,25 +43,27 @@ class Card:
 
     def __post_init__(self) -> None:
         for field in fields(self):
-            what, given = f"{field.name} of the card {self.name}", getattr(self, field.name)
+            what, given = f"{field.name} of the GPU {self.name}", getattr(self, field.name)
             if field.name.endswith("_share"):
                 require_number(what, given, _TINY, 1)
             elif field.name.endswith(("_us", "reserve_gib", "price")) and given is not None:
                 require_number(what, given, 0, _HUGE)
             elif field.name.endswith(("_gb_s", "memory_gib")):
                 require_number(what, given, _TINY, _HUGE)
-        require_integer(f"gpus_per_node of the card {self.name}", self.gpus_per_node, 1, 10**6)
+        require_integer(f"gpus_per_node of the GPU {self.name}", self.gpus_per_node, 1, 10**6)
         if not {"fp32", "bf16"} <= self.tflops.keys() or not isinstance(self.match, str | None):
-            raise UsageError(f"The card {self.name} needs tflops for fp32 and bf16, and text for match.")
+            raise UsageError(f"The GPU {self.name} needs tflops for fp32 and bf16, and text for match.")
         for kind, rate in self.tflops.items():
             require_choice("key of tflops", kind, RATES)
-            require_number(f"tflops.{kind} of the card {self.name}", rate, _TINY, _HUGE)
+            require_number(f"tflops.{kind} of the GPU {self.name}", rate, _TINY, _HUGE)
 
     def is_named(self, device_name: str) -> bool:
+        """Returns whether `device_name`, as the driver gives it, is this GPU's."""
         return (self.match or self.name).lower() in device_name.lower()
 
 
-def load_cards(own: str | os.PathLike[str] | None = None) -> dict[str, Card]:
+def load_gpus(own: str | os.PathLike[str] | None = None) -> dict[str, GpuSpec]:
+    """Maps lower-case names to GPUs. The user's file `own` changes the shipped fields or adds GPUs."""
     defaults: dict[str, Any] = {}
     entries: dict[str, dict[str, Any]] = {}
     for path in (SHIPPED,) if own is None else (SHIPPED, Path(own)):
@@ -79,22 +81,22 @@ def load_cards(own: str | os.PathLike[str] | None = None) -> dict[str, Card]:
                 before = entries.get(name.lower(), {})
                 rates = before.get("tflops", {}) | entry.get("tflops", {})
                 entries[name.lower()] = before | entry | {"tflops": rates, "date": str(table.get("date", ""))}
-            cards = {name: Card(name, **defaults | entry) for name, entry in entries.items()}
+            gpus = {name: GpuSpec(name, **defaults | entry) for name, entry in entries.items()}
         except UsageError:
             raise
         except (OSError, ValueError, TypeError, AttributeError, RecursionError) as error:
-            cause = reason(error).replace("Card.__init__()", "a card:")
-            raise UsageError(f"Cannot use the card file {path}: {cause}. Follow {SHIPPED}.") from error
-    return cards
+            cause = reason(error).replace("GpuSpec.__init__()", "a GPU:")
+            raise UsageError(f"Cannot use the GPU file {path}: {cause}. Follow {SHIPPED}.") from error
+    return gpus
 
 
-def find_card(name: object, cards: dict[str, Card]) -> Card:
+def find_gpu(name: object, gpus: dict[str, GpuSpec]) -> GpuSpec:
     key = name.strip().lower() if isinstance(name, str) else name
-    require_choice("card", key, cards)
-    return cards[str(key)]
+    require_choice("GPU", key, gpus)
+    return gpus[str(key)]
 
 
 def peak_flops_of(device_name: str) -> float | None:
-    """In BF16, whatever the recipe, so that a share of it compares recipes."""
-    named = (card for card in load_cards().values() if card.match and card.is_named(device_name))
-    return next((card.tflops["bf16"] * 1e12 for card in named), None)
+    """Returns the device's peak BF16 FLOP/s, or None. One peak for all recipes lets their shares compare."""
+    named = (gpu for gpu in load_gpus().values() if gpu.match and gpu.is_named(device_name))
+    return next((gpu.tflops["bf16"] * 1e12 for gpu in named), None)

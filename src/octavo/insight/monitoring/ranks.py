@@ -1,4 +1,4 @@
-"""How busy the other ranks are. It goes through the process group's store, so no rank waits for another."""
+"""Compares the ranks' step times through the process group's store, so that no rank waits for another."""
 
 import torch.distributed as dist
 
@@ -6,7 +6,10 @@ _KEY = "octavo/monitor/{}"
 
 
 def exchange(step: int, busy: float, oldest_step: int) -> list[float] | None:
-    """Leave this rank's seconds a step. The first rank gets everyone's latest, once all are recent."""
+    """Posts this rank's busy seconds a step, and on the first rank returns those of all ranks.
+
+    It returns None on the other ranks, and until every rank has posted at `oldest_step` or later.
+    """
     store, rank = dist.distributed_c10d._get_default_store(), dist.get_rank()
     store.set(_KEY.format(rank), f"{step} {busy}")
     keys = [_KEY.format(each) for each in range(dist.get_world_size())] if rank == 0 else []

@@ -11,12 +11,13 @@ from octavo.insight.operands import clipping_point, histogram, outlier_ratios, s
 from octavo.insight.validation.result import TensorReport
 from octavo.ops.quantize import quantize
 
-OUTLIER_CHANNEL = 20.0  # times the median channel
+OUTLIER_CHANNEL = 20.0  # a channel is listed from this many times the median channel
 LISTED_CHANNELS = 8
 HISTOGRAM_SAMPLE = 2**15
 
 
 def decibels(signal: float, noise: float) -> float:
+    """Returns the ratio of two energies in decibels. It is infinite without noise, and NaN with a NaN."""
     if math.isnan(signal + noise):
         return math.nan
     if noise == 0 or signal == 0 or noise == math.inf:
@@ -25,19 +26,20 @@ def decibels(signal: float, noise: float) -> float:
 
 
 def energy(x: Tensor) -> float:
+    """Returns the sum of squares, computed in float64."""
     return torch.linalg.vector_norm(x, dtype=torch.float64).item() ** 2
 
 
-def thinned(x: Tensor, count: int) -> Tensor:
-    """About `count` of the elements. The stride shares no factor with a row, so it meets every channel."""
+def subsample(x: Tensor, count: int) -> Tensor:
+    """Returns about `count` elements. The stride is coprime with a row's length, to meet every channel."""
     stride = max(1, x.numel() // count)
     while x.numel() and math.gcd(stride, x.shape[-1]) > 1:
         stride += 1
     return x.flatten()[::stride]
 
 
-class Tally:
-    """`dtype` is what the tensor is rounded to where there is no cast."""
+class CastStats:
+    """Accumulates the error of `cast`, or without one of rounding to `dtype`, which defaults to BF16."""
 
     def __init__(self, cast: Cast | None, dtype: torch.dtype | None) -> None:
         self.cast, self.dtype = cast, dtype or torch.bfloat16
@@ -50,12 +52,12 @@ class Tally:
 
     @torch.no_grad()
     def add(self, matrix: Tensor, *, rows_too: bool = False) -> None:
-        """With `rows_too`, a row can be an outlier as a column can."""
+        """Adds one [rows, channels] matrix. With `rows_too`, a row can be an outlier as a channel can."""
         if matrix.numel() == 0:
             return
         x, counts = matrix.float().contiguous(), self.counts
         magnitudes = x.abs()
-        if not magnitudes.amax().isfinite():  # count them, and judge the rest
+        if not magnitudes.amax().isfinite():  # count those values, and measure the others
             counts["non_finite"] += int((~x.isfinite()).sum())
             x = x.nan_to_num(0.0, 0.0, 0.0)
             magnitudes = x.abs()
@@ -79,6 +81,7 @@ class Tally:
             self.row_ratio = max(self.row_ratio, outlier_ratios(magnitudes.amax(1)).amax().item())
 
     def _cast(self, x: Tensor, narrow: Tensor, magnitudes: Tensor, amax: Tensor) -> Tensor:
+        """Returns the values after the cast, and counts what it clipped. `narrow` is `x` rounded to BF16."""
         if self.cast is None:
             (rounded, clipped), scaled = _plainly_rounded(x, magnitudes, amax, self.dtype), magnitudes
         else:
@@ -87,7 +90,7 @@ class Tally:
             limit = clipping_point(self.cast.element) * (1 + 2**-8)  # the scale comes from the BF16 values
             clipped = int((scaled > limit).sum()) if scaled.amax() > limit else 0
         self.counts["clipped"] += clipped
-        self.histogram += histogram(thinned(scaled, HISTOGRAM_SAMPLE)).cpu()
+        self.histogram += histogram(subsample(scaled, HISTOGRAM_SAMPLE)).cpu()
         return rounded
 
     def report(self) -> TensorReport:
@@ -121,10 +124,12 @@ def _nonzero(x: Tensor) -> int:
 
 
 def _channel_energy(scratch: Tensor, unit: float) -> Tensor:
+    """Returns each column's sum of squares, and overwrites `scratch`."""
     return scratch.div_(unit).square_().sum(0).double() * unit**2
 
 
 def _plainly_rounded(x: Tensor, magnitudes: Tensor, amax: Tensor, dtype: torch.dtype) -> tuple[Tensor, int]:
+    """Returns `x` saturated and rounded to `dtype`, and how many of its values were clipped."""
     largest = torch.finfo(dtype).max
     if amax.amax() <= largest:
         return x.to(dtype).float(), 0

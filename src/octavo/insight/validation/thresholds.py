@@ -1,4 +1,4 @@
-"""Turns `validate`'s figures into findings."""
+"""Compares `validate`'s figures with its thresholds, and turns those that fail into findings."""
 
 import math
 from collections.abc import Iterator
@@ -10,14 +10,16 @@ from octavo.insight.findings import Finding
 from octavo.insight.validation.result import LayerReport, TensorReport
 
 GRADIENT_ALLOWANCE = 6.0  # decibels: a gradient's rounding errors average out over steps
-ACTIVATION_ALLOWANCE = 5  # sound language models have activations of a few thousand times the median
+ACTIVATION_ALLOWANCE = 5  # healthy language models have activations of a few thousand times the median
 _WORDS = {"weight": "weight", "input": "input", "grad_output": "output's gradient"}
-_CHECK_WEIGHTS = "Check that the checkpoint is sound; if so, leave this layer out with skip."
+_CHECK_WEIGHTS = "Check that the checkpoint is intact; if so, leave this layer out with skip."
 _WIDER = "Give this layer smaller blocks or more bits with overrides, or leave it out with skip."
 
 
 @dataclass(frozen=True)
 class Limits:
+    """The thresholds that `validate` was given."""
+
     min_snr: float | None
     max_kl: float
     max_clipped: float
@@ -31,7 +33,7 @@ class Limits:
         require_number("max_outlier", self.max_outlier, 1)
 
     def snr_floor(self, bits: int) -> float:
-        """Sound tensors have about 30 dB in E4M3 and 18 dB in E2M1."""
+        """Returns the least SNR in decibels. Healthy tensors have about 30 in E4M3 and 18 in E2M1."""
         return self.min_snr if self.min_snr is not None else 9.0 if bits == 4 else 15.0
 
 
@@ -40,8 +42,8 @@ def non_finite_weight(layer: str, count: int, key: str) -> Finding:
     return Finding("non-finite weight", layer, message, "Go back to an earlier checkpoint.", count)
 
 
-def judge_magnitudes(layers: list[LayerReport], limits: Limits) -> Iterator[Finding]:
-    """A scale hides a weight that is too large as a whole, so each is held against the other layers'."""
+def check_magnitudes(layers: list[LayerReport], limits: Limits) -> Iterator[Finding]:
+    """Flags a weight that is far larger than the other layers', which its own scale would hide."""
     typical = median_low([layer.weight.amax for layer in layers if layer.weight.amax] or [math.inf])
     for layer in layers:
         ratio, named_already = layer.weight.amax / typical, layer.weight.outlier_ratio > limits.max_outlier
@@ -50,14 +52,15 @@ def judge_magnitudes(layers: list[LayerReport], limits: Limits) -> Iterator[Find
             yield Finding("weight outlier", layer.name, message, _CHECK_WEIGHTS, ratio)
 
 
-def judge_layer(layer: LayerReport, limits: Limits) -> Iterator[Finding]:
+def check_layer(layer: LayerReport, limits: Limits) -> Iterator[Finding]:
+    """Yields at most one finding for each of the layer's finite tensors."""
     for role, report in layer.tensors().items():
-        if not report.non_finite and (finding := _judge_tensor(layer.name, role, report, limits)):
+        if not report.non_finite and (finding := _check_tensor(layer.name, role, report, limits)):
             yield finding
 
 
-def _judge_tensor(name: str, role: str, report: TensorReport, limits: Limits) -> Finding | None:
-    """Only the likeliest cause."""
+def _check_tensor(name: str, role: str, report: TensorReport, limits: Limits) -> Finding | None:
+    """Returns the likeliest cause of trouble in one tensor: an outlier, else clipping, else a low SNR."""
     what, snr = _WORDS[role], min(report.snr, report.channel_snr)
     floor = limits.snr_floor(report.bits)
     if role == "grad_output":  # channels that hardly get a gradient do not matter
@@ -83,8 +86,8 @@ def _judge_tensor(name: str, role: str, report: TensorReport, limits: Limits) ->
     return None
 
 
-def judge_flow(layers: list[LayerReport]) -> Iterator[Finding]:
-    """`layers` is in running order. A NaN spreads, so only where it first shows is named."""
+def check_non_finite(layers: list[LayerReport]) -> Iterator[Finding]:
+    """Flags only the layer where a NaN first shows, since it spreads. `layers` is in running order."""
     for layer in layers:
         if layer.input and layer.input.non_finite:
             message = "Its input is NaN or infinite even in float32."
@@ -108,7 +111,8 @@ def _is_broken(snr: float | None) -> bool:
     return snr is not None and math.isnan(snr)
 
 
-def judge_output(kl: float, layers: list[LayerReport], limits: Limits) -> Iterator[Finding]:
+def check_output(kl: float, layers: list[LayerReport], limits: Limits) -> Iterator[Finding]:
+    """Flags a KL divergence above the limit, and names the layer with the lowest SNR."""
     if kl <= limits.max_kl:
         return
     worst = min(layers, key=lambda layer: layer.worst_snr).name if layers else None
