@@ -1,1 +1,1 @@
-"""What `octavo bench` runs."""
+"""The benchmarks and checks behind `octavo bench`, `octavo doctor` and `make gpu-check`."""

@@ -1,4 +1,4 @@
-"""A 3×3 convolution, forward and backward: its time and its peak memory."""
+"""Measures the time and peak memory of a 3×3 convolution, forward and backward."""
 
 import functools
 import json
@@ -20,6 +20,7 @@ _CPU_TARGET = 1.5
 
 
 def shape_for(setting: Setting) -> tuple[int, ...]:
+    """Returns the input's shape, [batch, channels, height, width]."""
     if setting.model == "tiny":
         return 2, 32, 32, 32
     return (128, 256, 56, 56) if setting.on_gpu else (8, 64, 56, 56)
@@ -46,10 +47,12 @@ def _work(recipe: str | None, shape: tuple[int, ...], device: torch.device, dtyp
 def convolution(setting: Setting) -> Iterator[Row]:
     shape = shape_for(setting)
     arguments = (shape, setting.device, setting.dtype)
-    rivals = {name: functools.partial(_work, name, *arguments) for name in setting.recipes}
-    held = [name for name in setting.recipes if narrowest_bits(presets.recipe(name)) and not setting.on_gpu]
+    candidates = {name: functools.partial(_work, name, *arguments) for name in setting.recipes}
+    with_target = [
+        name for name in setting.recipes if narrowest_bits(presets.recipe(name)) and not setting.on_gpu
+    ]
     baseline = (setting.dtype_name, _work(None, *arguments))
-    yield from ratio_rows(setting, baseline, rivals, dict.fromkeys(held, _CPU_TARGET))
+    yield from ratio_rows(setting, baseline, candidates, dict.fromkeys(with_target, _CPU_TARGET))
     unit, recipes = f"× {setting.dtype_name}'s peak memory", [None, *setting.recipes]
     if setting.on_gpu:
         peaks = [_peak_on_gpu(_work(name, *arguments), setting.device) for name in recipes]
@@ -59,7 +62,9 @@ def convolution(setting: Setting) -> Iterator[Row]:
         yield Row("memory", None, unit, error=resident.NEEDS_LINUX)
         return
     for name, peak in zip(setting.recipes, peaks[1:], strict=True):
-        yield Row(f"{name}, memory", peak / max(peaks[0], 1), unit, target=1.0 if name in held else None)
+        yield Row(
+            f"{name}, memory", peak / max(peaks[0], 1), unit, target=1.0 if name in with_target else None
+        )
 
 
 def _peak_on_gpu(work: Work, device: torch.device) -> int:
@@ -77,7 +82,7 @@ def _peaks_in_a_new_process(recipes: list[str | None], shape: tuple[int, ...]) -
 
 
 def _peak_on_cpu(recipe: str | None, shape: tuple[int, ...]) -> int:
-    """Over two steps, so that it counts the scratch memory that the first leaves behind."""
+    """Measures over two steps, so that it counts the scratch memory that the first leaves behind."""
     from octavo.kernels.cpu.scratch import release_scratch
 
     work = _work(recipe, shape, torch.device("cpu"), torch.float32)

@@ -1,4 +1,4 @@
-"""What each recipe runs on here, and whether it gives the right numbers."""
+"""Reports what each recipe runs on here, and checks that it gives the reference's numbers."""
 
 import warnings
 from collections.abc import Iterator
@@ -18,13 +18,13 @@ from octavo.kernels.runtime.registry import checking_all, verdicts
 
 REPORT_VERSION = 1
 _TOKENS, _IN_FEATURES, _OUT_FEATURES = 256, 384, 512
-# Of the largest value. Back ends cast to the same bits, but sum in other orders and precisions.
+# As a share of the largest value. Back ends cast to the same bits, but sum in other orders and precisions.
 _TOLERANCE = 2**-5
 
 
 @dataclass(frozen=True)
 class Route:
-    """`backend` and `emulated` are None if the back end could not even say; `how` is then its error."""
+    """What one recipe runs on. If finding out failed, `backend` is None and `how` is the error."""
 
     recipe: str
     backend: str | None
@@ -34,7 +34,7 @@ class Route:
 
 @dataclass(frozen=True)
 class Check:
-    """`kernel` is None for the check of a whole layer."""
+    """One self-check, which passed if `problem` is None. `kernel` is None for that of a whole layer."""
 
     recipe: str
     op: str
@@ -54,15 +54,15 @@ def describe_setup(device: torch.device) -> dict[str, str]:
 def routes(device: torch.device) -> Iterator[Route]:
     for name, recipe in PRESETS.items():
         try:
-            found = execution(recipe, device)
+            run = execution(recipe, device)
         except Exception as error:
             yield Route(name, None, None, _one_line(error))
         else:
-            yield Route(name, found.backend, found.emulated, found.how)
+            yield Route(name, run.backend, run.emulated, run.how)
 
 
 def self_checks(device: torch.device) -> Iterator[list[Check]]:
-    """For each recipe: a whole layer, then the kernels that no earlier recipe has reported."""
+    """Yields each recipe's checks: of a whole layer, and of the kernels that no earlier recipe used."""
     reported = 0
     for name, recipe in PRESETS.items():
         layer = Check(name, "Linear, forward and backward", None, _layer_problem(recipe, device))
@@ -72,6 +72,7 @@ def self_checks(device: torch.device) -> Iterator[list[Check]]:
 
 
 def _layer_problem(recipe: Recipe, device: torch.device) -> str | None:
+    """Returns how a linear layer differs from the reference back end's, or None if it agrees."""
     try:
         with warnings.catch_warnings(), checking_all():
             warnings.filterwarnings("ignore", "Octavo refuses the kernel")  # the report says it
@@ -88,7 +89,7 @@ def _layer_problem(recipe: Recipe, device: torch.device) -> str | None:
 
 
 def _two_steps(recipe: Recipe, device: torch.device) -> dict[str, Tensor]:
-    """Two, since delayed scales are first used in the second."""
+    """Returns a layer's outputs and gradients over two steps, as delayed scales first act in the second."""
     generator = torch.Generator().manual_seed(0)
     dtype = torch.bfloat16 if device.type == "cuda" else torch.float32
 

@@ -1,4 +1,4 @@
-"""What a training step costs a GPU's host, memory and instruction issue, measured with no GPU.
+"""Measures a GPU training step's host time, memory traffic and instruction count, with no GPU.
 
 `python -m octavo.bench.dry_measures MEASURE quick|full RECIPE...` prints the rows as JSON.
 """
@@ -28,7 +28,7 @@ from octavo.training.model import Size
 _LLAMA_8B = Size(width=4096, layers=1, ffn=14336, heads=32)
 _TINY = Size(width=16, layers=16, ffn=16, heads=1)
 _LINEARS = 64
-# An H100 SXM: 132 multiprocessors of four schedulers at 1.7 GHz, and what a copy gets of its 3.35 TB/s.
+# An H100 SXM: 132 multiprocessors of four schedulers at 1.7 GHz, and what a copy reaches of its 3.35 TB/s.
 _WARP_INSTRUCTIONS_A_SECOND, _BYTES_A_SECOND = 132 * 4 * 1.7e9, 2.7e12
 _LAUNCH_TARGETS = {"fp8-delayed": 50, "fp8": 70}
 _GB_TARGETS = {"fp8-delayed": 5.5, "fp8": 7.4, "fp8-block": 5.6}
@@ -44,7 +44,7 @@ def _python_calls(step: Work) -> int:
 
 
 def host(setting: Setting) -> Iterator[Row]:
-    """Tensors are so small that only Python and the dispatcher take time."""
+    """Times the host's share of a step, on tensors so small that only Python and the dispatcher count."""
 
     def layers(recipe: str | None, count: int = _TINY.layers) -> Work:
         return dry_run.llama_step(recipe, replace(_TINY, layers=count), 1, 1, 16)
@@ -60,8 +60,8 @@ def host(setting: Setting) -> Iterator[Row]:
         ("layer", "stock BF16", layers, 1.0),
         ("Linear", "nn.Linear", linears, 2.0),
     ):
-        rivals = {f"{recipe}, {name}": functools.partial(work, recipe) for recipe in setting.recipes}
-        for row in ratio_rows(setting, (baseline, work(None)), rivals, dict.fromkeys(rivals, target)):
+        candidates = {f"{recipe}, {name}": functools.partial(work, recipe) for recipe in setting.recipes}
+        for row in ratio_rows(setting, (baseline, work(None)), candidates, dict.fromkeys(candidates, target)):
             count = _TINY.layers if work is layers else _LINEARS
             yield replace(row, seconds=row.seconds and row.seconds / count)
     for recipe in (None, *setting.recipes):
@@ -81,10 +81,11 @@ def _launches_of(recipe: str | None) -> list[dry_run.Launch]:
 
 
 def launches(setting: Setting) -> Iterator[Row]:
+    """Counts the launches of a Llama 3 8B layer, and the bytes that they move outside GEMMs and attention."""
     for recipe in (None, *setting.recipes):
-        found, name = _launches_of(recipe), recipe or "stock BF16"
-        yield Row(name, float(len(found)), "launches", target=_LAUNCH_TARGETS.get(name))
-        moved = sum(launch.nbytes for launch in found if not launch.is_gemm_or_attention)
+        recorded, name = _launches_of(recipe), recipe or "stock BF16"
+        yield Row(name, float(len(recorded)), "launches", target=_LAUNCH_TARGETS.get(name))
+        moved = sum(launch.nbytes for launch in recorded if not launch.is_gemm_or_attention)
         yield Row(name, moved / 1e9, "GB outside GEMMs and attention", target=_GB_TARGETS.get(name))
 
 
@@ -100,7 +101,11 @@ def _instruction_count(cubin: bytes) -> int:
 
 
 def instructions(setting: Setting) -> Iterator[Row]:
-    """Each instruction counts once a warp: too often in a branch that is skipped, too seldom in a loop."""
+    """Finds the Triton kernel that takes longest to issue its instructions, relative to moving its bytes.
+
+    Each instruction counts once for each warp, which is too often in a skipped branch and too seldom in a
+    loop.
+    """
     hopper = GPUTarget("cuda", 90, 32)
     driver = {"get_current_target": lambda: hopper, "get_current_device": int, "get_current_stream": int}
     triton.runtime.driver.set_active(types.SimpleNamespace(**driver))

@@ -1,6 +1,6 @@
-"""The `cuda` path with no GPU: every plan is made and every launch is issued, but nothing is computed.
+"""Runs the `cuda` back end with no GPU: every plan is made and every launch issued, but nothing computed.
 
-It changes Triton and PyTorch for good, so it belongs in a process of its own.
+It patches Triton and PyTorch permanently, so it belongs in a process of its own.
 """
 
 import os
@@ -35,9 +35,11 @@ _NO_LAUNCH = {
 
 
 class Launch(NamedTuple):
+    """One kernel launch. For Triton's, `triton_call` holds the kernel, grid size, arguments and options."""
+
     name: str
     nbytes: int  # each tensor that it is given counts as read or written whole
-    triton_call: tuple[Any, int, tuple[Any, ...], dict[str, Any]] | None = None  # kernel, programs, arguments
+    triton_call: tuple[Any, int, tuple[Any, ...], dict[str, Any]] | None = None
 
     @property
     def is_gemm_or_attention(self) -> bool:
@@ -45,7 +47,7 @@ class Launch(NamedTuple):
 
 
 def pretend_hopper() -> None:
-    """From here on, the `cuda` back end plans for an H100 with CUDA 13, and its launches do nothing."""
+    """Makes the `cuda` back end plan for an H100 with CUDA 13, and its launches do nothing."""
     triton.knobs.runtime.interpret = False
     os.environ["TRITON_INTERPRET"] = "1"  # which lets the `cuda` back end take CPU tensors
     from octavo.kernels.cuda import gpu
@@ -56,6 +58,8 @@ def pretend_hopper() -> None:
 
 
 def skip_scaled_gemms() -> None:
+    """Replaces PyTorch's scaled matmuls by one that only allocates its result."""
+
     def gemm(a: Tensor, b: Tensor, *_: Any, **__: Any) -> Tensor:
         return torch.empty(a.shape[0], b.shape[1], dtype=torch.bfloat16)
 
@@ -64,17 +68,18 @@ def skip_scaled_gemms() -> None:
 
 def _nbytes(*trees: Any) -> int:
     tensors = [leaf for leaf in tree_leaves(trees) if isinstance(leaf, Tensor)]
-    return sum(min(own.nbytes, own.untyped_storage().nbytes()) for own in tensors)  # the latter if broadcast
+    return sum(min(own.nbytes, own.untyped_storage().nbytes()) for own in tensors)  # less if broadcast
 
 
 def _placed(tree: Any, device: str) -> Any:
+    """Replaces each tensor by an uninitialised one of the same layout on `device`."""
     return tree_map_only(
         Tensor, lambda own: torch.empty_strided(own.shape, own.stride(), dtype=own.dtype, device=device), tree
     )
 
 
 class _ShapesOnly(TorchDispatchMode):
-    """Answers each op with untouched memory, which the system does not even hand out."""
+    """Records each op and returns uninitialised results, whose pages the system never has to provide."""
 
     def __init__(self, launches: list[Launch]) -> None:
         super().__init__()
@@ -99,6 +104,7 @@ class _ShapesOnly(TorchDispatchMode):
 
 @contextmanager
 def recorded_launches() -> Iterator[list[Launch]]:
+    """Yields a list that receives every Triton and PyTorch launch, none of which runs."""
     launches: list[Launch] = []
 
     def record(kernel: Any, *arguments: Any, grid: tuple[int], warmup: bool, **options: Any) -> None:
@@ -112,7 +118,7 @@ def recorded_launches() -> Iterator[list[Launch]]:
 
 
 def in_steady_state(model: nn.Module, recipe: str | None, **options: Any) -> nn.Module:
-    """Converted, with delayed scales as a step leaves them. An empty history costs an amax pass a cast."""
+    """Converts the model and fills its delayed scales, since an empty history costs each cast a pass."""
     if recipe is not None:
         with backend("reference"):
             convert(model, recipe, **options)
@@ -123,21 +129,25 @@ def in_steady_state(model: nn.Module, recipe: str | None, **options: Any) -> nn.
     return model
 
 
-def llama_step(recipe: str | None, size: Size, shared_heads: int, batch: int, length: int) -> Work:
-    """Forward and backward through the decoder layers of a Llama in BF16: stock, or fused and merged."""
+def llama_step(recipe: str | None, size: Size, kv_heads: int, batch: int, length: int) -> Work:
+    """Returns a forward and backward pass through a BF16 Llama's decoder layers.
+
+    With a recipe they are fused and their projections merged. `kv_heads` is the number of key-value heads.
+    """
     from transformers import LlamaModel
 
     with torch.device("meta"):
-        layers = LlamaModel(llama_config(size, shared_heads)).layers.bfloat16()
+        layers = LlamaModel(llama_config(size, kv_heads)).layers.bfloat16()
     in_steady_state(layers.to_empty(device="cpu"), recipe, fuse=True, merge_projections=True)
     tables = tuple(torch.zeros(1, length, size.width // size.heads, dtype=torch.bfloat16) for _ in range(2))
     return step_through(layers, (batch, length, size.width), position_embeddings=tables)
 
 
 def step_through(layers: nn.ModuleList, shape: tuple[int, ...], **kwargs: Any) -> Work:
+    """Returns a forward and backward pass through `layers` in turn, on an input of this shape."""
     x, g = (torch.empty(shape, dtype=torch.bfloat16) for _ in range(2))
     leaves, chain = [x.requires_grad_(), *layers.parameters()], list(layers)
-    if x.numel() < 4096:  # small ones are really computed, and chance NaNs or subnormals would be slow
+    if x.numel() < 4096:  # small tensors are really computed on, and stray NaNs or subnormals would be slow
         for leaf in (g, *leaves):
             leaf.data.zero_()
 

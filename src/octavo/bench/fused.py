@@ -1,4 +1,4 @@
-"""The fused ops, forward and backward, against the same work in eager and compiled PyTorch."""
+"""Times the fused ops, forward and backward, against the same work in eager and compiled PyTorch."""
 
 import functools
 import math
@@ -28,11 +28,11 @@ class _Case:
     ours: Callable[..., Any]
     stock: Callable[..., Any]
     inputs: Sequence[Tensor]
-    bytes_moved: int  # for each element of a 16-bit input, at the least
+    bytes_moved: int  # the least memory traffic for each element of a 16-bit input
 
 
 def _then_cast(function: Callable[..., Tensor], setting: Setting) -> Callable[..., tuple[Tensor, ...]]:
-    """Delayed scaling in plain PyTorch: the codes under a known scale, and the amax."""
+    """Follows `function` by delayed scaling in plain PyTorch: a cast under a known scale, and the amax."""
     scale = torch.tensor(50.0, device=setting.device)
 
     def both(*inputs: Tensor) -> tuple[Tensor, ...]:
@@ -44,6 +44,7 @@ def _then_cast(function: Callable[..., Tensor], setting: Setting) -> Callable[..
 
 
 def _into_a_layer(setting: Setting, width: int) -> Feeding:
+    """Returns what makes a fused op quantise its output for an `fp8-delayed` layer of this width."""
     layer = Linear(width, 16, device=setting.device, dtype=setting.dtype, recipe="fp8-delayed")
     layer(setting.random(16, width))
     step(layer)
@@ -56,7 +57,7 @@ def _norm(setting: Setting, centred: bool) -> _Case:
     stock = functools.partial(F.layer_norm if centred else F.rms_norm, eps=_EPS)
     return _Case(
         lambda x, weight, bias=None: normalise(x, None, weight, bias, kind, feeding),
-        _then_cast(lambda x, *rest: stock(x, (width,), *rest), setting),
+        _then_cast(lambda x, *affine: stock(x, (width,), *affine), setting),
         [setting.random(4 * setting.tokens, width), *(setting.random(width) for _ in range(1 + centred))],
         10,
     )
@@ -73,7 +74,7 @@ def _swiglu(setting: Setting) -> _Case:
 
 
 def _softmax(setting: Setting) -> _Case:
-    length, scale = setting.cast_side // 4, 1 / math.sqrt(_HEAD_WIDTH)
+    length, scale = setting.cast_size // 4, 1 / math.sqrt(_HEAD_WIDTH)
     later = torch.ones(length, length, dtype=torch.bool, device=setting.device).triu(1)
     return _Case(
         lambda x: [functional.softmax(x, scale=scale, is_causal=True)],

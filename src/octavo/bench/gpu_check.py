@@ -1,4 +1,4 @@
-"""`make gpu-check`: the GPU tests, the self-checks and the benchmarks, in one report and a fixed time.
+"""`make gpu-check` runs the GPU tests, self-checks and benchmarks in a fixed time, and writes one report.
 
 It runs as a script on the standard library alone, so whatever is missing or broken fails only its own part.
 """
@@ -21,16 +21,18 @@ from typing import IO, Any
 REPORT_VERSION = 1
 TOTAL_SECONDS = 460
 _NO_TESTS_STATUS = 5
-_KEPT_CHARACTERS = 20_000
+_OUTPUT_CHARACTERS = 20_000
 _TEST_LINE = re.compile(r"^(\S+::.+?) (PASSED|FAILED|ERROR|SKIPPED|XFAIL|XPASS)\b", re.MULTILINE)
 # These files compile hundreds of kernels, so several processes share each.
-_SHARES = {"test_casts.py": 4, "test_layers.py": 4, "test_products.py": 3, "test_quantize.py": 2}
+_PROCESSES_PER_FILE = {"test_casts.py": 4, "test_layers.py": 4, "test_products.py": 3, "test_quantize.py": 2}
 _MAIN_RECIPES = ("fp8-delayed", "fp8", "fp8-block")
 _OTHER_RECIPES = ("fp8-rowwise", "int8", "mxfp8", "nvfp4", "mxfp4", "mxfp6")
 
 
 @dataclass(frozen=True)
 class Part:
+    """One command, which runs in a process of its own."""
+
     name: str
     command: Sequence[str]
     is_pytest: bool = False
@@ -38,7 +40,7 @@ class Part:
 
 @dataclass(frozen=True)
 class Stage:
-    """Parts that may run side by side, `width` at a time, within `seconds` for them all."""
+    """Parts that run in parallel, `width` at a time, within `seconds` for them all."""
 
     parts: Sequence[Part]
     seconds: float
@@ -46,7 +48,7 @@ class Stage:
 
 
 def stages_for(root: Path) -> list[Stage]:
-    """The most valuable first. The checks' deadline leaves the first benchmarks their full time."""
+    """Returns the stages, most valuable first. The tests' deadline leaves the first benchmarks their time."""
 
     def ours(name: str, *arguments: str) -> Part:
         return Part(name, [sys.executable, "-m", "octavo.bench.gpu_check_parts", *arguments])
@@ -70,7 +72,7 @@ def stages_for(root: Path) -> list[Stage]:
     files.sort(key=lambda path: not {"kernels", "nn"} & set(path.parts))
     tests = []
     for path in files:
-        count = _SHARES.get(path.name, 1)
+        count = _PROCESSES_PER_FILE.get(path.name, 1)
         for options in [[f"--share={index + 1}/{count}"] for index in range(count)] if count > 1 else [[]]:
             tests.append(
                 Part(" ".join([str(path), *options]), [*pytest, str(path), *options], is_pytest=True)
@@ -97,7 +99,7 @@ def stages_for(root: Path) -> list[Stage]:
 
 
 class Report:
-    """Rewritten whole after each part, so that it is readable whenever the run is cut off."""
+    """The JSON report. It is rewritten after each part, so it is readable whenever the run is cut off."""
 
     def __init__(self, path: Path, stages: Sequence[Stage]) -> None:
         self.path = path
@@ -118,6 +120,7 @@ class Report:
         self._write()
 
     def _write(self) -> None:
+        # This script imports nothing of Octavo's, so it cannot use `core.files.atomic_write`.
         draft = self.path.with_name(f".{self.path.name}.{os.getpid()}")
         draft.write_text(
             json.dumps({"version": REPORT_VERSION, **self._verdict, "parts": self.parts}, indent=1)
@@ -126,11 +129,11 @@ class Report:
 
 
 class _Job:
-    """A part's process. Its output goes to files, which never fill up and outlast it."""
+    """A part's process. Its output goes to files, which unlike pipes never fill up and block it."""
 
     def __init__(self, part: Part, root: Path, files: contextlib.ExitStack) -> None:
         self.part, self._began = part, time.monotonic()
-        self._streams = [files.enter_context(tempfile.TemporaryFile()) for _ in range(2)]  # noqa: SIM115
+        self._outputs = [files.enter_context(tempfile.TemporaryFile()) for _ in range(2)]  # noqa: SIM115
         path = os.pathsep.join(filter(None, (str(root / "src"), os.environ.get("PYTHONPATH"))))
         threads = {"OMP_NUM_THREADS": "2"} if part.is_pytest else {}
         self.process = subprocess.Popen(
@@ -138,13 +141,16 @@ class _Job:
             cwd=root,
             env={**os.environ, **threads, "PYTHONPATH": path, "PYTHONUNBUFFERED": "1"},
             stdin=subprocess.DEVNULL,
-            stdout=self._streams[0],
-            stderr=self._streams[1],
+            stdout=self._outputs[0],
+            stderr=self._outputs[1],
             process_group=0,
         )
 
     def end(self, if_running: str) -> dict[str, Any]:
-        """Stop the process and any that it started, so none runs beside a benchmark, and give its result."""
+        """Kills the process and its children, so none runs beside a benchmark, and returns its result.
+
+        `if_running` is the status to report if it had not ended by itself.
+        """
         code = self.process.poll()
         with contextlib.suppress(ProcessLookupError, PermissionError):
             os.killpg(self.process.pid, signal.SIGKILL)
@@ -153,16 +159,16 @@ class _Job:
         status = if_running if code is None else "failed" if code else "passed"
         seconds = round(time.monotonic() - self._began, 1)
         result: dict[str, Any] = {"status": status, "exit": code, "seconds": seconds}
-        out, err = map(_text, self._streams)
+        out, err = map(_text, self._outputs)
         result |= _test_results(out, code) if self.part.is_pytest else {"rows": _json_lines(out)}
         if result["status"] in ("failed", if_running):
-            result["output"] = ((out if self.part.is_pytest else "") + err)[-_KEPT_CHARACTERS:]
+            result["output"] = ((out if self.part.is_pytest else "") + err)[-_OUTPUT_CHARACTERS:]
         return result
 
 
-def _text(stream: IO[bytes]) -> str:
-    stream.seek(0)
-    return stream.read().decode(errors="replace")
+def _text(file: IO[bytes]) -> str:
+    file.seek(0)
+    return file.read().decode(errors="replace")
 
 
 def _json_lines(text: str) -> list[Any]:
@@ -174,18 +180,20 @@ def _json_lines(text: str) -> list[Any]:
 
 
 def _test_results(text: str, code: int | None) -> dict[str, Any]:
+    """Counts the outcomes in pytest's verbose output, and lists the tests that failed."""
     if code == _NO_TESTS_STATUS:
         return {"status": "no tests"}
-    found = _TEST_LINE.findall(text)
-    counts = Counter(outcome.lower() for _, outcome in found)
+    outcomes = _TEST_LINE.findall(text)
+    counts = Counter(outcome.lower() for _, outcome in outcomes)
     results = {
         "tests": counts,
-        "failures": [name for name, outcome in found if outcome in ("FAILED", "ERROR")],
+        "failures": [name for name, outcome in outcomes if outcome in ("FAILED", "ERROR")],
     }
     return results | {"status": "skipped"} if code == 0 and not counts["passed"] else results
 
 
 def run_stage(stage: Stage, root: Path, report: Report, last_moment: float) -> None:
+    """Runs a stage's parts until they end or its time is up, at the latest at `last_moment`."""
     deadline = min(time.monotonic() + stage.seconds, last_moment)
     waiting, running = list(stage.parts), list[_Job]()
     with contextlib.ExitStack() as files:
@@ -205,7 +213,7 @@ def run_stage(stage: Stage, root: Path, report: Report, last_moment: float) -> N
 
 
 def check(stages: Sequence[Stage], root: Path, path: Path, seconds: float = TOTAL_SECONDS) -> bool:
-    """The first stage describes the machine. Returns whether every part ran and none failed."""
+    """Runs the stages, of which the first describes the machine. Returns whether all parts ran and passed."""
     last_moment, report = time.monotonic() + seconds, Report(path, stages)
     run_stage(stages[0], root, report, last_moment)
     if any(row.get("gpu") is False for row in report.parts["machine"].get("rows", ())):

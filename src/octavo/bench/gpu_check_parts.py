@@ -1,4 +1,4 @@
-"""The work of `octavo doctor` and `octavo bench`, as parts of `make gpu-check`.
+"""Runs the work of `octavo doctor` and `octavo bench` as parts of `make gpu-check`.
 
 Unlike the commands, this needs no typer, and prints each row as a line of JSON the moment it is known,
 so a part that is stopped keeps what it had done.
@@ -33,7 +33,7 @@ def _doctor_rows(device: torch.device) -> Iterator[tuple[dict[str, Any], bool]]:
 def _rows(
     part: str, device: torch.device, recipes: Sequence[str], quick: bool
 ) -> Iterator[tuple[dict[str, Any], bool]]:
-    """Each row, and whether it is sound. A missed target or a peer's error is no failure of the part."""
+    """Yields each row and whether it is ok. A missed target or another library's error is no failure."""
     if part == "machine":
         yield {**doctor.describe_setup(device), "gpu": device.type == "cuda"}, True
     elif part == "doctor":
@@ -41,8 +41,8 @@ def _rows(
     else:
         setting, section = setting_for(device, tuple(recipes), quick), SECTIONS[part]
         for row in section.run(setting):
-            sound = row.error is None or row.name.startswith(PEER_PREFIXES)
-            yield {"table": section.title(setting), **asdict(row)}, sound
+            ok = row.error is None or row.name.startswith(PEER_PREFIXES)
+            yield {"table": section.title(setting), **asdict(row)}, ok
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
@@ -52,10 +52,10 @@ def main(arguments: Sequence[str] | None = None) -> int:
     parser.add_argument("--quick", action="store_true")
     given = parser.parse_args(arguments)
     results, status = sys.stdout, 0
-    with redirect_stdout(sys.stderr):  # peers print as they load
-        for row, sound in _rows(given.part, find_device("auto"), given.recipes, given.quick):
+    with redirect_stdout(sys.stderr):  # other libraries print as they load
+        for row, ok in _rows(given.part, find_device("auto"), given.recipes, given.quick):
             print(json.dumps(row), file=results, flush=True)
-            status |= not sound
+            status |= not ok
     return status
 
 

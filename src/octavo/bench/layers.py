@@ -1,4 +1,4 @@
-"""Forward and backward through linear layers, a Llama block and a whole model."""
+"""Times forward and backward through linear layers, a Llama block and a whole model."""
 
 import copy
 import functools
@@ -22,7 +22,9 @@ _GPU_SPEED_UPS = {"fp8-delayed": 1.7, "fp8": 1.55, "fp8-block": 1.4}
 _BLOCK_SEQUENCE = 2048
 
 
-class _SideBySide(nn.ModuleList):
+class _Independent(nn.ModuleList):
+    """Applies each layer to an input of its own."""
+
     def forward(self, *inputs: Tensor) -> list[Tensor]:
         return [layer(x) for layer, x in zip(self, inputs, strict=True)]
 
@@ -39,7 +41,7 @@ def _passes(
     grads: Sequence[Tensor],
     targets: Mapping[str, float | None],
 ) -> Iterator[Row]:
-    """Forward, backward and the update of delayed scales."""
+    """Times forward, backward and the update of delayed scales, for each recipe and other library."""
     plain.to(setting.device, setting.dtype)
     inputs = [x.requires_grad_() for x in inputs]
 
@@ -56,8 +58,10 @@ def _passes(
 
         return run
 
-    rivals = {name: functools.partial(work, conversion) for name, conversion in _conversions(setting).items()}
-    return ratio_rows(setting, (setting.dtype_name, work(None)), rivals, targets)
+    candidates = {
+        name: functools.partial(work, conversion) for name, conversion in _conversions(setting).items()
+    }
+    return ratio_rows(setting, (setting.dtype_name, work(None)), candidates, targets)
 
 
 def _linear_target(name: str, setting: Setting) -> float | None:
@@ -68,7 +72,7 @@ def _linear_target(name: str, setting: Setting) -> float | None:
 
 
 def linear(setting: Setting) -> Iterator[Row]:
-    plain = _SideBySide(nn.Linear(*features, device=setting.device) for features in setting.linears)
+    plain = _Independent(nn.Linear(*features, device=setting.device) for features in setting.linears)
     inputs, grads = (
         [setting.random(setting.tokens, size) for size in sizes]
         for sizes in zip(*setting.linears, strict=True)
@@ -87,7 +91,7 @@ def block(setting: Setting) -> Iterator[Row]:
 
 
 def training_step(setting: Setting) -> Iterator[Row]:
-    """Float32 weights and PyTorch's fused AdamW. A fused model has Octavo's."""
+    """Times a whole step with float32 weights. A fused model has Octavo's AdamW, and the others PyTorch's."""
     tokens = torch.randint(VOCABULARY, (Options.batch_size, Options.seq_len + 1), device=setting.device)
 
     def work(recipe: str | None, fuse: bool = False) -> Work:
@@ -106,14 +110,16 @@ def training_step(setting: Setting) -> Iterator[Row]:
 
         return run
 
-    rivals: dict[str, Callable[[], Work]] = {name: functools.partial(work, name) for name in setting.recipes}
-    rivals |= {f"{name}, fused": functools.partial(work, name, True) for name in setting.recipes}
+    candidates: dict[str, Callable[[], Work]] = {
+        name: functools.partial(work, name) for name in setting.recipes
+    }
+    candidates |= {f"{name}, fused": functools.partial(work, name, True) for name in setting.recipes}
     targets = {} if setting.on_gpu else {"fp8-delayed": 1.25, "fp8-delayed, fused": 1.0}
-    return ratio_rows(setting, ("float32", work(None)), rivals, targets)
+    return ratio_rows(setting, ("float32", work(None)), candidates, targets)
 
 
 def saved_bytes(model: nn.Module, x: Tensor, **options: object) -> int:
-    """What a forward pass keeps for backward, parameters aside."""
+    """Returns the bytes that a forward pass saves for backward, not counting the parameters."""
     saved = {}
 
     def record(tensor: Tensor) -> Tensor:
@@ -127,6 +133,7 @@ def saved_bytes(model: nn.Module, x: Tensor, **options: object) -> int:
 
 
 def memory(setting: Setting) -> Iterator[Row]:
+    """Measures the bytes that a linear layer saves for each element of its input."""
     x = setting.random(setting.tokens, setting.linears[0][0]).requires_grad_()
     for name in setting.recipes:
         layer = convert(nn.Linear(*setting.linears[0], device=setting.device, dtype=setting.dtype), name)

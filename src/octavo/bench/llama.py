@@ -1,4 +1,4 @@
-"""One layer of Hugging Face's Llama, stock and fused: what it saves for backward, and its time."""
+"""Measures what one layer of Hugging Face's Llama saves for backward, and its time, stock and fused."""
 
 import copy
 import functools
@@ -22,7 +22,7 @@ SAVED_SIZE, _SAVED_TOKENS = Size(width=256, layers=1, ffn=896, heads=4), 256
 _GPU_SEQUENCE, _GPU_SPEED_UP = 8192, 1.6
 
 
-def llama_config(size: Size, shared_heads: int, vocabulary: int = 16) -> Any:
+def llama_config(size: Size, kv_heads: int, vocabulary: int = 16) -> Any:
     from transformers import LlamaConfig
 
     return LlamaConfig(
@@ -30,7 +30,7 @@ def llama_config(size: Size, shared_heads: int, vocabulary: int = 16) -> Any:
         intermediate_size=size.ffn,
         num_hidden_layers=size.layers,
         num_attention_heads=size.heads,
-        num_key_value_heads=shared_heads,
+        num_key_value_heads=kv_heads,
         vocab_size=vocabulary,
         tie_word_embeddings=True,
         use_cache=False,
@@ -38,12 +38,12 @@ def llama_config(size: Size, shared_heads: int, vocabulary: int = 16) -> Any:
     )
 
 
-def _layer(size: Size, shared_heads: int, x: Tensor) -> tuple[nn.Module, dict[str, Any]]:
-    """A layer for input like `x`, and its other arguments."""
+def _layer(size: Size, kv_heads: int, x: Tensor) -> tuple[nn.Module, dict[str, Any]]:
+    """Returns a layer for inputs like `x`, and the keywords to call it with."""
     from transformers import LlamaModel
 
     with x.device:
-        model = LlamaModel(llama_config(size, shared_heads)).to(x.dtype)
+        model = LlamaModel(llama_config(size, kv_heads)).to(x.dtype)
         return model.layers[0], {"position_embeddings": model.rotary_emb(x, torch.arange(x.shape[1])[None])}
 
 
@@ -51,14 +51,14 @@ def _saved(setting: Setting) -> Iterator[Row]:
     x = setting.random(1, _SAVED_TOKENS, SAVED_SIZE.width).bfloat16().requires_grad_()
     layer, options = _layer(SAVED_SIZE, SAVED_SIZE.heads, x)
     stock, peers = saved_bytes(layer, x, **options), peer_conversions(setting.on_gpu)
-    rivals: dict[str, Any] = {
+    candidates: dict[str, Any] = {
         "fp8": convert,
         "fp8, fused, exact activations": functools.partial(convert, fuse=True, exact_activations=True),
         "fp8, fused": functools.partial(convert, fuse=True),
         "fp8, fused, FP8 attention": functools.partial(convert, fuse=True, fp8_attention=True),
         **{name: peers[name] for name in ("torchao fp8, eager",) if name in peers},
     }
-    for name, conversion in rivals.items():
+    for name, conversion in candidates.items():
         share = saved_bytes(conversion(copy.deepcopy(layer)), x, **options) / stock
         yield Row(name, share, "× BF16's saved bytes", target=0.45 if name == "fp8, fused" else None)
 
@@ -78,9 +78,9 @@ def _timed(setting: Setting) -> Iterator[Row]:
 
         return run
 
-    rivals = {f"{name}, fused": functools.partial(work, name) for name in setting.recipes}
+    candidates = {f"{name}, fused": functools.partial(work, name) for name in setting.recipes}
     targets = {"fp8-delayed, fused": 1 / _GPU_SPEED_UP} if setting.on_gpu else {}
-    return ratio_rows(setting, (f"{setting.dtype_name}'s time", work(None)), rivals, targets)
+    return ratio_rows(setting, (f"{setting.dtype_name}'s time", work(None)), candidates, targets)
 
 
 def llama_layer(setting: Setting) -> Iterator[Row]:

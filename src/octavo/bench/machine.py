@@ -1,4 +1,4 @@
-"""The hardware and library versions that a figure belongs to."""
+"""Describes the hardware and library versions that a figure was measured on."""
 
 import platform
 

@@ -1,4 +1,4 @@
-"""The rows that a benchmark gives, and the sizes that it works at."""
+"""Defines the rows that a benchmark yields and the sizes that it runs at, and times candidates."""
 
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
@@ -12,7 +12,10 @@ from octavo.training.model import SIZES, Size
 
 @dataclass(frozen=True)
 class Row:
-    """`value` is in `unit`, and lower is better. `low` and `high` are its quartiles."""
+    """One figure. `value` is in `unit`, and is None after an `error`. `low` and `high` are its quartiles.
+
+    A `target` is met if `value` is at most that. `seconds` is the candidate's own time.
+    """
 
     name: str
     value: float | None
@@ -26,14 +29,16 @@ class Row:
 
 @dataclass(frozen=True)
 class Setting:
+    """The device, recipes and sizes of a run of the suite."""
+
     device: torch.device
     recipes: tuple[str, ...]
     rounds: int
-    cast_side: int
+    cast_size: int  # the rows and the columns of the matrix that is cast
     tokens: int
     linears: tuple[tuple[int, int], ...]  # in and out features
     block: Size
-    model: str
+    model: str  # a built-in size; "tiny" marks a quick run
 
     @property
     def on_gpu(self) -> bool:
@@ -41,7 +46,7 @@ class Setting:
 
     @property
     def dtype(self) -> torch.dtype:
-        """What people train in without Octavo."""
+        """The dtype that people train in on this device without Octavo."""
         return torch.bfloat16 if self.on_gpu else torch.float32
 
     @property
@@ -62,6 +67,7 @@ def setting_for(device: torch.device, recipes: tuple[str, ...], quick: bool) -> 
 
 
 def narrowest_bits(recipe: Recipe) -> int | None:
+    """Returns the width of the recipe's narrowest cast, or None if it has no cast."""
     casts = [cast for product in recipe.products for cast in (product.lhs, product.rhs) if cast]
     return min((cast.element.bits for cast in casts), default=None)
 
@@ -69,18 +75,22 @@ def narrowest_bits(recipe: Recipe) -> int | None:
 def ratio_rows(
     setting: Setting,
     baseline: tuple[str, Work],
-    rivals: Mapping[str, Callable[[], Work]],
+    candidates: Mapping[str, Callable[[], Work]],
     targets: Mapping[str, float | None],
     device_time: bool = False,
 ) -> Iterator[Row]:
-    """Each rival's time as a multiple of the baseline's. They race in pairs, so only one holds memory."""
+    """Yields each candidate's time as a multiple of the named baseline's.
+
+    A candidate is a function that builds its work. Each is built and timed against the baseline in turn, so
+    only one holds memory. `device_time` leaves out the host's share on a GPU.
+    """
     unit = f"× {baseline[0]}"
-    for name, build in rivals.items():
+    for name, build in candidates.items():
         try:
             theirs, ours = benchmark(
                 {0: baseline[1], 1: build()}, setting.device, setting.rounds, device_time=device_time
             ).values()
-        except Exception as error:  # one rival's failure must not cost the other figures
+        except Exception as error:  # one candidate's failure must not cost the other figures
             message = f"{type(error).__name__}: {' '.join(str(error).split())[:300]}"
             yield Row(name, None, unit, target=targets.get(name), error=message)
             continue

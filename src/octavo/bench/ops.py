@@ -1,4 +1,4 @@
-"""Single casts and products."""
+"""Times single casts and GEMMs."""
 
 import functools
 from collections.abc import Callable, Iterator
@@ -18,6 +18,7 @@ from octavo.ops.quantize import cast_matrix, quantize
 
 
 def _nearest_casts(recipes: tuple[str, ...]) -> dict[str, Cast]:
+    """Returns the recipes' distinct casts that round to nearest, by their names."""
     products = [product for name in recipes for product in presets.recipe(name).products]
     casts = [
         cast for product in products for cast in (product.lhs, product.rhs) if cast and not cast.stochastic
@@ -26,16 +27,16 @@ def _nearest_casts(recipes: tuple[str, ...]) -> dict[str, Cast]:
 
 
 def _warm_state(device: torch.device) -> CastState:
-    """As in the middle of a run, when delayed scales are known."""
-    stream = torch.zeros(2, dtype=torch.int64, device=device)
-    return CastState(torch.full((6,), 64.0, device=device), torch.zeros(6, device=device), stream)
+    """Returns scaling state as in the middle of a run, when the delayed scales are known."""
+    rng_state = torch.zeros(2, dtype=torch.int64, device=device)
+    return CastState(torch.full((6,), 64.0, device=device), torch.zeros(6, device=device), rng_state)
 
 
 def casts(setting: Setting) -> Iterator[Row]:
-    """Against a copy into memory that is already there; the casts allocate their own output."""
+    """Times each cast against a copy into existing memory, although the casts allocate their output."""
     x, copy = (
-        setting.random(setting.cast_side, setting.cast_side),
-        setting.random(setting.cast_side, setting.cast_side),
+        setting.random(setting.cast_size, setting.cast_size),
+        setting.random(setting.cast_size, setting.cast_size),
     )
     backend, state = backend_name(setting.device), _warm_state(setting.device)
 
@@ -54,17 +55,17 @@ def casts(setting: Setting) -> Iterator[Row]:
         return moved / (2 * x.nbytes) / 0.9 if one_pass else None  # 90% of the copy's bandwidth
 
     ours = _nearest_casts(setting.recipes)
-    rivals: dict[str, Callable[[], Work]] = {
+    candidates: dict[str, Callable[[], Work]] = {
         name: functools.partial(cast_work, cast) for name, cast in ours.items()
     }
-    rivals |= {name: functools.partial(functools.partial, cast, x) for name, cast in peer_casts().items()}
+    candidates |= {name: functools.partial(functools.partial, cast, x) for name, cast in peer_casts().items()}
     targets = {name: target(cast) for name, cast in ours.items()}
-    return ratio_rows(setting, ("a copy", lambda: copy.copy_(x)), rivals, targets, device_time=True)
+    return ratio_rows(setting, ("a copy", lambda: copy.copy_(x)), candidates, targets, device_time=True)
 
 
 def gradient_casts(setting: Setting) -> Iterator[Row]:
-    """As training runs them: one gradient, in the two forms that backward's products read."""
-    g, copy = (setting.random(setting.cast_side, setting.cast_side) for _ in range(2))
+    """Times the cast of one gradient to the rowwise and columnwise outputs that backward's GEMMs read."""
+    g, copy = (setting.random(setting.cast_size, setting.cast_size) for _ in range(2))
     backend, state = backend_name(setting.device), _warm_state(setting.device)
 
     def cast_work(name: str) -> Work:
@@ -73,24 +74,24 @@ def gradient_casts(setting: Setting) -> Iterator[Row]:
         return functools.partial(cast_matrix, backend, g, request, state)
 
     quantised = [name for name in setting.recipes if narrowest_bits(presets.recipe(name))]
-    rivals = {name: functools.partial(cast_work, name) for name in quantised}
-    return ratio_rows(setting, ("a copy", lambda: copy.copy_(g)), rivals, {}, device_time=True)
+    candidates = {name: functools.partial(cast_work, name) for name in quantised}
+    return ratio_rows(setting, ("a copy", lambda: copy.copy_(g)), candidates, {}, device_time=True)
 
 
-def products(setting: Setting) -> Iterator[Row]:
-    """The forward product alone, with its operands already cast."""
+def gemms(setting: Setting) -> Iterator[Row]:
+    """Times the forward GEMM alone, with its operands already cast."""
     in_features, out_features = setting.linears[0]
     x, w = setting.random(setting.tokens, in_features), setting.random(out_features, in_features)
     backend, state = backend_name(setting.device), _warm_state(setting.device)
 
-    def product_work(name: str) -> Work:
+    def gemm_work(name: str) -> Work:
         plan = plan_for(presets.recipe(name).to_json())
-        uses, plain = (plan.x_forward, plan.w_forward), plan.dtype or x.dtype
+        specs, plain = (plan.x_forward, plan.w_forward), plan.dtype or x.dtype
         lhs, rhs = (
-            cast_matrix(backend, matrix, CastRequest((use,), x.dtype, plain), state)[0][0]
-            for matrix, use in zip((x, w), uses, strict=True)
+            cast_matrix(backend, matrix, CastRequest((spec,), x.dtype, plain), state)[0][0]
+            for matrix, spec in zip((x, w), specs, strict=True)
         )
-        return functools.partial(matmul, backend, (lhs, rhs), uses, None, plain, x.dtype)
+        return functools.partial(matmul, backend, (lhs, rhs), specs, None, plain, x.dtype)
 
-    rivals = {name: functools.partial(product_work, name) for name in setting.recipes}
-    return ratio_rows(setting, (setting.dtype_name, lambda: x @ w.T), rivals, {}, device_time=True)
+    candidates = {name: functools.partial(gemm_work, name) for name in setting.recipes}
+    return ratio_rows(setting, (setting.dtype_name, lambda: x @ w.T), candidates, {}, device_time=True)

@@ -1,4 +1,4 @@
-"""AdamW's step, and the size of its state."""
+"""Measures the time of AdamW's step and the size of its state."""
 
 import functools
 from collections.abc import Callable, Iterator
@@ -26,6 +26,7 @@ def _model_shapes(setting: Setting) -> list[tuple[int, ...]]:
 def _stepped(
     build: Build, shapes: list[tuple[int, ...]], setting: Setting, dtype: torch.dtype = torch.float32
 ) -> torch.optim.Optimizer:
+    """Returns an optimizer over random parameters, after one step has created its state."""
     parameters = [setting.random(*shape).to(dtype).requires_grad_() for shape in shapes]
     for parameter in parameters:
         parameter.grad = torch.randn_like(parameter)
@@ -41,7 +42,7 @@ def _torchao(parameters: list[torch.Tensor]) -> torch.optim.Optimizer:
 
 
 def optimizer(setting: Setting) -> Iterator[Row]:
-    """The model's parameters in float32 and in BF16, then many small ones."""
+    """Steps the model's parameters in float32 and in BF16, and then many small tensors."""
     model = _model_shapes(setting)
     small: list[tuple[int, ...]] = [(SMALL_LENGTH,)] * SMALL_TENSORS
     for name, build in _OURS.items():
@@ -58,9 +59,9 @@ def optimizer(setting: Setting) -> Iterator[Row]:
         (f" step, {SMALL_TENSORS} tensors of {SMALL_LENGTH}", small, torch.float32, _OURS),
     ):
         work = functools.partial(_step, shapes=shapes, setting=setting, dtype=dtype)
-        rivals = {name + suffix: functools.partial(work, build) for name, build in builds.items()}
+        candidates = {name + suffix: functools.partial(work, build) for name, build in builds.items()}
         targets = {name + suffix: None if setting.on_gpu else 2.0 for name in _OURS}
-        yield from ratio_rows(setting, ("PyTorch's fused AdamW", work(_FUSED)), rivals, targets)
+        yield from ratio_rows(setting, ("PyTorch's fused AdamW", work(_FUSED)), candidates, targets)
 
 
 def _step(build: Build, shapes: list[tuple[int, ...]], setting: Setting, dtype: torch.dtype) -> Work:

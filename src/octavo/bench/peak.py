@@ -1,4 +1,4 @@
-"""The peak memory of a training step of SmolLM2-135M's shape, and the largest batch that fits a budget.
+"""Measures the peak memory of a step of SmolLM2-135M's shape, and the largest batch that fits a budget.
 
 Each step runs in a process of its own, whose allocator hands large blocks straight back. On a CPU the figure
 is then the growth of resident memory, which counts every buffer that any library takes.
@@ -25,15 +25,15 @@ from octavo.conversion import convert
 from octavo.optim import AdamW
 from octavo.training.model import Size
 
-SMOL, SHARED_HEADS, VOCABULARY = Size(width=576, layers=30, ffn=1536, heads=9), 3, 49152
+SMOL, KV_HEADS, VOCABULARY = Size(width=576, layers=30, ffn=1536, heads=9), 3, 49152
 BATCH, LENGTH, BUDGET_GIB = 4, 512, 1
-# Each model's size, key heads and vocabulary. The search runs many steps, so its model is a narrow one.
-_MODELS = {"smol": (SMOL, SHARED_HEADS, VOCABULARY), "narrow": (Size(256, 8, 768, 4), 2, 8192)}
+# Each model's size, key-value heads and vocabulary. The search for a batch is slow, so its model is narrow.
+_MODELS = {"smol": (SMOL, KV_HEADS, VOCABULARY), "narrow": (Size(256, 8, 768, 4), 2, 8192)}
 FP32, BF16, EVERYTHING = "FP32", "BF16 autocast", "everything on"
 
 
 class _WithoutArithmetic(TorchDispatchMode):
-    """Stock products only write a result: memory does not depend on it, and BF16 can take a CPU minutes."""
+    """Replaces stock GEMMs by zeros. Memory does not depend on values, and BF16 can take a CPU minutes."""
 
     def __torch_dispatch__(self, op: Any, types: object, args: Any = (), kwargs: Any = None) -> Any:
         if op is torch.ops.aten.mm.default:
@@ -44,10 +44,10 @@ class _WithoutArithmetic(TorchDispatchMode):
 def _train(setup: str, name: str, layers: int | None, batch: int, length: int, device: torch.device) -> None:
     from transformers import LlamaForCausalLM
 
-    size, shared_heads, vocabulary = _MODELS[name]
+    size, kv_heads, vocabulary = _MODELS[name]
     with device:
         model = LlamaForCausalLM(
-            llama_config(replace(size, layers=layers or size.layers), shared_heads, vocabulary)
+            llama_config(replace(size, layers=layers or size.layers), kv_heads, vocabulary)
         )
     if setup == EVERYTHING:
         convert(model, "fp8-delayed", fuse=True, fuse_loss=True, fp8_attention=True)
@@ -68,6 +68,7 @@ def _train(setup: str, name: str, layers: int | None, batch: int, length: int, d
 def _peak_here(
     setup: str, name: str, layers: int | None, batch: int, length: int, device: torch.device
 ) -> int:
+    """Returns a step's peak bytes in this process."""
     _train(setup, name, 1, 1, 16, device)  # loads the libraries and the kernels
     gc.collect()
     work = functools.partial(_train, setup, name, layers, batch, length, device)
@@ -80,6 +81,7 @@ def _peak_here(
 
 @functools.cache
 def _peak_gib(setup: str, name: str, batch: int, device: torch.device, quick: bool) -> float:
+    """Returns a step's peak GiB, measured in a new process."""
     job = [setup, name, 1 if quick else None, batch, 16 if quick else LENGTH, str(device)]
     environment = resident.environment()
     done = subprocess.run(
@@ -91,7 +93,10 @@ def _peak_gib(setup: str, name: str, batch: int, device: torch.device, quick: bo
 
 
 def largest_batch(peak: Callable[[int], float], budget: float) -> int:
-    """`peak` never falls, and grows about in a line at last. The answer and the next batch are both run."""
+    """Returns the largest batch whose `peak` is within the budget, having run it and the next larger one.
+
+    It guesses by linear extrapolation, so `peak` must never fall, and should grow about linearly.
+    """
     fits, too_large, batch = 0, None, BATCH
     while too_large is None or too_large > fits + 1:
         fits, too_large = (batch, too_large) if peak(batch) <= budget else (fits, batch)
@@ -105,6 +110,7 @@ def largest_batch(peak: Callable[[int], float], budget: float) -> int:
 def _rows(
     setting: Setting, name: str, measure: Callable[[Callable[[str, int], float]], list[Row]]
 ) -> Iterator[Row]:
+    """Yields the rows that `measure` makes of the model's peaks, or one row that says why it cannot."""
     if not find_spec("transformers"):
         yield Row("Llama", None, "", error=NEEDS_TRANSFORMERS)
     elif not setting.on_gpu and not resident.can_measure():

@@ -1,4 +1,4 @@
-"""The same work in torchao and Transformer Engine, where they are installed."""
+"""Provides the same work in the peer libraries, torchao and Transformer Engine, if they are installed."""
 
 import functools
 from collections.abc import Callable
@@ -23,18 +23,20 @@ def peer_casts() -> dict[str, Callable[[Tensor], object]]:
 
 
 def peer_conversions(on_gpu: bool) -> dict[str, Conversion]:
-    """Each takes a module that holds `nn.Linear`s, and gives what to call."""
-    found: dict[str, Conversion] = {}
+    """Returns functions that each convert a module of `nn.Linear`s, and return what to call."""
+    conversions: dict[str, Conversion] = {}
     if find_spec("torchao"):
-        found["torchao fp8, eager"] = functools.partial(_torchao_float8, emulate=not on_gpu)
+        conversions["torchao fp8, eager"] = functools.partial(_torchao_float8, emulate=not on_gpu)
         if on_gpu:
-            found["torchao fp8, compiled"] = lambda module: torch.compile(
+            conversions["torchao fp8, compiled"] = lambda module: torch.compile(
                 _torchao_float8(module, emulate=False)
             )
     if on_gpu and find_spec("transformer_engine"):
         for name in ("DelayedScaling", "Float8CurrentScaling", "Float8BlockScaling"):
-            found[f"Transformer Engine {name}"] = functools.partial(_transformer_engine, recipe_name=name)
-    return found
+            conversions[f"Transformer Engine {name}"] = functools.partial(
+                _transformer_engine, recipe_name=name
+            )
+    return conversions
 
 
 def _torchao_mx(x: Tensor, element: torch.dtype) -> object:

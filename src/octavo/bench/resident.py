@@ -1,4 +1,4 @@
-"""How far resident memory rises during some work, which only Linux can tell."""
+"""Measures how far resident memory rises during some work, which only Linux can tell."""
 
 import os
 from collections.abc import Callable
@@ -13,13 +13,13 @@ def can_measure() -> bool:
 
 
 def environment() -> dict[str, str]:
-    """For a process whose allocator hands every large block straight back, so that only live ones count."""
+    """Returns the environment for a process that frees large blocks at once, so that only live ones count."""
     return os.environ | {"MALLOC_MMAP_THRESHOLD_": "65536", "NUMPY_MADVISE_HUGEPAGE": "0"}
 
 
 def rise_during(work: Callable[[], object]) -> int:
-    """In bytes."""
-    _RESET_PEAK.write_text("5")
+    """Returns by how many bytes the peak during `work` exceeds the resident memory before it."""
+    _RESET_PEAK.write_text("5")  # the kernel's code for resetting the peak
     before = _bytes("VmRSS")
     work()
     return _bytes("VmHWM") - before

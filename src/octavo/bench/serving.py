@@ -1,4 +1,4 @@
-"""Packed weights: one token through a large layer, and a whole model of SmolLM2-135M's shape."""
+"""Times packed weights: one token through a large layer, and a whole model of SmolLM2-135M's shape."""
 
 import copy
 import functools
@@ -12,7 +12,7 @@ from torch import nn
 
 from octavo.bench.llama import NEEDS_TRANSFORMERS, llama_config
 from octavo.bench.measure import Row, Setting, ratio_rows
-from octavo.bench.peak import SHARED_HEADS, SMOL, VOCABULARY
+from octavo.bench.peak import KV_HEADS, SMOL, VOCABULARY
 from octavo.kernels.runtime.timer import Work, benchmark
 from octavo.serving.formats import FORMATS
 from octavo.serving.pack import pack
@@ -22,7 +22,7 @@ _PROMPT, _NEW_TOKENS = 512, 16
 
 
 def layer_shape(setting: Setting) -> tuple[int, int]:
-    """Out and in."""
+    """Returns the layer's output and input features."""
     return (256, 512) if setting.model == "tiny" else (8192, 28672) if setting.on_gpu else (16384, 2048)
 
 
@@ -43,25 +43,23 @@ def one_token(setting: Setting) -> Iterator[Row]:
     def work(layer: nn.Module) -> Work:
         return torch.no_grad()(functools.partial(layer, x))
 
-    rivals = {name: functools.partial(work, layer) for name, layer in layers.items()}
+    candidates = {name: functools.partial(work, layer) for name, layer in layers.items()}
     targets = {"fp8": 1 / 1.8} if setting.on_gpu else {name: 0.5 for name in layers if _bits(name) != 6}
-    yield from ratio_rows(setting, (setting.dtype_name, work(plain)), rivals, targets, device_time=True)
+    yield from ratio_rows(setting, (setting.dtype_name, work(plain)), candidates, targets, device_time=True)
     for name, layer in layers.items():
         size = sum(buffer.nbytes for buffer in layer.buffers()) / (rows * cols)
         yield Row(name, size, "bytes a weight", target=_BYTES[_bits(name)])
 
 
 def whole_model(setting: Setting) -> Iterator[Row]:
-    """Through transformers' own `generate`, with random weights: speed does not depend on them."""
+    """Times decoding through transformers' `generate`, and a prompt. The weights are random."""
     if not find_spec("transformers"):
         yield Row("SmolLM2", None, "", error=NEEDS_TRANSFORMERS)
         return
     from transformers import LlamaForCausalLM
 
     quick = setting.model == "tiny"
-    config = llama_config(
-        replace(SMOL, layers=1) if quick else SMOL, SHARED_HEADS, 256 if quick else VOCABULARY
-    )
+    config = llama_config(replace(SMOL, layers=1) if quick else SMOL, KV_HEADS, 256 if quick else VOCABULARY)
     with setting.device:
         stock, ids = LlamaForCausalLM(config).eval(), torch.randint(256, (1, 32 if quick else _PROMPT))
 
@@ -84,7 +82,7 @@ def whole_model(setting: Setting) -> Iterator[Row]:
             (f"{name}, a prompt of {ids.shape[1]}", setting.dtype_name, base, read, 1.15),
         ]
         for label, dtype_name, baseline, work, target in cases:
-            rival = {label: functools.partial(work, packed)}
+            candidate = {label: functools.partial(work, packed)}
             yield from ratio_rows(
-                setting, (dtype_name, work(baseline)), rival, {} if setting.on_gpu else {label: target}
+                setting, (dtype_name, work(baseline)), candidate, {} if setting.on_gpu else {label: target}
             )

@@ -1,4 +1,4 @@
-"""The benchmark's sections, run on each thread count."""
+"""Lists the benchmark's sections, and runs them on each thread count."""
 
 import functools
 from collections.abc import Callable, Iterator, Sequence
@@ -24,7 +24,7 @@ REPORT_VERSION = 1
 class _Section:
     run: Callable[[Setting], Iterator[Row]]
     title: Callable[[Setting], str]
-    timed_per_thread_count: bool = True
+    per_thread_count: bool = True
     by_default: bool = True
 
 
@@ -39,21 +39,24 @@ _DRY_TITLES = {
     "instructions": "the time to issue the instructions of that layer's worst pass, on paper",
 }
 SECTIONS = {
-    "casts": _Section(ops.casts, lambda s: f"quantize, {s.cast_side}×{s.cast_side} {s.dtype_name}"),
+    "casts": _Section(ops.casts, lambda s: f"quantize, {s.cast_size}×{s.cast_size} {s.dtype_name}"),
     "gradients": _Section(
-        ops.gradient_casts, lambda s: f"a gradient cast for both products, {s.cast_side}×{s.cast_side}"
+        ops.gradient_casts, lambda s: f"a gradient cast for both GEMMs, {s.cast_size}×{s.cast_size}"
     ),
-    "products": _Section(ops.products, lambda s: f"forward product, {_linears(s, 1)}"),
+    # `octavo.plan` reads the sizes from the titles of "casts" and "products".
+    "products": _Section(ops.gemms, lambda s: f"forward GEMM, {_linears(s, 1)}"),
     "linear": _Section(layers.linear, lambda s: f"Linear forward and backward, {_linears(s)}"),
     "block": _Section(
         layers.block, lambda s: f"Llama block forward and backward, {s.tokens} tokens, width {s.block.width}"
     ),
     "step": _Section(layers.training_step, lambda s: f"training step of the {s.model} model"),
     "conv": _Section(convolution, lambda s: f"3×3 Conv2d forward and backward, input {list(shape_for(s))}"),
-    "memory": _Section(layers.memory, lambda s: "input saved for backward", False),
+    "memory": _Section(layers.memory, lambda s: "input saved for backward", per_thread_count=False),
     "optimizer": _Section(optimizer, lambda s: f"AdamW on the {s.model} model's parameters"),
     "fused": _Section(fused_ops, lambda s: "fused ops, forward and backward"),
-    "llama": _Section(llama_layer, lambda s: "a Hugging Face Llama layer, forward and backward", False),
+    "llama": _Section(
+        llama_layer, lambda s: "a Hugging Face Llama layer, forward and backward", per_thread_count=False
+    ),
     "token": _Section(
         serving.one_token, lambda s: "one token through a packed {}×{} layer".format(*serving.layer_shape(s))
     ),
@@ -61,20 +64,20 @@ SECTIONS = {
     "peak": _Section(
         peak.peak_memory,
         lambda s: f"peak memory of a SmolLM2-135M step, {peak.BATCH}×{peak.LENGTH} tokens",
-        False,
-        False,
+        per_thread_count=False,
+        by_default=False,
     ),
     "batch": _Section(
         peak.largest_batches,
         lambda s: f"the largest batch of a narrow Llama in {peak.BUDGET_GIB} GiB, {peak.LENGTH} tokens long",
-        False,
-        False,
+        per_thread_count=False,
+        by_default=False,
     ),
     **{
         name: _Section(functools.partial(dry_measure, name), lambda _, title=title: title, False, False)  # type: ignore[misc]
         for name, title in _DRY_TITLES.items()
     },
-    "startup": _Section(startup, lambda s: "start-up", False),
+    "startup": _Section(startup, lambda s: "start-up", per_thread_count=False),
 }
 
 
@@ -89,7 +92,10 @@ class Table:
 def run_suite(
     device: torch.device, sections: Sequence[str], recipes: Sequence[str], quick: bool
 ) -> Iterator[Table]:
-    """Nothing chosen means all but the slow ones. A CPU is timed on one thread and on all."""
+    """Returns the tables one by one. Empty `sections` means all but the slow ones; empty `recipes`, all.
+
+    A CPU is timed on one thread and on all. An unknown name raises UsageError at once.
+    """
     for section in sections:
         require_choice("section", section, SECTIONS)
     for recipe in recipes:
@@ -99,17 +105,15 @@ def run_suite(
 
 
 def _tables(setting: Setting, sections: Sequence[str], quick: bool) -> Iterator[Table]:
-    everything = torch.get_num_threads()
+    all_threads = torch.get_num_threads()
     try:
         for name in sections:
             section = SECTIONS[name]
             for threads in (
-                sorted({1, everything})
-                if section.timed_per_thread_count and not setting.on_gpu
-                else [everything]
+                sorted({1, all_threads}) if section.per_thread_count and not setting.on_gpu else [all_threads]
             ):
                 torch.set_num_threads(threads)
                 rows = [replace(row, target=None) if quick else row for row in section.run(setting)]
                 yield Table(name, section.title(setting), threads, rows)
     finally:
-        torch.set_num_threads(everything)
+        torch.set_num_threads(all_threads)

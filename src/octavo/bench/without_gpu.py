@@ -1,4 +1,4 @@
-"""The sections that measure the GPU's path on any machine. Each runs in a process of its own."""
+"""Runs the sections of `dry_measures`, each in a process of its own, since they patch Triton and PyTorch."""
 
 import json
 import os
@@ -21,7 +21,7 @@ def dry_measure(measure: str, setting: Setting) -> Iterator[Row]:
         "this needs Triton, which is published for Linux only": find_spec("triton"),
         f"this measures only {', '.join(RECIPES)}; name one in --recipes": recipes,
     }
-    if lacking := [message for message, found in needs.items() if not found]:
+    if lacking := [message for message, present in needs.items() if not present]:
         yield Row(measure, None, "", error=lacking[0])
         return
     sizes = "quick" if setting.model == "tiny" else "full"

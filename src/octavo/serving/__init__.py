@@ -1,1 +1,1 @@
-"""Packing a model's weights for inference, and standard checkpoints of them."""
+"""Packs a model's weights for inference, and writes and reads standard checkpoints of them."""

@@ -1,4 +1,4 @@
-"""What layers read while a model runs on calibration batches."""
+"""Runs calibration batches through a model, and collects statistics of its layers' inputs."""
 
 import contextlib
 from collections.abc import Iterator, Mapping, Sequence
@@ -12,16 +12,19 @@ from torch import Tensor, nn
 from octavo.core.errors import UsageError
 from octavo.serving.layers import Matrix, Target
 
-_ROOM = 2 << 30  # bytes of curvature at once; a larger model takes more passes
+_HESSIAN_BYTES = 2 << 30  # for the Hessians of one pass; a larger model takes more passes
 
 
 @dataclass
-class Reading:
+class InputStats:
+    """The amax of one matrix's inputs x, and GPTQ's Hessian xᵀx if it was asked for."""
+
     amax: Tensor
-    curvature: Tensor | None  # xᵀx
+    hessian: Tensor | None
 
 
 def checked_batches(batches: Any) -> list[Any]:
+    """Returns the batches as a list. Raises UsageError unless they are an iterable of valid batches."""
     if isinstance(batches, Tensor | Mapping | str) or not hasattr(batches, "__iter__"):
         raise UsageError(
             f"batches must be an iterable of batches, such as [batch], not a {type(batches).__name__}."
@@ -34,11 +37,12 @@ def checked_batches(batches: Any) -> list[Any]:
     return listed
 
 
-def passes(targets: Sequence[Target], with_curvature: set[Target]) -> Iterator[list[Target]]:
+def passes(targets: Sequence[Target], with_hessian: set[Target]) -> Iterator[list[Target]]:
+    """Splits the targets into groups whose Hessians fit in memory together. Each group takes one pass."""
     group, size = list[Target](), 0
     for target in targets:
-        own = sum(4 * matrix.values.shape[1] ** 2 for matrix in target.matrices) * (target in with_curvature)
-        if group and size + own > _ROOM:
+        own = sum(4 * matrix.values.shape[1] ** 2 for matrix in target.matrices) * (target in with_hessian)
+        if group and size + own > _HESSIAN_BYTES:
             yield group
             group, size = [], 0
         group.append(target)
@@ -48,51 +52,56 @@ def passes(targets: Sequence[Target], with_curvature: set[Target]) -> Iterator[l
 
 class _Recorder:
     def __init__(self) -> None:
-        self.readings: dict[Matrix, Reading] = {}
+        self.input_stats: dict[Matrix, InputStats] = {}
         self._last: tuple[Tensor, Tensor] | None = None
 
-    def note(self, matrix: Matrix, x: Tensor, with_curvature: bool) -> None:
+    def add(self, matrix: Matrix, x: Tensor, with_hessian: bool) -> None:
         if x.numel() == 0:
             return
-        reading = self.readings.setdefault(matrix, Reading(x.new_zeros((), dtype=torch.float32), None))
-        reading.amax = torch.maximum(reading.amax, x.abs().amax().float())
-        if not with_curvature:
+        stats = self.input_stats.setdefault(matrix, InputStats(x.new_zeros((), dtype=torch.float32), None))
+        stats.amax = torch.maximum(stats.amax, x.abs().amax().float())
+        if not with_hessian:
             return
         if self._last is None or self._last[0] is not x:  # siblings read the same tensor
             rows = x.reshape(-1, x.shape[-1]).float()
             with torch._C._DisableAutocast():
                 self._last = x, rows.T @ rows
-        reading.curvature = self._last[1] if reading.curvature is None else reading.curvature + self._last[1]
+        stats.hessian = self._last[1] if stats.hessian is None else stats.hessian + self._last[1]
 
-    def hook(self, target: Target, with_curvature: bool) -> Any:
+    def hook(self, target: Target, with_hessian: bool) -> Any:
+        """Hooks a layer's input. For experts, it recomputes the rows and hidden values that each one sees."""
+
         def before(module: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
             x, *routing = (*args, *kwargs.values())
             if target.matrices[0].expert is None:
-                self.note(target.matrices[0], x, with_curvature)
+                self.add(target.matrices[0], x, with_hessian)
                 return
             count = len(target.matrices) // 2
             for first, second in zip(target.matrices[:count], target.matrices[count:], strict=True):
                 rows = x[(routing[0] == first.expert).any(1)].to(first.values.dtype)
                 bias = getattr(module, f"{first.parameter}_bias")[first.expert] if module.has_bias else None
                 inner = F.linear(rows, first.values, bias)
-                self.note(first, rows, with_curvature)
-                self.note(
+                self.add(first, rows, with_hessian)
+                self.add(
                     second,
                     module._apply_gate(inner) if first.halves else module.act_fn(inner),
-                    with_curvature,
+                    with_hessian,
                 )
 
-        return target.site.module.register_forward_pre_hook(before, with_kwargs=True)
+        return target.layer.module.register_forward_pre_hook(before, with_kwargs=True)
 
 
 def read_inputs(
-    model: nn.Module, targets: Sequence[Target], with_curvature: set[Target], batches: Sequence[Any]
-) -> dict[Matrix, Reading]:
-    """In evaluation mode, which leaves no trace. A matrix that no batch reached has no reading."""
+    model: nn.Module, targets: Sequence[Target], with_hessian: set[Target], batches: Sequence[Any]
+) -> dict[Matrix, InputStats]:
+    """Returns the statistics of each matrix that a batch reached.
+
+    The model runs in evaluation mode, so its scaling state and running statistics stay as they are.
+    """
     recorder, modes = _Recorder(), {module: module.training for module in model.modules()}
     with contextlib.ExitStack() as stack, torch.no_grad():
         for target in targets:
-            stack.enter_context(recorder.hook(target, target in with_curvature))
+            stack.enter_context(recorder.hook(target, target in with_hessian))
         for module, training in modes.items():
             stack.callback(setattr, module, "training", training)
             module.training = False
@@ -103,9 +112,11 @@ def read_inputs(
                 model(*((batch,) if isinstance(batch, Tensor) else batch))
     for target in targets:
         if any(
-            not recorder.readings[own].amax.isfinite() for own in target.matrices if own in recorder.readings
+            not recorder.input_stats[own].amax.isfinite()
+            for own in target.matrices
+            if own in recorder.input_stats
         ):
             raise UsageError(
-                f"The calibration batches bring NaN or infinity to {target.site.name!r}; check them."
+                f"The calibration batches bring NaN or infinity to {target.layer.name!r}; check them."
             )
-    return recorder.readings
+    return recorder.input_stats

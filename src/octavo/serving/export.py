@@ -1,4 +1,4 @@
-"""`octavo.export`: a checkpoint in the compressed-tensors layout."""
+"""`octavo.export` writes a model as a checkpoint in the compressed-tensors layout."""
 
 import copy
 import json
@@ -22,19 +22,19 @@ from octavo.nn.module_names import first_names, named_modules
 from octavo.serving import layers, rounding, schemes
 from octavo.serving.folder import as_folder, publish, require_replaceable
 from octavo.serving.hub import find_tokenizer
-from octavo.serving.names import Piece, is_pretrained, own_tensors, pieces
 from octavo.serving.pack import plan_packings
 from octavo.serving.schemes import Scheme
 from octavo.serving.shards import write_shards
+from octavo.serving.tensor_names import Piece, is_pretrained, own_tensors, pieces
 
 EXPERTS = r"re:.*\.experts\.\d+\..*"
-# What transformers decodes when it stacks a checkpoint's experts.
+# The layouts that transformers can decode when it stacks a checkpoint's experts.
 _STOCK_EXPERTS = (schemes.WORDS, "mxfp4-pack-quantized", "mxfp6-pack-quantized")
 
 
 @dataclass
 class _Entry:
-    """One packed matrix. `name` is its layer's in the checkpoint, and `path` its layer's in the model."""
+    """One packed matrix. `name` is its layer's name in the checkpoint, and `path` that in the model."""
 
     name: str
     path: str
@@ -46,9 +46,24 @@ class _Entry:
 
 
 def export(model: nn.Module, folder: str | os.PathLike[str], *, tokenizer: Any = None) -> Path:
-    """Write a packed or converted model, which stays as it is. An earlier export there is replaced whole.
+    """Writes a packed or converted model in the compressed-tensors layout, for vLLM and transformers.
 
-    A Hugging Face model's configuration goes with it, and `tokenizer` or else the one beside its source.
+    A Hugging Face model's configuration and tokenizer go with it. The folder appears whole or not at all. A
+    warning says if stock transformers could not open the result.
+
+    Args:
+        model: A packed model, or a converted one, whose layers are stored with the codes that their forward
+            pass would use now. It is not changed.
+        folder: A new or empty folder, or an earlier export, which is replaced whole.
+        tokenizer: The Hugging Face tokenizer to save. The default is the one where the model was loaded from.
+
+    Returns:
+        The folder's path.
+
+    Raises:
+        OctavoError: The folder holds other files, is the current one or cannot be written; the model has no
+            packed or converted layer, has LoRA adapters, or is sharded or on the meta device; or
+            compressed-tensors has no scheme for one of its casts.
     """
     target = as_folder(folder)
     require_replaceable(target)
@@ -116,11 +131,11 @@ def _require_plain_structure(model: nn.Module) -> None:
 
 
 def _packed_layers(model: nn.Module) -> dict[nn.Module, tuple[type, nn.Module]]:
-    """Each layer's kind and packed weights. A converted layer's are made here; it keeps its own."""
-    found: dict[nn.Module, tuple[type, nn.Module]] = {
+    """Maps each layer to its packed class and weights. Converted layers are packed without being changed."""
+    already_packed: dict[nn.Module, tuple[type, nn.Module]] = {
         module: (type(module), module.packed) for module in model.modules() if isinstance(module, PackedLayer)
     }
-    return found | {own.module: (own.mixin, own.packed) for own in plan_packings(model)[0]}
+    return already_packed | {own.module: (own.mixin, own.packed) for own in plan_packings(model)[0]}
 
 
 def _key(path: str, name: str) -> str:
@@ -130,11 +145,11 @@ def _key(path: str, name: str) -> str:
 def _other_tensors(
     model: nn.Module, packed: dict[nn.Module, tuple[type, Any]]
 ) -> tuple[dict[str, Tensor], dict[str, PackedWeight], dict[str, tuple[int, ...]]]:
-    """What is stored as it is, the embeddings that read a head's codes, and the shapes of all, unpacked."""
+    """Returns the unpacked tensors, the embeddings that read a head's codes, and every tensor's shape."""
     plain: dict[str, Tensor] = {}
     shapes: dict[str, tuple[int, ...]] = {}
     tied, seen = {}, set()
-    # The configuration then ties nothing, so what else was tied, like BERT's bias, goes under each name.
+    # A packed embedding unties the config, so any other tied tensor, like BERT's bias, is stored twice.
     untied = any(issubclass(kind, PackedEmbedding) for kind, _ in packed.values())
     for module, path in reversed(first_names(model).items()):
         if isinstance(module, PackedWeight):
@@ -156,6 +171,7 @@ def _other_tensors(
 def _entries(
     model: nn.Module, packed: dict[nn.Module, tuple[type, Any]], layout: dict[str, list[Piece]]
 ) -> Iterator[_Entry]:
+    """Yields each packed matrix under its name in the checkpoint."""
     for module, path in reversed(first_names(model).items()):
         kind, weights = packed.get(module, (PackedEmbedding, None))
         if issubclass(kind, PackedEmbedding):
@@ -180,6 +196,7 @@ def _entries(
 
 
 def _share_tensor_scales(entries: list[_Entry]) -> None:
+    """Recasts NVFP4 siblings, such as q, k and v, to one tensor scale, since vLLM merges them."""
     scaled, recast = [entry for entry in entries if entry.matrix.tensor_scale is not None], []
     for family in layers.families([entry.name for entry in scaled]):
         members = [scaled[index] for index in family]
@@ -214,6 +231,7 @@ def _warn_of_limits(
 
 
 def _stock_limit(model: Any, entries: list[_Entry], tied: bool) -> str | None:
+    """Returns why stock transformers could not load this export, or None if it can."""
     if tied and _always_ties(model.config):
         return f"it ties the head of every {model.config.model_type} model, so that cannot be packed"
     if len({entry.scheme for entry in entries if entry.of_experts}) > 1:
@@ -232,11 +250,13 @@ def _stock_limit(model: Any, entries: list[_Entry], tied: bool) -> str | None:
 
 
 def _always_ties(config: Any) -> bool:
+    """Returns whether this kind of model ties its head whatever its configuration says."""
     untied = type(config).from_dict(config.to_dict() | {"tie_word_embeddings": False})
     return bool(getattr(untied, "tie_word_embeddings", False))
 
 
 def _quantization(model: nn.Module, entries: list[_Entry], layout: dict[str, list[Piece]]) -> dict[str, Any]:
+    """Returns the `quantization_config` of `config.json`: a group for each scheme, and what to ignore."""
     by_scheme = defaultdict(list)
     for entry in entries:
         by_scheme[entry.scheme].append(entry)
@@ -292,6 +312,7 @@ def _write_configuration(
 
 
 def _own_tokenizer(model: Any) -> Any:
+    """Returns the tokenizer from where the model was loaded. Warns if a generative model has none."""
     tokenizer = find_tokenizer(model.name_or_path) if model.name_or_path else None
     if tokenizer is None and model.can_generate():
         warnings.warn(

@@ -1,4 +1,4 @@
-"""An export's folder: who may replace it, and how it arrives whole."""
+"""Writes an export's folder with its manifest, and makes sure that it replaces only an earlier export."""
 
 import json
 import os
@@ -22,7 +22,7 @@ def as_folder(given: object) -> Path:
 
 
 def read_manifest(folder: Path) -> dict[str, Any] | None:
-    """None for a folder that Octavo did not write."""
+    """Returns the fields of `octavo.json`, or None for a folder that Octavo did not write."""
     try:
         fields = json.loads((folder / MANIFEST).read_bytes())
     except (OSError, ValueError):
@@ -54,6 +54,7 @@ def _files(folder: Path) -> list[str]:
 
 
 def require_replaceable(folder: Path) -> None:
+    """Raises UsageError unless the folder is new, is empty, or holds only files that its manifest lists."""
     try:
         if not folder.exists():
             return
@@ -74,7 +75,7 @@ def require_replaceable(folder: Path) -> None:
 
 
 def publish(folder: Path, write: Callable[[Path], dict[str, Any]]) -> None:
-    """`write` fills a draft and gives the manifest's other fields. The draft then replaces the folder."""
+    """Replaces `folder` atomically. `write` fills a draft of it, and returns more fields for the manifest."""
     folder = folder.resolve()
     staging = folder.with_name(f".{folder.name}.octavo-partial")
     try:

@@ -1,4 +1,4 @@
-"""The formats that weights are packed in, and the cast of the activations that goes with each."""
+"""Lists the formats that weights are packed in, each with the cast of the activations that goes with it."""
 
 from dataclasses import dataclass, replace
 
@@ -34,7 +34,7 @@ FORMATS = {
 
 
 def named_format(given: str | Recipe | None) -> PackedFormat | None:
-    """A recipe stands for its forward product. None, or one that casts no weight, means no packing."""
+    """Returns the format of that name, or that of a recipe's forward GEMM. None means no packing."""
     if given is None or (isinstance(given, str) and given in FORMATS):
         return given and FORMATS[given]  # type: ignore[return-value]
     if not isinstance(given, Recipe) and given not in presets.RECIPES:
@@ -43,6 +43,7 @@ def named_format(given: str | Recipe | None) -> PackedFormat | None:
 
 
 def format_of(recipe: Recipe) -> PackedFormat | None:
+    """Returns the format of a recipe's forward GEMM, or None if that does not cast its weight."""
     forward = recipe.forward
     if forward.rhs is None:
         return None
@@ -56,7 +57,7 @@ def format_of(recipe: Recipe) -> PackedFormat | None:
 
 
 def static_cast(dynamic: Cast, name: str) -> Cast:
-    """The cast that reads one stored scale for the whole tensor."""
+    """Returns the cast that uses one stored scale for the whole tensor. Errors call the format `name`."""
     if dynamic.scale == "e4m3":
         return dynamic
     if dynamic.scale not in ("float32", "pow2"):
@@ -67,7 +68,7 @@ def static_cast(dynamic: Cast, name: str) -> Cast:
 
 
 def as_stored(matrix: Quantized) -> Quantized:
-    """The same codes and values, described by how they lie and no longer by the rule that chose them."""
+    """Returns the same codes, with a cast that states their layout and not how the scales were chosen."""
     cast = matrix.cast
     scale = {"pow2": "float32", "e8m0-floor": "e8m0"}.get(cast.scale, cast.scale)
     matrix = replace(matrix, cast=Cast(cast.format, cast.block, scale), shape=tuple(matrix.shape), axis=1)

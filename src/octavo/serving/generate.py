@@ -1,4 +1,4 @@
-"""Decoding, token by token, with the text as it arrives."""
+"""Generates text token by token, and passes it on as it arrives."""
 
 import time
 from collections.abc import Callable
@@ -15,7 +15,7 @@ _UNFINISHED = "\ufffd"  # what half of a character decodes to
 
 @dataclass(frozen=True)
 class Generated:
-    """`tokens_per_second` counts from the first new token, leaving the prompt out; None for one token."""
+    """The new text and its timings. `tokens_per_second` leaves out the prompt, and is None for one token."""
 
     text: str
     prompt_tokens: int
@@ -24,8 +24,8 @@ class Generated:
     tokens_per_second: float | None
 
 
-class _Stream:
-    """transformers calls `put` with the prompt, and then with each new token."""
+class _Streamer:
+    """Decodes and times tokens. transformers calls `put` with the prompt, and then with each new token."""
 
     def __init__(self, tokenizer: Any, write: Callable[[str], None]) -> None:
         self._tokenizer, self._write = tokenizer, write
@@ -53,6 +53,7 @@ class _Stream:
 
 
 def prompt_ids(tokenizer: Any, prompt: str, chat: bool) -> Tensor:
+    """Returns the prompt's tokens as [1, length], inside the model's chat template if `chat` is set."""
     try:
         prompt.encode()
     except UnicodeError:
@@ -71,30 +72,30 @@ def prompt_ids(tokenizer: Any, prompt: str, chat: bool) -> Tensor:
 def generate(
     model: Any, tokenizer: Any, ids: Tensor, count: int, temperature: float, write: Callable[[str], None]
 ) -> Generated:
-    """A temperature of 0 always takes the likeliest token."""
+    """Generates up to `count` tokens, and passes each piece of text to `write`. Temperature 0 is greedy."""
     if not model.can_generate() or model.config.is_encoder_decoder:
         raise UsageError(
             f"{type(model).__name__} is not a causal language model, so it cannot continue a prompt."
         )
-    room = getattr(model.config.get_text_config(), "max_position_embeddings", None)
-    if room is not None and ids.shape[1] + count > room:
+    max_length = getattr(model.config.get_text_config(), "max_position_embeddings", None)
+    if max_length is not None and ids.shape[1] + count > max_length:
         raise UsageError(
-            f"The prompt's {ids.shape[1]} tokens and {count} more exceed the model's {room}; lower "
+            f"The prompt's {ids.shape[1]} tokens and {count} more exceed the model's {max_length}; lower "
             "--max-tokens."
         )
-    stream, ids = _Stream(tokenizer, write), ids.to(model.device)
+    streamer, ids = _Streamer(tokenizer, write), ids.to(model.device)
     sampling = {"do_sample": True, "temperature": temperature} if temperature else {"do_sample": False}
     with torch.inference_mode():
         model.generate(
             ids,
             attention_mask=torch.ones_like(ids),
             max_new_tokens=count,
-            streamer=stream,
+            streamer=streamer,
             use_cache=True,
             num_beams=1,  # whatever the model's own settings say, since only one text can stream
             num_return_sequences=1,
             **sampling,
         )
-    began, first, *later = stream.times
+    began, first, *later = streamer.times
     rate = len(later) / (later[-1] - first) if later else None
-    return Generated(stream.text, ids.shape[1], len(stream.tokens), first - began, rate)
+    return Generated(streamer.text, ids.shape[1], len(streamer.tokens), first - began, rate)

@@ -19,6 +19,7 @@ _FILE_ENDINGS = (".safetensors", ".json", ".bin", ".pt", ".pth", ".ckpt")
 
 
 def library(name: str = "transformers") -> Any:
+    """Imports a module of the `hf` extra, or raises UsageError that says how to install it."""
     try:
         return importlib.import_module(name)
     except ImportError as error:
@@ -29,7 +30,7 @@ def library(name: str = "transformers") -> Any:
 
 @contextlib.contextmanager
 def quietly() -> Iterator[None]:
-    """Hold back other libraries' bars and logs, so that an error is one line."""
+    """Holds back other libraries' progress bars and logs, so that an error is one line."""
     bars = library().utils.logging
     disabled_level, had_bars = logging.root.manager.disable, bars.is_progress_bar_enabled()
     logging.disable(logging.WARNING)
@@ -88,6 +89,7 @@ def fetch_all(name: str) -> Path:
 
 
 def find_tokenizer(name: str) -> Any:
+    """Returns the tokenizer of a folder or Hub name, or None if it has none that loads."""
     try:
         tokenizer = library().AutoTokenizer.from_pretrained(name, trust_remote_code=False)
     except UsageError:
@@ -99,14 +101,17 @@ def find_tokenizer(name: str) -> Any:
 
 
 def empty_model(folder: Path, fields: dict[str, Any], dtype: torch.dtype | None, tied: bool) -> nn.Module:
-    """Its parameters are on the meta device, and the buffers that it computes are real."""
+    """Builds the model of a checkpoint, with parameters on the meta device and real buffers.
+
+    `fields` is its `config.json`. `tied` ties the head again, which the export untied for other libraries.
+    """
     if "model_type" not in fields:
         raise UsageError("Its config.json describes no Hugging Face model, so pass model= to load it into")
     transformers, accelerate = library(), library("accelerate")
     try:
         config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
         del config.quantization_config
-        for own in (config, config.get_text_config()) if tied else ():  # it was untied for other readers
+        for own in (config, config.get_text_config()) if tied else ():
             own.tie_word_embeddings = True
         cls = getattr(transformers, (config.architectures or ["AutoModelForCausalLM"])[0])
         build = cls._from_config if issubclass(cls, transformers.PreTrainedModel) else cls.from_config
@@ -121,9 +126,9 @@ def empty_model(folder: Path, fields: dict[str, Any], dtype: torch.dtype | None,
 
 
 def computed_buffers(model: Any) -> dict[str, torch.Tensor]:
-    """Those of a twin with no weights. A model built on the meta device has lost its own."""
+    """Returns the buffers of a new model of the same config, since one on the meta device has lost them."""
     cls = getattr(library(), type(model).__name__, type(model))
     no_weights = library("accelerate").init_empty_weights(include_buffers=False)
     with torch.random.fork_rng(devices=[]), torch.device("cpu"), no_weights:
-        twin = cls._from_config(copy.deepcopy(model.config), dtype=model.dtype)
-    return dict(twin.named_buffers(remove_duplicate=False))
+        fresh = cls._from_config(copy.deepcopy(model.config), dtype=model.dtype)
+    return dict(fresh.named_buffers(remove_duplicate=False))

@@ -1,4 +1,4 @@
-"""Which layers can be packed, and the matrices that each one holds."""
+"""Finds which layers can be packed, and the matrices that each one holds."""
 
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
@@ -30,7 +30,7 @@ _MIXINS: dict[type, type[PackedLayer]] = {
     ExpertsForward: PackedExperts,
     **dict.fromkeys((LinearForward, SubclassLinearForward, CastingLinearForward), PackedLinear),
 }
-# vLLM joins each of these families into one matrix, which has room for one tensor scale.
+# vLLM merges each of these families into one matrix, which has only one tensor scale.
 _SIBLINGS = (
     ("q_proj", "k_proj", "v_proj"),
     ("gate_proj", "up_proj"),
@@ -41,68 +41,73 @@ _SIBLINGS = (
 
 @dataclass(eq=False)
 class Matrix:
-    """One product's weight as [out, in], and what becomes of it."""
+    """One GEMM's weight as [out, in]. `parts` receives its packed form."""
 
     parameter: str
     expert: int | None
     values: Tensor
-    halves: bool = False  # a gate's rows and then the others, which checkpoints store apart
+    halves: bool = False  # whether it holds the gate's rows and then up's, which checkpoints store apart
     parts: list[PackedWeight] = field(default_factory=list)
 
 
 @dataclass(eq=False)
 class Target:
-    site: Site
+    """A layer to be packed, with the class that it will get and its matrices."""
+
+    layer: Site
     mixin: type[PackedLayer]
     matrices: list[Matrix]
 
     def packing(self) -> Packing:
+        """Returns the change to commit, once every matrix has its `parts`."""
         if self.mixin is not PackedExperts:
-            return Packing(self.site.module, self.mixin, self.matrices[0].parts[0])
+            return Packing(self.layer.module, self.mixin, self.matrices[0].parts[0])
         stacks: dict[str, nn.Module] = defaultdict(nn.ModuleList)
         for matrix in self.matrices:
             stacks[matrix.parameter].append(nn.ModuleList(matrix.parts))  # type: ignore[operator]
-        return Packing(self.site.module, self.mixin, nn.ModuleDict(stacks.items()), tuple(stacks))  # type: ignore[arg-type]
+        return Packing(self.layer.module, self.mixin, nn.ModuleDict(stacks.items()), tuple(stacks))  # type: ignore[arg-type]
 
 
-def obstacle(site: Site) -> str | None:
-    module = site.module
-    if _mixin(site) is None:
+def obstacle(layer: Site) -> str | None:
+    """Returns why the layer cannot be packed, or None if it can."""
+    module = layer.module
+    if _mixin(layer) is None:
         return f"{type(module).__name__} has no packed form"
-    if isinstance(site.parent, nn.MultiheadAttention):
+    if isinstance(layer.parent, nn.MultiheadAttention):
         return "MultiheadAttention has no packed form"
     if isinstance(module, RecipeLayer) and class_without(module) is None:
         return f"{type(module).__name__} has no plain class"
-    if any(type(weight) is not nn.Parameter for weight in site.weights):
+    if any(type(weight) is not nn.Parameter for weight in layer.weights):
         return "its weight is sharded or wrapped"
-    return None if isinstance(module, RecipeLayer) else site.obstacle
+    return None if isinstance(module, RecipeLayer) else layer.obstacle
 
 
-def _mixin(site: Site) -> type[PackedLayer] | None:
-    if isinstance(site.module, RecipeLayer):
-        return next((packed for cls, packed in _MIXINS.items() if isinstance(site.module, cls)), None)
-    return site.adapter and _MIXINS.get(site.adapter.mixin)  # type: ignore[return-value]
+def _mixin(layer: Site) -> type[PackedLayer] | None:
+    if isinstance(layer.module, RecipeLayer):
+        return next((packed for cls, packed in _MIXINS.items() if isinstance(layer.module, cls)), None)
+    return layer.adapter and _MIXINS.get(layer.adapter.mixin)  # type: ignore[return-value]
 
 
-def target_for(site: Site) -> Target:
-    module: Any = site.module
-    mixin = _mixin(site)
+def target_for(layer: Site) -> Target:
+    """Lists the matrices of a layer that has no `obstacle`."""
+    module: Any = layer.module
+    mixin = _mixin(layer)
     assert mixin is not None
     if mixin is not PackedExperts:
         weight = module.weight.detach()
         return Target(
-            site, mixin, [Matrix("weight", None, weight.T if mixin is PackedTransposedLinear else weight)]
+            layer, mixin, [Matrix("weight", None, weight.T if mixin is PackedTransposedLinear else weight)]
         )
     matrices = [
         Matrix(name, expert, weight.T if module.is_transposed else weight, name == "gate_up_proj")
         for name in ExpertsForward._linear_maps(module)
         for expert, weight in enumerate(getattr(module, name).detach())
     ]
-    return Target(site, mixin, matrices)
+    return Target(layer, mixin, matrices)
 
 
 def families(names: Sequence[str]) -> list[list[int]]:
-    """The indices of the layers that must share a tensor scale."""
+    """Returns groups of indices into `names`, of the layers that must share a tensor scale."""
     groups = defaultdict(list)
     for index, name in enumerate(names):
         parent, _, last = name.removesuffix(".base_layer").rpartition(".")
@@ -112,7 +117,7 @@ def families(names: Sequence[str]) -> list[list[int]]:
 
 
 def tied_embeddings(model: nn.Module, packings: Sequence[Packing]) -> Iterator[Packing]:
-    """Those that read the very weight of a layer that is being packed."""
+    """Yields a packing for each embedding that shares its weight with a layer that is being packed."""
     heads = {
         id(packing.module._parameters["weight"]): packing
         for packing in packings
@@ -124,11 +129,12 @@ def tied_embeddings(model: nn.Module, packings: Sequence[Packing]) -> Iterator[P
             yield Packing(module, PackedEmbedding, head.packed)
 
 
-def require_sound(target: Target) -> None:
-    for weight in target.site.weights:
+def require_finite(target: Target) -> None:
+    """Raises UsageError if a weight is on the meta device, or holds NaN or infinity."""
+    for weight in target.layer.weights:
         if weight.is_meta:
-            raise UsageError(f"The weight of {target.site.name!r} is on the meta device; load it first.")
+            raise UsageError(f"The weight of {target.layer.name!r} is on the meta device; load it first.")
         if weight.numel() and not torch.stack(torch.aminmax(weight.detach())).isfinite().all():
             raise UsageError(
-                f"The weight of {target.site.name!r} holds NaN or infinity; restore it before packing."
+                f"The weight of {target.layer.name!r} holds NaN or infinity; restore it before packing."
             )

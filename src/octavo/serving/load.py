@@ -1,4 +1,4 @@
-"""`octavo.load`: a compressed-tensors checkpoint, straight into packed layers."""
+"""`octavo.load` reads a compressed-tensors checkpoint straight into packed layers."""
 
 import os
 import re
@@ -16,9 +16,9 @@ from octavo.nn.inference.packed import PackedEmbedding, PackedLayer
 from octavo.nn.module_names import named_modules
 from octavo.serving import hub, layers, schemes
 from octavo.serving.folder import as_folder, read_manifest
-from octavo.serving.names import Piece, is_pretrained, own_tensors, pieces
 from octavo.serving.schemes import Scheme
 from octavo.serving.shards import Shards, read_json
+from octavo.serving.tensor_names import Piece, is_pretrained, own_tensors, pieces
 
 
 def load(
@@ -28,10 +28,23 @@ def load(
     device: torch.device | str | None = None,
     dtype: torch.dtype | None = None,
 ) -> Any:
-    """Open an export, or another compressed-tensors checkpoint, from a folder or by its Hub name.
+    """Opens an export, or another compressed-tensors checkpoint, straight into packed layers.
 
-    With `model`, which may be on the meta device, the weights go into that; a call that fails leaves it as it
-    was. Otherwise the configuration says what to build. `dtype` is for what is not packed.
+    Args:
+        folder: The checkpoint's folder, or its name on the Hugging Face Hub.
+        model: An unpacked model to load into, in place, which may be on the meta device. By default the
+            Hugging Face model that `config.json` describes is built.
+        device: Where the model goes. By default it stays where `model` is, or else on the CPU.
+        dtype: The floating-point type of what is not packed. The default is that of `model`, or else the
+            checkpoint's.
+
+    Returns:
+        The model with packed layers: `model` itself if it was given, or else a new one in evaluation mode.
+
+    Raises:
+        OctavoError: The checkpoint is missing, damaged, unquantised or in a scheme that Octavo does not read;
+            it does not fit `model`, or that is packed already; or `device` or `dtype` is wrong. `model` is
+            then unchanged.
     """
     path = as_folder(folder)
     if dtype is not None and not (
@@ -62,6 +75,7 @@ def load(
 
 
 def _groups(fields: Mapping[str, Any]) -> list[tuple[list[str], Scheme]]:
+    """Returns the targets and the scheme of each group in a `config.json`'s `quantization_config`."""
     described = fields.get("quantization_config")
     if not isinstance(described, dict):
         raise UsageError("It is not quantised; open it with transformers and call octavo.pack")
@@ -84,6 +98,11 @@ def _groups(fields: Mapping[str, Any]) -> list[tuple[list[str], Scheme]]:
 
 
 class _Loader:
+    """Reads and checks everything first, and only then changes the model.
+
+    Its errors are clauses about "it", the checkpoint, which `load` names.
+    """
+
     def __init__(
         self,
         folder: Path,
@@ -110,7 +129,7 @@ class _Loader:
         self.shapes, self.layout = shapes, pieces(self.modules[""], shapes)
 
     def load(self) -> nn.Module:
-        packings = [packing for site in survey(self.model) if (packing := self._packing(site))]
+        packings = [packing for layer in survey(self.model) if (packing := self._packing(layer))]
         heads = {packing.module: packing for packing in packings}
         for embedding, head in self.tied.items():
             if (
@@ -129,9 +148,11 @@ class _Loader:
         if self.is_given:
             self._require_all_used()
         computed = self._computed_buffers()
+        # Everything has been read and checked, so the model changes only from here on.
         commit_packings(self.model, packings)
         for module, name, buffer in computed:
             module._buffers[name] = buffer
+        # Copy in place where possible. Otherwise replace the tensor in every module, which preserves ties.
         for tensor, value in values.values():
             if tensor.is_meta or (tensor.device, tensor.dtype) != (value.device, value.dtype):
                 values[id(tensor)] = (
@@ -147,7 +168,7 @@ class _Loader:
         return self.model if self.device is None else self.model.to(self.device)
 
     def _require_all_used(self) -> None:
-        """A stored weight that was not read must be a copy of one that the model ties it to."""
+        """Raises if a stored weight was not read, unless it is a copy of one that the model ties it to."""
         spare = {piece.name for name in self.tied for piece in self.layout[f"{name}.weight"]}
         for keys in self.names.values():
             stored = [own[0].name for key in keys if len(keys) > 1 and (own := self._stored(key))]
@@ -165,7 +186,7 @@ class _Loader:
                 raise UsageError(f"It has the tensor {name}, which this model has no place for")
 
     def _computed_buffers(self) -> list[tuple[nn.Module, str, Tensor]]:
-        """No checkpoint holds these, such as rotary frequencies, and the meta device has lost them."""
+        """Recomputes the buffers on the meta device that no checkpoint holds, such as RoPE's frequencies."""
         lost = {
             f"{path}.{name}".removeprefix("."): (module, name)
             for path, module in self.modules.items()
@@ -180,11 +201,14 @@ class _Loader:
             )
         return [(*place, known[key]) for key, place in lost.items()]
 
-    def _place(self, like: Tensor) -> torch.device | str:
+    def _device_for(self, like: Tensor) -> torch.device | str:
         return self.device or ("cpu" if like.is_meta else like.device)
 
     def _stored(self, key: str, suffix: str = "") -> list[Piece] | None:
-        """Under its standard names, or the model's own, or those without the base model's prefix."""
+        """Returns the pieces that the tensor `key` is stored as, or None. Stored names end in `suffix`.
+
+        It tries transformers' standard names, the model's own, and those without the base model's prefix.
+        """
         shape, prefix = self.shapes[key], getattr(self.modules[""], "base_model_prefix", "") + "."
         rows = self.layout[key][-1].stop
         for own in (
@@ -195,13 +219,14 @@ class _Loader:
                 return own
         return None
 
-    def _packing(self, site: Site) -> Packing | None:
-        if layers.obstacle(site):
+    def _packing(self, layer: Site) -> Packing | None:
+        """Reads a layer's packed weights. Returns None if it cannot be packed or is stored unquantised."""
+        if layers.obstacle(layer):
             return None
-        target = layers.target_for(site)
+        target = layers.target_for(layer)
         for parameter in dict.fromkeys(matrix.parameter for matrix in target.matrices):
             key, matrices = (
-                f"{site.name}.{parameter}".removeprefix("."),
+                f"{layer.name}.{parameter}".removeprefix("."),
                 [own for own in target.matrices if own.parameter == parameter],
             )
             stored = self._stored(key, "_packed") or self._stored(key, "_scale") or self._stored(key)
@@ -214,8 +239,8 @@ class _Loader:
                 shape = (len(matrix.values) // each, matrix.values.shape[1])
                 for piece in stored[index * each : (index + 1) * each]:
                     name, dtype = piece.name.rpartition(".")[0], self.dtype or matrix.values.dtype
-                    weight = schemes.read_weight(self._read, name, shape, self._scheme(name, site), dtype)
-                    matrix.parts.append(weight.to(self._place(matrix.values)))
+                    weight = schemes.read_weight(self._read, name, shape, self._scheme(name, layer), dtype)
+                    matrix.parts.append(weight.to(self._device_for(matrix.values)))
         return target.packing()
 
     def _read(self, name: str) -> Tensor:
@@ -225,22 +250,17 @@ class _Loader:
     def _is_quantised(self, name: str) -> bool:
         return name + "_packed" in self.shards.places or self.shards.read(name).element_size() == 1
 
-    def _scheme(self, name: str, site: Site) -> Scheme:
-        """A target that names the layer wins over a pattern, and that over a class."""
-        names = (name, *site.names)
+    def _scheme(self, name: str, layer: Site) -> Scheme:
+        """Returns a layer's scheme. A target that names it wins over a pattern, and that over a class."""
+        names = (name, *layer.names)
 
         def rank(target: str) -> int:
             try:
                 matched = target.startswith("re:") and any(re.match(target[3:], own) for own in names)
             except re.error as error:
                 raise UsageError(f"Its target {target!r} is not a pattern: {error}") from error
-            return (
-                3
-                if target in names
-                else 2
-                if matched
-                else int(target in ("Linear", type(site.module).__name__))
-            )
+            by_class = target in ("Linear", type(layer.module).__name__)
+            return 3 if target in names else 2 if matched else int(by_class)
 
         best = max(
             ((rank(target), -index) for index, (targets, _) in enumerate(self.groups) for target in targets),
@@ -251,6 +271,7 @@ class _Loader:
         return self.groups[-best[1]][1]
 
     def _plain(self, like: Tensor) -> Tensor:
+        """Reads the unquantised tensor that takes the place of the model's tensor `like`."""
         keys = self.names[id(like)]
         stored = next((own for key in keys if (own := self._stored(key)) and not self._has_scale(own)), None)
         if stored is None:
@@ -261,7 +282,7 @@ class _Loader:
                 else f"It lacks the tensor {self.layout[keys[0]][0].name}"
             )
         dtype = self.dtype if self.dtype and like.is_floating_point() else like.dtype
-        value = torch.empty(like.shape, dtype=dtype, device=self._place(like))
+        value = torch.empty(like.shape, dtype=dtype, device=self._device_for(like))
         rows = value.flatten(0, -2) if value.ndim > 1 else value.view(-1)
         for piece in stored:
             tensor = self._read(piece.name)

@@ -1,4 +1,4 @@
-"""`octavo.pack`. Every layer's codes are made before the first layer changes."""
+"""`octavo.pack` replaces weights by codes and scales. All codes are made before the first layer changes."""
 
 import warnings
 from collections.abc import Iterable, Mapping
@@ -19,8 +19,8 @@ from octavo.kernels.common.operands import Quantized, rows_of
 from octavo.kernels.reference.scales import guarded_ratio
 from octavo.nn.inference.packed_weight import PackedWeight
 from octavo.nn.layer import RecipeLayer
-from octavo.serving import calibration, layers, rounding, trained
-from octavo.serving.calibration import Reading
+from octavo.serving import calibration, layers, rounding, trained_codes
+from octavo.serving.calibration import InputStats
 from octavo.serving.formats import FORMATS, PackedFormat, format_of, named_format, static_cast
 from octavo.serving.layers import Matrix, Target
 
@@ -30,14 +30,16 @@ Overrides = Mapping[str, str | Recipe | None]
 
 @dataclass(frozen=True)
 class _Choice:
+    """How one layer is packed. `as_trained` takes the codes that its recipe's forward pass would use."""
+
     format: PackedFormat
     as_trained: bool
     activations: Cast | None
     static: bool
 
     @property
-    def is_refined(self) -> bool:
-        return not self.as_trained and rounding.is_refined(self.format.weights)
+    def uses_scale_search(self) -> bool:
+        return not self.as_trained and rounding.uses_scale_search(self.format.weights)
 
 
 def pack(
@@ -49,12 +51,29 @@ def pack(
     head: bool = False,
     overrides: Overrides | None = None,
 ) -> Model:
-    """Replace the model's weights by codes and scales, in place, and return it.
+    """Replaces the model's weights by codes and scales for inference, in place, and frees the originals.
 
-    With no `format`, converted layers keep the codes of their recipe. `overrides` maps patterns to other
-    formats, or to None. `activations` is "dynamic" or "static" to cast inputs too. `batches` calibrate static
-    scales, and improve weights of fewer than 8 bits. `head` packs the output head and a tied embedding.
-    A call that fails changes nothing.
+    Args:
+        model: A model, converted or not. Its linear layers, `Conv1D`s and experts can be packed.
+        format: "fp8", "fp8-block", "int8", "mxfp8", "mxfp6", "mxfp4", "nvfp4", or a recipe for its forward
+            cast. With None, each converted layer keeps the codes that its forward pass would use now.
+        batches: An iterable of calibration batches, each a tensor, a tuple of arguments or a dict of
+            keywords. They set static scales, and improve weights of fewer than 8 bits as in GPTQ.
+        activations: How layers cast their inputs. None or False leaves them as they are. "dynamic" or True
+            casts them on the fly, and a format's name does so as that format does. "static" stores one scale
+            for each layer, from `batches` or else from its amax history.
+        head: Whether to pack the output head too, in "fp8" if it has no format. An embedding that is tied to
+            it then reads the head's codes.
+        overrides: Maps patterns of layers' names to other formats or recipes, or to None for no packing. The
+            last match wins.
+
+    Returns:
+        `model` itself. `octavo.summary(model)` says why any layer was left as it was.
+
+    Raises:
+        OctavoError: A format is unknown, or none is given and no layer is converted; a weight is on the meta
+            device or not finite; the batches are malformed or give NaN; or a static scale has no source. The
+            model is then unchanged.
     """
     packings, reasons = plan_packings(model, format, batches, activations, head, overrides)
     if not packings:
@@ -78,19 +97,19 @@ def plan_packings(
     head: bool = False,
     overrides: Overrides | None = None,
 ) -> tuple[list[Packing], dict[nn.Module, str]]:
-    """The packings, and why some layers that were asked for have none."""
+    """Returns what `pack` would commit, and why each other layer that was asked for cannot be packed."""
     require_flag("head", head)
     listed = None if batches is None else calibration.checked_batches(batches)
     choices, reasons = _choose(survey(model), format, _mode(activations), head, overrides)
     for target in choices:
-        layers.require_sound(target)
+        layers.require_finite(target)
     shared = _shared_tensor_scales(choices)
-    refined = {target for target, choice in choices.items() if choice.is_refined}
+    refined = {target for target, choice in choices.items() if choice.uses_scale_search}
     for group in calibration.passes(list(choices), refined if listed else set()):
         watched = [target for target in group if target in refined or choices[target].static]
-        readings = calibration.read_inputs(model, watched, refined, listed) if listed and watched else {}
+        input_stats = calibration.read_inputs(model, watched, refined, listed) if listed and watched else {}
         for target in group:
-            _fill(target, choices[target], shared.get(target), readings)
+            _fill(target, choices[target], shared.get(target), input_stats)
     packings = [target.packing() for target in choices]
     return [*packings, *layers.tied_embeddings(model, packings)], reasons
 
@@ -103,8 +122,13 @@ def _mode(activations: object) -> str | None:
 
 
 def _choose(
-    sites: list[Site], format: str | Recipe | None, mode: str | None, head: bool, overrides: Overrides | None
+    candidates: list[Site],
+    format: str | Recipe | None,
+    mode: str | None,
+    head: bool,
+    overrides: Overrides | None,
 ) -> tuple[dict[Target, _Choice], dict[nn.Module, str]]:
+    """Returns how to pack each layer, and the reason for each that was asked for and cannot be packed."""
     default = named_format(format)
     if overrides is not None and not isinstance(overrides, Mapping):
         raise UsageError(
@@ -115,40 +139,45 @@ def _choose(
         for pattern in checked_patterns("overrides", overrides or ())
     }
     for pattern in named:
-        if not any(matches(site.names, pattern) for site in sites):
+        if not any(matches(layer.names, pattern) for layer in candidates):
             warnings.warn(
                 f"The overrides pattern {pattern!r} matches no layer that is not packed yet.", stacklevel=4
             )
     choices, reasons = {}, {}
-    for site in sites:
+    for layer in candidates:
         own = [
-            choice for pattern, choice in named.items() if matches(site.names, pattern, inside=not site.role)
+            choice
+            for pattern, choice in named.items()
+            if matches(layer.names, pattern, inside=not layer.role)
         ]
         wanted, as_trained = own[-1] if own else None, False
-        if not own and format is None and isinstance(site.module, RecipeLayer):
-            wanted, as_trained = format_of(site.module.recipe), True
-        elif not own and (site.role is None or (head and site.role == "output head")):
-            wanted = FORMATS["fp8"] if format is None and site.role else default
+        if not own and format is None and isinstance(layer.module, RecipeLayer):
+            wanted, as_trained = format_of(layer.module.recipe), True
+        elif not own and (layer.role is None or (head and layer.role == "output head")):
+            wanted = FORMATS["fp8"] if format is None and layer.role else default
         if wanted is None:
             continue
-        if reason := layers.obstacle(site):
-            reasons[site.module] = reason
+        if reason := layers.obstacle(layer):
+            reasons[layer.module] = reason
             continue
         cast = None if mode is None else FORMATS.get(mode, wanted).activations
         if mode == "static" and cast is not None:
             cast = static_cast(cast, wanted.name)
-        choices[layers.target_for(site)] = _Choice(
+        choices[layers.target_for(layer)] = _Choice(
             wanted, as_trained, cast, mode == "static" and cast is not None
         )
     return choices, reasons
 
 
 def _shared_tensor_scales(choices: Mapping[Target, _Choice]) -> dict[Target, Tensor | None]:
+    """Returns one NVFP4 tensor scale for each family of siblings, such as q, k and v."""
     targets = [
-        own for own, choice in choices.items() if choice.is_refined and choice.format.weights.scale == "e4m3"
+        own
+        for own, choice in choices.items()
+        if choice.uses_scale_search and choice.format.weights.scale == "e4m3"
     ]
     shared: dict[Target, Tensor | None] = {}
-    for family in layers.families([target.site.name for target in targets]):
+    for family in layers.families([target.layer.name for target in targets]):
         members = [targets[index] for index in family]
         amax = torch.stack([member.matrices[0].values.abs().amax().float() for member in members]).amax()
         shared |= dict.fromkeys(members, rounding.tensor_scale_for(amax, choices[members[0]].format.weights))
@@ -156,24 +185,25 @@ def _shared_tensor_scales(choices: Mapping[Target, _Choice]) -> dict[Target, Ten
 
 
 def _fill(
-    target: Target, choice: _Choice, tensor_scale: Tensor | None, readings: Mapping[Matrix, Reading]
+    target: Target, choice: _Choice, tensor_scale: Tensor | None, input_stats: Mapping[Matrix, InputStats]
 ) -> None:
-    kept = trained.trained_codes(target) if choice.as_trained else {}
+    """Quantises the target's matrices, and stores the result in their `parts`."""
+    trained_matrices = trained_codes.forward_codes(target) if choice.as_trained else {}
     for matrix in target.matrices:
-        rows, reading = len(matrix.values), readings.get(matrix)
+        rows, stats = len(matrix.values), input_stats.get(matrix)
         spans = [(0, rows // 2), (rows // 2, rows)] if matrix.halves else [(0, rows)]
         codes: list[Quantized]
-        if choice.as_trained or choice.is_refined:
-            curvature = reading.curvature if reading else None
-            whole = kept.get(matrix) or rounding.rounded_weight(
-                matrix.values, choice.format.weights, tensor_scale, curvature
+        if choice.as_trained or choice.uses_scale_search:
+            hessian = stats.hessian if stats else None
+            whole = trained_matrices.get(matrix) or rounding.rounded_weight(
+                matrix.values, choice.format.weights, tensor_scale, hessian
             )
             codes = [rows_of(whole, *span) for span in spans]
         else:  # each half has tiles of its own
             codes = [
                 rounding.rounded_weight(matrix.values[slice(*span)], choice.format.weights) for span in spans
             ]
-        scale = _static_scale(target, matrix, choice, readings) if choice.static else None
+        scale = _static_scale(target, matrix, choice, input_stats) if choice.static else None
         name = f"{choice.format.name}, packed"
         matrix.parts = [
             PackedWeight(part, matrix.values.dtype, choice.activations, scale, name) for part in codes
@@ -181,23 +211,25 @@ def _fill(
 
 
 def _static_scale(
-    target: Target, matrix: Matrix, choice: _Choice, readings: Mapping[Matrix, Reading]
+    target: Target, matrix: Matrix, choice: _Choice, input_stats: Mapping[Matrix, InputStats]
 ) -> Tensor:
-    """Experts share theirs, since calibration may miss some and serving engines keep one."""
-    cast, module = choice.activations, target.site.module
+    """Returns an input's scale. Experts share one, since calibration may miss some and vLLM keeps one."""
+    cast, module = choice.activations, target.layer.module
     assert cast is not None
     seen = [
-        readings[own].amax for own in target.matrices if own.parameter == matrix.parameter and own in readings
+        input_stats[own].amax
+        for own in target.matrices
+        if own.parameter == matrix.parameter and own in input_stats
     ]
     if seen:
         amax = torch.stack(seen).amax().view(1)
         whole = rounding.tensor_scale_for(amax, cast)
         return guarded_ratio(cast.element.largest, amax) if whole is None else whole
     if isinstance(module, RecipeLayer) and (lhs := module.recipe.forward.lhs) and lhs.format == cast.format:
-        known = trained.delayed_input_scale(trained.scalings_of(target)[matrix.parameter])
+        known = trained_codes.delayed_input_scale(trained_codes.scalings_of(target)[matrix.parameter])
         if known is not None and cast.delayed:
             return known.to(matrix.values.device)
     raise UsageError(
-        f"{target.site.name!r} has no delayed history to take a static scale from, and no calibration batch "
+        f"{target.layer.name!r} has no delayed history to take a static scale from, and no calibration batch "
         'reached it; pass batches=, or use activations="dynamic".'
     )

@@ -1,4 +1,4 @@
-"""From a weight to its codes. Below 8 bits, each block's scale is searched and errors are compensated.
+"""Rounds a weight to its codes. Below 8 bits, it searches each block's scale and compensates for errors.
 
 The compensation is GPTQ's (Frantar and others, 2022): once a column is rounded, those still to come move to
 cancel its effect on the calibration inputs. The codes and scales keep their standard layout.
@@ -16,23 +16,27 @@ from octavo.kernels.reference.scales import guarded_ratio, scale_values
 from octavo.ops.quantize import quantize
 from octavo.serving.formats import as_stored
 
-# Steps from the scale code that just holds a block's amax. Coarser ones put that amax on 4 or 3, not on 6.
+# The scales to try, as offsets from the scale byte that just holds a block's amax. In E2M1, the larger
+# ones round that amax to 4 or 3 instead of 6.
 _CANDIDATES = {"e4m3": (0, -3, -2, -1, 1, 2, 3, 4, 5, 6, 7), "e8m0": (0, -1)}
 _HIGHEST = {"e4m3": 0x7E, "e8m0": 254}
 _SEARCH_ELEMENTS, _LAZY_COLUMNS = 1 << 18, 128
-_DAMPING = 0.02  # of the mean curvature; it keeps the result from fitting the calibration text alone
+_DAMPING = 0.02  # of the Hessian's mean diagonal; it guards against overfitting the calibration data
 
 
-def is_refined(cast: Cast) -> bool:
+def uses_scale_search(cast: Cast) -> bool:
+    """Returns whether weights in this cast get searched scales and, with calibration, GPTQ."""
     by_row = cast.block is not None and cast.block[0] == 1 and cast.block[1] > 0
     return cast.element.bits < 8 and cast.scale in _CANDIDATES and by_row
 
 
 def tensor_scale_for(amax: Tensor, cast: Cast) -> Tensor | None:
+    """Returns NVFP4's second-level scale for this amax, or None for a cast that has none."""
     return guarded_ratio(E4M3.largest * cast.element.largest, amax.float()) if cast.scale == "e4m3" else None
 
 
 def _nearest(x: Tensor, element: Format) -> Tensor:
+    """Rounds float32 values to the format's nearest, ties to even, and saturates."""
     x = x.clamp(-element.largest, element.largest)
     binade = (x.view(torch.int32) & 0x7F800000).clamp_(min=(127 + element.min_exponent) << 23)
     # Adding a number whose last place is the format's step rounds to even.
@@ -41,7 +45,7 @@ def _nearest(x: Tensor, element: Format) -> Tensor:
 
 
 def _steps(stored: Tensor, tensor_scale: Tensor | None) -> Tensor:
-    """What a code of 1 is worth under each scale byte."""
+    """Returns what a code of 1 is worth under each scale byte."""
     return (
         scale_values(stored)
         if tensor_scale is None
@@ -52,7 +56,7 @@ def _steps(stored: Tensor, tensor_scale: Tensor | None) -> Tensor:
 def _searched_scales(
     weight: Tensor, cast: Cast, tensor_scale: Tensor | None, importance: Tensor | None
 ) -> Tensor:
-    """For each block, the byte that leaves the least squared error, with each column weighted."""
+    """Returns each block's scale byte with the least squared error. `importance` weights the columns."""
     assert cast.block is not None
     size, chosen = cast.block[1], []
     padding = (0, -weight.shape[1] % size)
@@ -65,9 +69,8 @@ def _searched_scales(
         else:
             plain = encode(blocks.abs().amax(2) * (tensor_scale / cast.element.largest), E4M3)
         best, least = plain, torch.full(plain.shape, torch.inf, device=weight.device)
-        unit = (
-            blocks.abs().amax(2, keepdim=True).clamp(min=1e-30)
-        )  # so that tiny errors do not vanish squared
+        # Errors are measured in units of the amax, so that tiny ones do not underflow when squared.
+        unit = blocks.abs().amax(2, keepdim=True).clamp(min=1e-30)
         for offset in _CANDIDATES[cast.scale]:
             stored = (plain.int() + offset).clamp(1, _HIGHEST[cast.scale]).to(torch.uint8)
             step = _steps(stored, tensor_scale)[:, :, None]
@@ -78,11 +81,11 @@ def _searched_scales(
     return torch.cat(chosen)
 
 
-def _compensated(weight: Tensor, steps: Tensor, element: Format, curvature: Tensor) -> Tensor:
-    """The rounded values, in units of `steps`. Columns with the largest inputs go first."""
-    order = curvature.diagonal().argsort(descending=True)
+def _compensated(weight: Tensor, steps: Tensor, element: Format, hessian: Tensor) -> Tensor:
+    """Returns the values rounded by GPTQ, in units of `steps`. Columns with the largest inputs go first."""
+    order = hessian.diagonal().argsort(descending=True)
     # Reversed, the Cholesky factor's inverse is the inverse's upper factor, with no second factorisation.
-    lower = torch.linalg.cholesky(curvature[order][:, order].flip(0, 1).double())
+    lower = torch.linalg.cholesky(hessian[order][:, order].flip(0, 1).double())
     identity = torch.eye(len(order), dtype=lower.dtype, device=lower.device)
     upper = torch.linalg.solve_triangular(lower, identity, upper=False).flip(0, 1)
     upper = (upper / upper.diagonal()[:, None]).float()
@@ -101,23 +104,26 @@ def _compensated(weight: Tensor, steps: Tensor, element: Format, curvature: Tens
 
 
 def rounded_weight(
-    weight: Tensor, cast: Cast, tensor_scale: Tensor | None = None, curvature: Tensor | None = None
+    weight: Tensor, cast: Cast, tensor_scale: Tensor | None = None, hessian: Tensor | None = None
 ) -> Quantized:
-    """`tensor_scale` is NVFP4's, if siblings share one. `curvature` is xᵀx over the calibration inputs."""
+    """Quantises a weight [out, in] for storage.
+
+    `tensor_scale` is NVFP4's, if siblings share one. `hessian` is xᵀx over the calibration inputs x.
+    """
     weight = weight.detach()
-    if not is_refined(cast) or weight.numel() == 0:
+    if not uses_scale_search(cast) or weight.numel() == 0:
         return as_stored(quantize(weight.float() if weight.dtype == torch.float64 else weight, cast))
     assert cast.block is not None
     weight = weight.float()
     if tensor_scale is None:
         tensor_scale = tensor_scale_for(weight.abs().amax(), cast)
-    if curvature is not None and (mean := curvature.diagonal().mean()) > 0:
-        curvature = curvature / mean + _DAMPING * torch.eye(len(curvature), device=weight.device)
+    if hessian is not None and (mean := hessian.diagonal().mean()) > 0:
+        hessian = hessian / mean + _DAMPING * torch.eye(len(hessian), device=weight.device)
     else:
-        curvature = None
-    stored = _searched_scales(weight, cast, tensor_scale, None if curvature is None else curvature.diagonal())
+        hessian = None
+    stored = _searched_scales(weight, cast, tensor_scale, None if hessian is None else hessian.diagonal())
     steps = _steps(stored, tensor_scale).repeat_interleave(cast.block[1], 1)[:, : weight.shape[1]]
-    values = weight / steps if curvature is None else _compensated(weight, steps, cast.element, curvature)
+    values = weight / steps if hessian is None else _compensated(weight, steps, cast.element, hessian)
     codes = pack(encode(values.contiguous(), cast.element), cast.element.bits)
     scales = stored if tensor_scale is None else stored.view(torch.float8_e4m3fn)
     return as_stored(Quantized(codes, scales, tensor_scale, cast, tuple(weight.shape), 1))

@@ -1,4 +1,4 @@
-"""compressed-tensors' description of a cast, and its names and types for a packed weight's tensors."""
+"""Translates casts and packed weights to compressed-tensors' schemes and tensors, and back."""
 
 import math
 from collections.abc import Callable, Mapping
@@ -29,6 +29,8 @@ LAYOUTS = (*_LAYOUTS.values(), WORDS, "naive-quantized")
 
 
 class Scheme(NamedTuple):
+    """A group of compressed-tensors. `layout` is its "format", and `static` means stored input scales."""
+
     layout: str
     weights: Cast
     activations: Cast | None = None
@@ -36,6 +38,7 @@ class Scheme(NamedTuple):
 
 
 def scheme_of(weight: PackedWeight, of_experts: bool) -> Scheme:
+    """Returns the scheme that describes a packed weight. Raises UsageError if there is none."""
     cast, activations = weight.cast, weight.recipe.forward.lhs
     if activations is not None:
         scale = {"pow2": "float32", "e8m0-floor": "e8m0"}.get(activations.scale, activations.scale)
@@ -54,6 +57,7 @@ def scheme_of(weight: PackedWeight, of_experts: bool) -> Scheme:
 
 
 def _arguments(cast: Cast, dynamic: bool | str, by_row: str) -> dict[str, Any]:
+    """Returns a cast as `QuantizationArgs`' fields. `by_row` names the strategy of one scale for each row."""
     kind = "int" if cast.element.is_integer else "float"
     fields: dict[str, Any] = {
         "num_bits": cast.element.bits,
@@ -70,6 +74,7 @@ def _arguments(cast: Cast, dynamic: bool | str, by_row: str) -> dict[str, Any]:
 
 
 def group_fields(scheme: Scheme, targets: list[str]) -> dict[str, Any]:
+    """Returns one entry of `config_groups`."""
     inputs = None
     if scheme.activations is not None:
         dynamic = "local" if scheme.activations.scale == "e4m3" else not scheme.static
@@ -79,6 +84,7 @@ def group_fields(scheme: Scheme, targets: list[str]) -> dict[str, Any]:
 
 
 def _read_cast(fields: Mapping[str, Any], layout: str) -> Cast:
+    """Returns the cast that `QuantizationArgs`' fields describe. Raises UsageError if Octavo has none."""
     element, strategy = (
         _ELEMENTS.get((fields.get("type", "int"), fields.get("num_bits", 8))),
         fields.get("strategy"),
@@ -111,6 +117,7 @@ def _read_cast(fields: Mapping[str, Any], layout: str) -> Cast:
 
 
 def read_scheme(group: Mapping[str, Any], default_layout: str) -> Scheme:
+    """Returns the scheme of one entry of `config_groups`."""
     layout = group.get("format") or default_layout
     if layout not in LAYOUTS or group.get("output_activations") or not group.get("weights"):
         raise UsageError(f"It uses the scheme {layout!r}, and Octavo reads weights in {', '.join(LAYOUTS)}")
@@ -136,6 +143,7 @@ def _input_key(scheme: Scheme) -> str:
 
 
 def stored_tensors(matrix: Quantized, input_scale: Tensor | None, scheme: Scheme) -> dict[str, Tensor]:
+    """Returns the tensors that a checkpoint holds for one matrix, by their names within the layer."""
     codes, scales = matrix.codes, matrix.scales
     assert scales is not None
     tensors = {"weight_scale": scales if scales.ndim else scales.view(1)}
@@ -145,7 +153,7 @@ def stored_tensors(matrix: Quantized, input_scale: Tensor | None, scheme: Scheme
     tensors[_codes_key(scheme)] = codes.view(torch.float8_e4m3fn) if matrix.cast.format == "e4m3" else codes
     if matrix.tensor_scale is not None:
         tensors["weight_global_scale"] = matrix.tensor_scale.view(1)
-    if input_scale is not None:  # NVFP4's divides, and the others' multiply
+    if input_scale is not None:  # only NVFP4 stores it as Octavo does; the others store its reciprocal
         key = _input_key(scheme)
         tensors[key] = input_scale if key == "input_global_scale" else input_scale.reciprocal()
     return tensors
@@ -154,7 +162,7 @@ def stored_tensors(matrix: Quantized, input_scale: Tensor | None, scheme: Scheme
 def read_weight(
     read: Callable[[str], Tensor], name: str, shape: tuple[int, int], scheme: Scheme, dtype: torch.dtype
 ) -> PackedWeight:
-    """`read` gives a checkpoint's tensor by its name, and `name` is the layer's there."""
+    """Reads and checks one layer's packed weight. `read` returns a checkpoint's tensor by its name."""
 
     def part(key: str, needed: tuple[int, ...], *dtypes: torch.dtype) -> Tensor:
         tensor = read(f"{name}.{key}")

@@ -1,4 +1,7 @@
-"""Safetensors files and their index. Neither side holds more than one file's tensors."""
+"""Writes and reads safetensors shards and their index, holding at most one file's tensors at a time.
+
+Errors are clauses about "it", the checkpoint, which the caller names.
+"""
 
 import json
 from collections.abc import Iterable
@@ -16,6 +19,7 @@ SHARD_BYTES = 4 << 30
 
 
 def write_shards(folder: Path, tensors: Iterable[tuple[str, Tensor]]) -> None:
+    """Writes the tensors under transformers' file names, with an index if they take several files."""
     shards: list[list[str]] = []
     pending: dict[str, Tensor] = {}
     total = size = 0
@@ -75,7 +79,7 @@ def shards_beside(index: Path) -> list[str]:
 
 
 class Shards:
-    """Errors are clauses about "it", the checkpoint, which the caller names."""
+    """A checkpoint's tensors. `places` maps each one's name to its file."""
 
     def __init__(self, folder: Path) -> None:
         self._folder, self.places = folder, dict[str, str]()
@@ -99,7 +103,7 @@ class Shards:
             raise UsageError(f"Its shard {file} is cut short or is not a safetensors file") from error
 
     def read(self, name: str) -> Tensor:
-        """A view of the file, to be copied."""
+        """Returns a tensor that is mapped from its file, so copy what must outlive the file."""
         if name not in self.places:
             raise UsageError(f"It lacks the tensor {name}")
         with self._open(self.places[name]) as opened:

@@ -1,4 +1,4 @@
-"""Where a model's tensors lie in a checkpoint. transformers renames some, and stores each expert apart."""
+"""Finds a model's tensors in a checkpoint, where transformers renames some and stores each expert apart."""
 
 import bisect
 import copy
@@ -12,7 +12,7 @@ from torch import nn
 
 
 class Piece(NamedTuple):
-    """One stored tensor: a run of the rows of a model's tensor, with all its axes but the last flattened."""
+    """One stored tensor: rows `start` to `stop` of a model's tensor, viewed as [rows, last axis]."""
 
     name: str
     start: int
@@ -21,6 +21,7 @@ class Piece(NamedTuple):
 
 
 def is_pretrained(model: nn.Module) -> bool:
+    """Returns whether this is a transformers model, without importing transformers."""
     return (
         hasattr(model, "config") and hasattr(model, "save_pretrained") and hasattr(model, "base_model_prefix")
     )
@@ -31,7 +32,12 @@ def _row_count(shape: tuple[int, ...]) -> int:
 
 
 def pieces(model: nn.Module, shapes: Mapping[str, tuple[int, ...]]) -> dict[str, list[Piece]]:
-    """It passes row numbers through transformers' own renaming. What that does more to keeps its own name."""
+    """Maps each tensor in `shapes` to the pieces that a checkpoint stores it as.
+
+    It learns this by passing tensors of row numbers through transformers' own conversion for saving. If that
+    conversion does more to a tensor than rename it and split its rows, the tensor is stored whole under the
+    model's name for it.
+    """
     whole = {name: [Piece(name, 0, _row_count(shape), shape)] for name, shape in shapes.items()}
     if not is_pretrained(model):
         return whole
@@ -42,14 +48,14 @@ def pieces(model: nn.Module, shapes: Mapping[str, tuple[int, ...]]) -> dict[str,
             (*shape[:-1], 1) if len(shape) > 1 else shape
         )
     stock: Any = copy.copy(model)
-    stock._weight_conversions = None  # the standard names, whatever it was loaded from
+    stock._weight_conversions = None  # use the standard names, whatever the model was loaded from
     try:
         stored = importlib.import_module("transformers.core_model_loading").revert_weight_conversion(
             stock, numbered
         )
-    except (RuntimeError, ValueError, IndexError, NotImplementedError):  # an op that needs the last axis
+    except (RuntimeError, ValueError, IndexError, NotImplementedError):  # a conversion needs the last axis
         return whole
-    found, odd = defaultdict(list), set()
+    split, rearranged = defaultdict(list), set()
     for key, rows in stored.items():
         if rows.numel() == 0:
             continue
@@ -57,19 +63,21 @@ def pieces(model: nn.Module, shapes: Mapping[str, tuple[int, ...]]) -> dict[str,
         first, last = (bisect.bisect(starts, int(end)) - 1 for end in flat.aminmax())
         shape, start = shapes[names[first]], int(flat[0]) - starts[first]
         if first != last or (flat.diff() != 1).any() or (len(shape) > 1 and rows.shape[-1] != 1):
-            odd |= {names[bisect.bisect(starts, row) - 1] for row in flat.tolist()}
+            rearranged |= {names[bisect.bisect(starts, row) - 1] for row in flat.tolist()}
         own = (*rows.shape[:-1], shape[-1]) if len(shape) > 1 else tuple(rows.shape)
-        found[names[first]].append(Piece(key, start, start + len(flat), own))
+        split[names[first]].append(Piece(key, start, start + len(flat), own))
     return whole | {
-        name: sorted(own, key=lambda piece: piece.start) for name, own in found.items() if name not in odd
+        name: sorted(own, key=lambda piece: piece.start)
+        for name, own in split.items()
+        if name not in rearranged
     }
 
 
 def own_tensors(module: nn.Module) -> dict[str, torch.Tensor]:
-    """The module's own part of a state dict."""
-    kept = {
+    """Returns the module's own entries of a state dict, without those of its children."""
+    persistent = {
         name: buffer
         for name, buffer in module._buffers.items()
         if name not in module._non_persistent_buffers_set
     }
-    return {name: tensor for name, tensor in (module._parameters | kept).items() if tensor is not None}
+    return {name: tensor for name, tensor in (module._parameters | persistent).items() if tensor is not None}

@@ -1,4 +1,4 @@
-"""The codes and scales that a converted layer's forward pass would use at this moment."""
+"""Computes the codes and scales that a converted layer's forward pass would use at this moment."""
 
 import functools
 from dataclasses import replace
@@ -19,18 +19,20 @@ from octavo.serving.layers import Matrix, Target
 
 
 @functools.cache
-def _as_codes(use: OperandSpec) -> OperandSpec:
-    return replace(use, product=Product(), keep=True)
+def _as_codes(spec: OperandSpec) -> OperandSpec:
+    """Returns the operand spec changed to give plain codes, and not an operand laid out for a GEMM."""
+    return replace(spec, product=Product(), keep=True)
 
 
 def scalings_of(target: Target) -> dict[str, Scaling]:
-    layer: Any = target.site.module
-    return dict(zip(layer._linear_maps(layer).values(), layer._settled_scalings(), strict=True))
+    """Maps the name of each of the layer's weights to its scaling state."""
+    module: Any = target.layer.module
+    return dict(zip(module._linear_maps(module).values(), module._settled_scalings(), strict=True))
 
 
-def trained_codes(target: Target) -> dict[Matrix, Quantized]:
-    """Experts are cast as their layer casts them: stacked, with blocks that restart at each."""
-    found = {}
+def forward_codes(target: Target) -> dict[Matrix, Quantized]:
+    """Returns each matrix's codes. Experts are cast as in training: stacked, each with its own blocks."""
+    by_matrix = {}
     for parameter, scaling in scalings_of(target).items():
         matrices, plan = (
             [own for own in target.matrices if own.parameter == parameter],
@@ -48,12 +50,12 @@ def trained_codes(target: Target) -> dict[Matrix, Quantized]:
         (codes,), _ = run.cast(as_source(source), (_as_codes(plan.w_forward),))
         assert isinstance(codes, Quantized)
         for index, matrix in enumerate(matrices):
-            found[matrix] = as_stored(rows_of(codes, index * pitch, index * pitch + rows))
-    return found
+            by_matrix[matrix] = as_stored(rows_of(codes, index * pitch, index * pitch + rows))
+    return by_matrix
 
 
 def delayed_input_scale(scaling: Scaling) -> Tensor | None:
-    """None without delayed scaling, or with an empty history."""
+    """Returns the input's delayed scale, or None without delayed scaling or with an empty amax history."""
     slot = plan_for(scaling.recipe_json).x_forward.slot
     if slot is None or not scaling.tensors["scales"][slot] > 0:
         return None
