@@ -297,3 +297,15 @@ def test_a_hook_or_a_loss_function_set_after_converting_is_not_passed_by():
     assert relative_error(model(ids).logits, stock(ids).logits) < 1e-5
     with pytest.warns(UserWarning, match="new loss_function"):
         torch.testing.assert_close(model(ids, labels=ids).loss, stock(ids, labels=ids).loss)
+
+
+@pytest.mark.parametrize("compiled", [False, True])
+def test_a_shared_cast_keeps_the_larger_amax_that_a_sibling_saw_alone(compiled):
+    torch._dynamo.reset()
+    mlp = octavo.convert(tiny_model("Llama"), "fp8-delayed", fuse=True).model.layers[0].mlp
+    x = torch.ones(3, mlp.up_proj.in_features)
+    mlp.up_proj(5 * x)
+    (torch.compile(mlp, fullgraph=True, backend="aot_eager") if compiled else mlp)(x)
+    octavo.step(mlp)
+    state = octavo.scaling_state(mlp)
+    assert [state[f"{name}_proj.input_history"][0] for name in ("gate", "up")] == [1, 5]

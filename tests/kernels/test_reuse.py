@@ -101,3 +101,15 @@ def test_a_scope_outlives_that_of_another_thread(monkeypatch):
         layer(batch(0))
         layer(batch(0))
     assert shapes.count((32, 48)) == 1
+
+
+def test_scales_that_are_loaded_inside_the_scope_are_used():
+    layer, identity = layers.layer("fp8-delayed", bias=False), torch.eye(48)
+    layer(identity)
+    octavo.step(layer)
+    state, amax = octavo.scaling_state(layer), layer.weight.abs().max()
+    state["scales"][1] *= 4  # the weight's, which now clips at a quarter of its amax
+    with octavo.reuse_weight_casts():
+        torch.testing.assert_close(layer(identity).abs().max(), amax)
+        octavo.load_scaling_state(layer, state)
+        torch.testing.assert_close(layer(identity).abs().max(), amax / 4)

@@ -12,6 +12,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import octavo
+from octavo.kernels.common.random_bits import operand_key
 from tests.support import layers
 from tests.support.cases import QUANTISED
 from tests.support.checks import SAMPLES, assert_all_same, assert_same_bits
@@ -189,3 +190,33 @@ def test_training_in_eval_mode_draws_new_bits_at_each_step():
     before = forward_backward(layer, batch(0))[1]
     torch.optim.SGD(layer.parameters(), lr=0.0).step()
     assert not torch.equal(forward_backward(layer, batch(0))[1], before)
+
+
+def halfway_layer(size=64):
+    """Its weights lie halfway between E2M1's 0 and 0.5, and it rounds both forward operands at random."""
+    cast = octavo.Cast("e2m1", scale="none", rounding="stochastic")
+    layer = layers.layer(octavo.Recipe(forward=octavo.Product(cast, cast)), size, size, bias=False)
+    nn.init.constant_(layer.weight, 0.25)
+    return layer
+
+
+def test_the_operands_of_a_gemm_round_independently():
+    """If they drew the same bits, x[i] and w[i] would round up together and double the diagonal."""
+    y = halfway_layer()(torch.full((64, 64), 0.25))
+    exact = 64 * 0.25 * 0.25
+    assert y.diagonal().mean().item() == pytest.approx(exact, rel=0.11)  # four standard errors
+
+
+def test_no_two_operands_or_ranks_share_their_random_bits():
+    keys = [operand_key(operand, rank) for operand in range(6) for rank in range(4096)]
+    assert len(set(keys)) == len(keys)
+
+
+def test_the_forward_pass_draws_new_bits_after_each_step_and_not_before():
+    layer, x, outputs = halfway_layer(), torch.full((8, 64), 0.25), []
+    optimizer = torch.optim.SGD(layer.parameters(), lr=0.0)
+    for _ in range(3):
+        outputs.append(forward_backward(layer, x)[0])
+        assert torch.equal(forward_backward(layer, x)[0], outputs[-1])
+        optimizer.step()
+    assert len(torch.stack(outputs).unique(dim=0)) == 3

@@ -301,3 +301,14 @@ def test_a_refused_step_changes_nothing(change, message):
         optimizer.step()
     assert_same_bits(good, before)
     assert optimizer.state[good]["step"] == 1
+
+
+def test_equal_parameters_round_independently():
+    """With shared random bits, every layer would make the same rounding error at the same index."""
+    weights = [torch.full((4096,), 1.5, dtype=torch.bfloat16, requires_grad=True) for _ in range(2)]
+    for weight in weights:
+        weight.grad = torch.ones_like(weight)
+    AdamW(weights, lr=2**-8, weight_decay=0).step()  # half of BF16's last bit at 1.5
+    moved = torch.stack([(weight != 1.5).float() for weight in weights])
+    assert moved.mean(1).tolist() == pytest.approx([0.5, 0.5], abs=0.04)
+    assert torch.corrcoef(moved)[0, 1].abs() < 0.07  # both limits are over four standard errors

@@ -186,3 +186,13 @@ def test_its_hooks_do_not_hinder_copies_or_compiling_and_leave_with_it():
 def test_bad_input_is_refused(call, message):
     with pytest.raises(octavo.OctavoError, match=message):
         call()
+
+
+def test_an_amax_that_awaits_its_step_follows_a_new_scale_too():
+    model, scaler = layers.layer("fp8-delayed"), LossScaler(init_scale=1)
+    optimizer = layers.sgd(model)
+    step(model, optimizer, scaler, layers.batch(0))
+    scaler.scale(3 * model(layers.batch(1)).sum()).backward()  # the output's gradient is 3 everywhere
+    scaler.update(4)
+    octavo.step(model)
+    assert octavo.scaling_state(model)["grad_output_history"][0] == 3 * 4

@@ -444,3 +444,36 @@ def test_a_damaged_checkpoint_gets_one_line_and_changes_no_model(tmp_path, damag
         octavo.load(folder, model)
     assert "\n" not in str(caught.value)
     assert_all_same(model.state_dict(), before)
+
+
+@pytest.mark.filterwarnings("ignore:.*were recast")
+@pytest.mark.parametrize("quantise", [octavo.pack, octavo.convert])
+def test_nvfp4_siblings_share_a_scale_that_clips_none_of_them(tmp_path, quantise):
+    model = build()
+    attention = model.model.layers[0].self_attn
+    attention.k_proj.weight.data *= 20
+    weights = {name: getattr(attention, name).weight.clone() for name in ("q_proj", "k_proj", "v_proj")}
+    stored = load_file(octavo.export(quantise(model, "nvfp4"), tmp_path) / "model.safetensors")
+    loaded, expected = octavo.load(tmp_path), 448 * 6 / weights["k_proj"].abs().max().item()
+    for name, weight in weights.items():
+        path = f"model.layers.0.self_attn.{name}"
+        assert stored[f"{path}.weight_global_scale"].item() == pytest.approx(expected)
+        assert 0.05 < relative_error(loaded.get_submodule(path)(torch.eye(64)), weight.T) < 0.15
+
+
+def test_experts_share_a_static_scale_that_fits_every_token(tmp_path):
+    model, inputs = build("Qwen3Moe", num_experts=6, num_experts_per_tok=1), []
+    with model.model.layers[0].mlp.register_forward_pre_hook(lambda _, given: inputs.append(given[0])):
+        logits(model)
+    octavo.pack(model, "fp8", activations="static", batches=[tokens()])
+    stored = load_file(octavo.export(model, tmp_path) / "model.safetensors")
+    scales = [stored[f"model.layers.0.mlp.experts.{index}.up_proj.input_scale"].item() for index in range(6)]
+    assert scales == pytest.approx([inputs[0].abs().max().item() / 448] * 6)
+
+
+def test_the_generation_settings_go_with_an_export(tmp_path):
+    model = octavo.pack(build(), "fp8")
+    model.generation_config.eos_token_id = [5, 7]
+    octavo.export(model, tmp_path)
+    for loaded in (stock(tmp_path, "fp8"), octavo.load(tmp_path)):
+        assert loaded.generation_config.eos_token_id == [5, 7]

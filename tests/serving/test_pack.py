@@ -237,3 +237,23 @@ def test_a_repeated_product_notices_whatever_changed():
     check(torch.randn(2, 1, 128)[..., ::2])
     with torch.autocast("cpu", torch.bfloat16):
         assert layer(x).dtype == torch.bfloat16
+
+
+@pytest.mark.parametrize("largest_at", range(3))
+def test_a_static_scale_fits_the_largest_of_all_batches(largest_at):
+    batches = [torch.rand(4, 64) for _ in range(3)]
+    batches[largest_at][0, 0] = -7
+    layer, x = packed_layer("fp8", 64, 16, activations="static", batches=batches), torch.randn(5, 64) * 4
+    rounded = torch.from_numpy(oracle.rounded(x.numpy() * (448 / 7), "e4m3")).double() / (448 / 7)
+    assert relative_error(layer(x), F.linear(rounded, decoded(layer), layer.bias.double())) < 1e-6
+
+
+def test_calibration_counts_every_batch():
+    """Small integers make xᵀx exact, however the rows are split into batches."""
+    layer, x = nn.Linear(64, 16), torch.randint(-4, 5, (96, 64)).float()
+    split, whole, last = (
+        decoded(octavo.pack(copy.deepcopy(layer), "nvfp4", batches=batches))
+        for batches in (x.split(32), [x], [x[-32:]])
+    )
+    assert torch.equal(split, whole)
+    assert not torch.equal(last, whole)
