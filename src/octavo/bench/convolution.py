@@ -27,6 +27,7 @@ def shape_for(setting: Setting) -> tuple[int, ...]:
 
 
 def _work(recipe: str | None, shape: tuple[int, ...], device: torch.device, dtype: torch.dtype) -> Work:
+    """Returns a forward and backward pass through a convolution, which is unconverted if `recipe` is None."""
     layer = nn.Conv2d(shape[1], shape[1], 3, padding=1, device=device, dtype=dtype)
     if recipe is not None:
         convert(layer, recipe)
@@ -45,6 +46,7 @@ def _work(recipe: str | None, shape: tuple[int, ...], device: torch.device, dtyp
 
 
 def convolution(setting: Setting) -> Iterator[Row]:
+    """Yields each recipe's time, and then its peak memory, as multiples of the unconverted layer's."""
     shape = shape_for(setting)
     arguments = (shape, setting.device, setting.dtype)
     candidates = {name: functools.partial(_work, name, *arguments) for name in setting.recipes}

@@ -90,6 +90,7 @@ def _work(function: Callable[..., Any], inputs: Sequence[Tensor]) -> Work:
 
 
 def fused_ops(setting: Setting) -> Iterator[Row]:
+    """Times each fused op against eager and compiled PyTorch, and on a GPU against a copy of its bytes."""
     cases: dict[str, Callable[[Setting], _Case]] = {
         "RMSNorm, then cast": functools.partial(_norm, centred=False),
         "LayerNorm, then cast": functools.partial(_norm, centred=True),

@@ -23,6 +23,7 @@ _GPU_SEQUENCE, _GPU_SPEED_UP = 8192, 1.6
 
 
 def llama_config(size: Size, kv_heads: int, vocabulary: int = 16) -> Any:
+    """Returns the `LlamaConfig` of a model of this size, with a tied head and SDPA attention."""
     from transformers import LlamaConfig
 
     return LlamaConfig(
@@ -48,6 +49,7 @@ def _layer(size: Size, kv_heads: int, x: Tensor) -> tuple[nn.Module, dict[str, A
 
 
 def _saved(setting: Setting) -> Iterator[Row]:
+    """Yields the bytes that each conversion saves for backward, as a share of the stock BF16 layer's."""
     x = setting.random(1, _SAVED_TOKENS, SAVED_SIZE.width).bfloat16().requires_grad_()
     layer, options = _layer(SAVED_SIZE, SAVED_SIZE.heads, x)
     stock, peers = saved_bytes(layer, x, **options), peer_conversions(setting.on_gpu)
@@ -64,6 +66,7 @@ def _saved(setting: Setting) -> Iterator[Row]:
 
 
 def _timed(setting: Setting) -> Iterator[Row]:
+    """Yields each recipe's time for a fused layer, as a multiple of the stock layer's."""
     length = _GPU_SEQUENCE if setting.on_gpu and setting.tokens >= _GPU_SEQUENCE else min(setting.tokens, 256)
     x, g = (setting.random(setting.tokens // length, length, setting.block.width) for _ in range(2))
     stock, options = _layer(setting.block, setting.block.heads // 4, x.requires_grad_())

@@ -42,6 +42,7 @@ class _WithoutArithmetic(TorchDispatchMode):
 
 
 def _train(setup: str, name: str, layers: int | None, batch: int, length: int, device: torch.device) -> None:
+    """Builds the model `name` and trains it for two steps. `setup` is `FP32`, `BF16` or `EVERYTHING`."""
     from transformers import LlamaForCausalLM
 
     size, kv_heads, vocabulary = _MODELS[name]

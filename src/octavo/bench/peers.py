@@ -58,6 +58,7 @@ def _torchao_float8(module: nn.Module, emulate: bool) -> Any:
 
 
 def _transformer_engine(module: nn.Module, recipe_name: str) -> Callable[..., Tensor]:
+    """Swaps in `te.Linear`s, and returns a function that calls the module under the named recipe."""
     import transformer_engine.pytorch as te
     from transformer_engine.common import recipe as recipes
 

@@ -36,6 +36,7 @@ def _bits(name: str) -> int:
 
 
 def one_token(setting: Setting) -> Iterator[Row]:
+    """Yields each format's time for one token through a large packed layer, and its bytes a weight."""
     rows, cols = layer_shape(setting)
     plain, x = nn.Linear(cols, rows, False, setting.device, setting.dtype), setting.random(1, cols)
     layers = {name: pack(copy.deepcopy(plain), name) for name in _formats(setting)}

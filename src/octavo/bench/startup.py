@@ -42,6 +42,7 @@ def _help() -> Row:
 
 
 def startup(setting: Setting) -> Iterator[Row]:
+    """Yields the seconds of `--help`, of the import up to `octavo.convert`, and of a cold first step."""
     yield _help()
     with tempfile.TemporaryDirectory() as cache:
         done = subprocess.run(

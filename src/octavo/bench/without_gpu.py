@@ -15,6 +15,7 @@ RECIPES = ("fp8-delayed", "fp8", "fp8-block")
 
 
 def dry_measure(measure: str, setting: Setting) -> Iterator[Row]:
+    """Yields the rows of "host", "launches" or "instructions", or one row that says what is missing."""
     recipes = [recipe for recipe in RECIPES if recipe in setting.recipes]
     needs = {
         NEEDS_TRANSFORMERS: find_spec("transformers"),

@@ -89,7 +89,7 @@ def export(model: nn.Module, folder: str | os.PathLike[str], *, tokenizer: Any =
             for piece in layout[name]:
                 rows = tensor.flatten(0, -2) if tensor.ndim > 1 else tensor.view(-1)
                 yield piece.name, rows[piece.start : piece.stop].reshape(piece.shape)
-        for name, weight in tied.items():  # other readers need an embedding's values
+        for name, weight in tied.items():  # other libraries need an embedding's values
             yield layout[name][0].name, weight.values()
         for entry in entries:
             stored = schemes.stored_tensors(entry.matrix, entry.weight.static_scale(), entry.scheme)
@@ -297,6 +297,7 @@ def _quantization(model: nn.Module, entries: list[_Entry], layout: dict[str, lis
 def _write_configuration(
     model: Any, draft: Path, quantization: dict[str, Any], dtype: torch.dtype, untied: bool
 ) -> None:
+    """Writes `config.json`, and a Hugging Face model's generation settings, into `draft`."""
     fields: dict[str, Any] = {}
     if is_pretrained(model):
         config = copy.deepcopy(model.config)

@@ -129,6 +129,7 @@ class _Loader:
         self.shapes, self.layout = shapes, pieces(self.modules[""], shapes)
 
     def load(self) -> nn.Module:
+        """Puts the checkpoint's packed and plain tensors into the model, and returns the model."""
         packings = [packing for layer in survey(self.model) if (packing := self._packing(layer))]
         heads = {packing.module: packing for packing in packings}
         for embedding, head in self.tied.items():

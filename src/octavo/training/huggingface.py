@@ -68,6 +68,7 @@ class HuggingFace:
             return self.library.AutoModelForCausalLM.from_config(config, trust_remote_code=False)
 
     def build(self, dtype: torch.dtype | str = torch.float32, device: torch.device = CPU) -> nn.Module:
+        """Loads the weights. Raises UsageError if they are pickled, incomplete or not a causal model's."""
         with self._loading():
             self._weight_files()
             model, report = self.library.AutoModelForCausalLM.from_pretrained(

@@ -42,6 +42,7 @@ def run_page(folder: Path, options: Options, outcome: Result | str) -> Page:
 
 
 def comparison_page(folder: Path, comparison: Comparison) -> Page:
+    """Returns a comparison's page, from the monitor logs of the runs under `folder`."""
     rows = comparison.recipes
     histories = {row.recipe: [history_of(folder / run.folder) for run in row.runs] for row in rows}
     losses = {recipe: _mean_losses(runs) for recipe, runs in histories.items()}

@@ -8,10 +8,10 @@ from octavo.training.metrics import Metrics
 
 
 class PendingMetrics:
-    """Queues the copy when it is created. Only `metrics` waits, and not for work queued after the copy."""
+    """A step's figures in transit. Only `metrics` waits, and not for work that was queued after the copy."""
 
     def __init__(self, step: int, lr: float, loss: Tensor, grad_norm: Tensor, skipped: bool) -> None:
-        """`skipped` says that the loss scaler skips the step, whose gradient then need not be finite."""
+        """Queues the copy. If the loss scaler `skipped` the step, its gradient need not be finite."""
         self.loss = loss
         self._step, self._lr, self._skipped = step, lr, skipped
         self._figures, self._copied = _queued_copy(torch.stack((loss, grad_norm)))

@@ -196,6 +196,7 @@ def _setup(trainer: Trainer, options: Options) -> Setup:
 
 
 def _warn_of_unconverted(trainer: Trainer, options: Options, observer: Observer) -> None:
+    """Warns if some or all of the matrix weights do not train in the recipe that was asked for."""
     coverage, wide = summary(trainer.model).coverage, options.unquantised_type
     if coverage == 0 and options.tune:
         observer.warned(

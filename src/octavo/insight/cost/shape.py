@@ -141,6 +141,7 @@ def shape_of(model: nn.Module) -> Shape:
 
 
 def _matrices(model: nn.Module, layer: Site) -> list[Matrix]:
+    """Describes each weight of a layer. Its name tells its place in the block."""
     names = {id(weight): name for name, weight in layer.module.named_parameters(recurse=False)}
     matrices = []
     for weight in layer.weights:

@@ -258,6 +258,7 @@ class Monitor:
                 self._guard(sink, record)
 
     def _record(self, step: _Step) -> Record:
+        """Returns the record of a step that the device has finished."""
         phases = split(step.marks)
         seconds = sum(phases.values())
         rate = step.tokens / seconds if step.tokens and seconds else None

@@ -99,6 +99,7 @@ class Timeline:
             self.marks[-1] = self.marks[-1]._replace(phase=phase)
 
     def _forward_begins(self, _: nn.Module, args: Any, kwargs: Any) -> None:
+        """Starts the forward phase and counts the tokens. A call without gradients counts as "other"."""
         if self._in_backward:  # activation checkpointing of the whole model
             return
         is_first, self._was_called = not self._was_called, True

@@ -55,6 +55,7 @@ class Trends:
     def _check(
         self, step: int, name: str, role: str, figures: dict[str, Any], track: _Track
     ) -> Iterator[Finding]:
+        """Updates one tensor's track with a sample's figures, and yields what is wrong with it."""
         amax = figures["amax"]
         if not math.isfinite(amax):
             if role != "grad_output":  # a loss scaler overflows gradients on purpose
@@ -70,6 +71,7 @@ class Trends:
             yield from _staleness(name, role, figures, track)
 
     def _growth(self, step: int, name: str, amax: float, track: _Track) -> Iterator[Finding]:
+        """Yields a finding if an input's amax has grown fast for several samples in a row."""
         growth = amax / track.amax if track.amax else 1.0
         if growth >= SUDDEN_GROWTH or growth ** (1 / max(1, step - track.step)) >= FAST_GROWTH:
             track.rose_from, track.rises = track.rose_from if track.rises else track.amax, track.rises + 1

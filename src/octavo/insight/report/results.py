@@ -12,6 +12,7 @@ SNR_RANGE = (0.0, 60.0)
 
 
 def validation_page(model: str, result: Validation) -> Page:
+    """Returns the page of a validation. `model` is the name for its title."""
     figures = {"Verdict": "ok" if result.ok else "failed", "Layers": f"{len(result.layers):,}"}
     if result.kl is not None:
         figures["KL divergence"] = f"{result.kl:.4g}"
@@ -45,6 +46,7 @@ def validation_page(model: str, result: Validation) -> Page:
 
 
 def plan_page(model: str, plan: CostPlan) -> Page:
+    """Returns the page of a cost estimate. `model` is the name for its title."""
     estimates = plan.estimates.items()
     per_sequence = {
         name: in_milliseconds({part: time / each.batch_size for part, time in each.step.items()})

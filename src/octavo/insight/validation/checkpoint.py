@@ -91,6 +91,7 @@ class Checkpoint:
         return UsageError(f"{self.name} is already quantised; validate its full-precision original.")
 
     def _find_files(self) -> list[Path]:
+        """Returns the local paths of the safetensors files, downloading them if the name is the Hub's."""
         require_name(self.name)
         if os.path.isfile(self.name):  # noqa: PTH113 - Path.is_file() raises on a name that is too long
             path = Path(self.name)
@@ -130,6 +131,7 @@ def _read(read: Callable[[Path], Any], path: Path) -> Any:
 
 @contextmanager
 def _opened(path: Path) -> Iterator[Any]:
+    """Opens a safetensors file. Its errors tell a pickle from a damaged file."""
     try:
         with safe_open(path, "pt") as file:
             yield file

@@ -45,6 +45,7 @@ class Passes:
             after.module.register_forward_hook(partial(self._on_rounded, name))
 
     def _on_exact(self, name: str, module: nn.Module, args: Any, kwargs: Any, output: Any) -> None:
+        """Measures the casts on a layer's float32 input and gradient, and saves a sample of its output."""
         x, y = first_float((args, kwargs)), first_float(output)
         assert x is not None
         assert y is not None
@@ -61,6 +62,7 @@ class Passes:
             y.register_hook(lambda gradient: stats["grad_output"].add(token_matrix(module, gradient)))
 
     def _on_rounded(self, name: str, _: nn.Module, __: Any, output: Any) -> None:
+        """Compares a converted layer's output with the sample that `_on_exact` saved."""
         y = first_float(output)
         assert y is not None
         sample = subsample(y.detach(), OUTPUT_SAMPLE)
