@@ -31,3 +31,7 @@ torch.testing.assert_close(torch.compile(project, backend="aot_eager", fullgraph
 def test_an_unknown_name_is_an_attribute_error():
     with pytest.raises(AttributeError, match="no attribute 'covnert'"):
         _ = octavo.covnert
+
+
+def test_an_import_after_torch_registers_the_ops_that_exported_programs_need():
+    run_python("import torch, octavo; torch.ops.octavo.linear_forward_v1")

@@ -4,6 +4,7 @@ Each name is imported at its first use, so that `octavo --help` does not wait fo
 """
 
 import importlib
+import sys
 from typing import TYPE_CHECKING, Any
 
 from octavo._pickled_names import register_moved_modules
@@ -119,3 +120,6 @@ def __dir__() -> list[str]:
 
 
 register_moved_modules()
+if sys.modules.get("torch"):
+    # A program that `torch.export` saved needs `torch.ops.octavo` to load, and uses none of the names above.
+    importlib.import_module("octavo.conversion")
