@@ -34,4 +34,7 @@ def test_an_unknown_name_is_an_attribute_error():
 
 
 def test_an_import_after_torch_registers_the_ops_that_exported_programs_need():
-    run_python("import torch, octavo; torch.ops.octavo.linear_forward_v1")
+    run_python("""
+import torch, octavo
+assert any(name.startswith("octavo::linear") for name in torch._C._dispatch_get_all_op_names())
+""")
