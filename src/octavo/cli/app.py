@@ -36,11 +36,22 @@ def _print_version(asked: bool) -> None:
         raise typer.Exit
 
 
+def _print_help(context: typer.Context, asked: bool) -> None:
+    if asked:
+        print(context.get_help())
+        raise typer.Exit
+
+
 @app.callback()
 def _octavo(
     _: Annotated[
         bool,
         typer.Option("--version", callback=_print_version, is_eager=True, help="Show the version and exit."),
+    ] = False,
+    # Typer's own --help imports pydantic when it is absent, which doubles the time of `octavo train --help`.
+    _help: Annotated[
+        bool,
+        typer.Option("-h", "--help", callback=_print_help, is_eager=True, help="Show this message and exit."),
     ] = False,
 ) -> None:
     """Train and serve PyTorch models in 8, 6 and 4 bits."""
