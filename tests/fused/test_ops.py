@@ -386,7 +386,7 @@ def test_saved_codes_round_every_neighbourhood_as_e4m3_does():
         [middles, middles.nextafter(middles * 0), middles.nextafter(middles * 2).clamp(max=448)]
     )
     x = torch.stack([values, -values, torch.full_like(values, 448)], 1)
-    codes, *_ = torch.ops.octavo.activation_forward_v2(
+    codes, *_ = torch.ops.octavo.activation_forward_v3(
         x, None, None, "relu", False, True, "cpu", None, None, None, None, x.dtype, False, True
     )
     assert (codes[0].numpy() == x.numpy().astype(ml_dtypes.float8_e4m3fn).view("u1")).all()

@@ -13,7 +13,7 @@ from octavo.kernels import reference
 from octavo.kernels.common import precision
 from octavo.kernels.common.operands import CastRequest, CastState, Dense
 from octavo.kernels.cpu import dequantize, hadamard, quantize
-from octavo.kernels.cpu.tiled_gemm import tiled_matmul
+from octavo.kernels.cpu.matmul import _tiled_matmul
 from octavo.kernels.runtime import registry
 from tests.support import layers, oracle
 from tests.support.cases import CASTS, COMPOSED, PRESET_CASTS, cast_id
@@ -178,7 +178,7 @@ def test_the_tiled_product_matches_float64_on_any_thread_count(threads, axes, ro
         results = []
         for count in (1, 3):
             threads(count)
-            results.append(tiled_matmul(*sides, octavo.Product(), bias, torch.float32))
+            results.append(_tiled_matmul(*sides, octavo.Product(), bias, torch.float32))
         assert torch.equal(*results)
         expected = (a.double() * by_row) @ (b.double() * by_col).T + bias
         torch.testing.assert_close(results[0], expected.float(), rtol=1e-5, atol=1e-4)

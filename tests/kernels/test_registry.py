@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from octavo.kernels.common import precision
-from octavo.kernels.cpu import dense, matmul, quantize, tiled_gemm
+from octavo.kernels.cpu import matmul, quantize, tiled_gemm
 from octavo.kernels.runtime import cache, registry, timings
 from octavo.kernels.runtime.timer import Timing
 from tests.support import layers
@@ -48,7 +48,7 @@ def offer(monkeypatch, tmp_path):
 
 
 def product(*arguments):
-    return dense.matmul("ieee", *arguments)
+    return matmul._blas_matmul("ieee", *arguments)
 
 
 def product_with_one_wrong_corner(*arguments):

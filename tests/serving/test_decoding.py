@@ -11,7 +11,7 @@ import torch
 from torch import nn
 
 import octavo
-from octavo.kernels.cpu.block_step import BlockStep
+from octavo.kernels.cpu.decoding import BlockStep
 from tests.support.checks import relative_error
 
 transformers = pytest.importorskip("transformers")

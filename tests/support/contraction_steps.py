@@ -22,12 +22,12 @@ def convolution_step(recipe, size=3, batch=32, side=56):
     shared, keep = _shared(recipe)
     x, w = empty(batch, side, side, 128).permute(0, 3, 1, 2), empty(128, 128, size, size)
     form = ([size, size, 1, 1, 1, 1, 1, 1, 1], True)
-    y, *kept = convolution.convolution_forward(x, w, empty(128), *shared, *form, DTYPE, keep)
-    convolution.convolution_backward(y, w, kept if keep else [x], *shared, *form, x.shape, *[DTYPE] * 3, True)
+    y, *kept = convolution._forward(x, w, empty(128), *shared, *form, DTYPE, keep)
+    convolution._backward(y, w, kept if keep else [x], *shared, *form, x.shape, *[DTYPE] * 3, True)
 
 
 def grouped_step(recipe, groups=8, rows=4096):
     shared, keep = _shared(recipe)
     x, w, sizes = empty(rows, 2048), empty(groups, 1024, 2048), empty(groups, dtype=torch.int64)
-    y, *kept = grouped.grouped_forward(x, w, sizes, *shared, DTYPE, keep)
-    grouped.grouped_backward(y, w, kept if keep else [x], sizes, *shared, 2048, DTYPE, DTYPE, True)
+    y, *kept = grouped._forward(x, w, sizes, *shared, DTYPE, keep)
+    grouped._backward(y, w, kept if keep else [x], sizes, *shared, 2048, DTYPE, DTYPE, True)

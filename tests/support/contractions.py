@@ -222,8 +222,8 @@ def assert_predicted_shapes_are_true(recipe, backend, device):
     shared, window = (None, None, None, recipe.to_json(), backend), [2, 1, 1, 1, 0, 0, 1, 1, 1]
     sizes = torch.tensor([1, 3], device=device)
     for op, arguments in (
-        (torch.ops.octavo.convolution_forward_v2, (x, x[:, :, :2, :1], None, *shared, window, False)),
-        (torch.ops.octavo.grouped_forward_v2, (x[0, 0], x[0, :2], sizes, *shared)),
+        (torch.ops.octavo.convolution_forward_v3, (x, x[:, :, :2, :1], None, *shared, window, False)),
+        (torch.ops.octavo.grouped_forward_v3, (x[0, 0], x[0, :2], sizes, *shared)),
     ):
         on_meta = [each.to("meta") if isinstance(each, torch.Tensor) else each for each in arguments]
         results = (op(*each, torch.float32, bool(recipe.grad_weight.rhs)) for each in (arguments, on_meta))

@@ -89,7 +89,7 @@ def linear_step(recipe, tokens=4096, in_features=4096, out_features=4096, dtype=
 
     x, w = empty(tokens, in_features, dtype=dtype), empty(out_features, in_features, dtype=dtype)
     bias = empty(out_features, dtype=dtype)
-    y, *saved = linear._forward(x, [], [w], bias, None, *shared(plan.random_forward), dtype, keep, False)
+    y, *saved = linear._forward(x, [], [w], bias, *shared(plan.random_forward), dtype, keep, False)
     form = (in_features, [out_features], dtype, dtype, dtype, False, True)
     return y, *linear._backward(y, [w], saved[:3] if keep else [x], *shared(plan.random_backward), *form)
 

@@ -6,6 +6,7 @@ it ends in are replaced.
 
 import types
 
+import pytest
 import torch
 import triton
 import triton.language as tl
@@ -14,6 +15,7 @@ from triton.backends.nvidia import driver as nvidia
 
 from octavo.kernels.cuda import launch
 from octavo.kernels.cuda.output_spec import Tile
+from octavo.kernels.runtime import torch_internals
 
 DEVICE, STREAM = torch.device("cuda", 0), 77
 X = torch.zeros(64)
@@ -43,7 +45,7 @@ def use_recording_driver():
         utils=utils,
     )
     triton.runtime.driver.set_active(driver)
-    torch._C._cuda_getDevice, torch._C._cuda_getCurrentRawStream = lambda: 0, lambda _: STREAM
+    torch_internals.current_device, torch_internals.current_stream = lambda: 0, lambda _: STREAM
     fill_kernel.add_pre_run_hook(lambda *_, **__: bound.append(None))
 
 
@@ -74,7 +76,8 @@ def direct_launches_equal_tritons():
 def an_untested_triton_launches_for_itself():
     launch._specialiser.cache_clear()
     tested, triton.__version__ = triton.__version__, "3.60.0"
-    launcher = new_launcher()
+    with pytest.warns(UserWarning, match="Triton 3.60.0.*more host time"):
+        launcher = new_launcher()
     assert all(goes_through_triton(launcher, (X, None), 32, 0.5) for _ in range(3))
     launch._specialiser.cache_clear()
     triton.__version__ = tested

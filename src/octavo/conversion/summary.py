@@ -18,7 +18,7 @@ from octavo.nn.convolution import is_linear_map
 from octavo.nn.inference.packed import PackedLayer
 from octavo.nn.layer import RecipeLayer
 from octavo.nn.module_names import named_modules
-from octavo.ops.convolution_gemm import convolution_backend
+from octavo.ops.convolution import convolution_backend
 
 REASON_ATTRIBUTE = "_octavo_reason"
 

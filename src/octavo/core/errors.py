@@ -1,6 +1,7 @@
 """The errors that Octavo raises, and the wording that they share."""
 
 import difflib
+import warnings
 from collections.abc import Collection
 
 
@@ -39,3 +40,14 @@ def reason(error: BaseException) -> str:
     """What another library's error says, as a clause for a one-line message."""
     text = getattr(error, "strerror", None) or str(error).strip() or type(error).__name__
     return text.splitlines()[0].rstrip(".: ")
+
+
+def warn_private_api(
+    library: str, version: str, feature: str, consequence: str, error: BaseException
+) -> None:
+    """Say that a private API of another library has changed, and what the public route costs."""
+    warnings.warn(
+        f"Octavo cannot use {feature} in {library} {version} ({type(error).__name__}: {reason(error)}), "
+        f"so {consequence}. Results do not change. Upgrade Octavo, or use a version that its README lists.",
+        stacklevel=2,
+    )

@@ -1,7 +1,7 @@
 """What a recipe asks of each tensor, derived once."""
 
 import functools
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 
@@ -34,6 +34,12 @@ class OperandSpec:
 def codes_spec(cast: Cast, axis: int) -> OperandSpec:
     """A cast for no GEMM, whose codes and scales lie in the one layout that all back ends agree on."""
     return OperandSpec(Product(), cast, axis, slot=0 if cast.delayed else None, keep=True)
+
+
+@functools.cache
+def as_saved_spec(spec: OperandSpec) -> OperandSpec:
+    """Return the same operand, but held as packed codes."""
+    return replace(spec, keep=True)
 
 
 @dataclass(frozen=True)

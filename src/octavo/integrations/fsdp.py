@@ -1,6 +1,5 @@
 """FSDP2 gathers weights as codes, and the layers compute the very bits that they would without."""
 
-import functools
 import math
 import warnings
 from collections import Counter, defaultdict
@@ -25,7 +24,7 @@ from octavo.nn.linear_maps import SubclassLinearForward, TransposedLinearForward
 from octavo.nn.module_names import first_names
 from octavo.nn.shards import local_part
 from octavo.ops import fsdp_gather
-from octavo.ops.step_hooks import after_step
+from octavo.ops.process_hooks import after_step
 
 _CAST_THEIR_WEIGHT_WHOLE = (LinearForward, SubclassLinearForward, TransposedLinearForward)
 # An FSDP that has this record wants it for an uneven weight's packed codes, whose shape is not the shard's.
@@ -182,12 +181,19 @@ class _Scales:
         self._group = group
         self._factors: dict[_Sender, tuple[object, Tensor]] = {}
         self._used: set[_Sender] = set()
+        self._steps = steps = Counter[str]()
+        self._listener = after_step.add(lambda *_: steps.update(count=1))
+
+    def _stamp(self, shard: Any) -> object:
+        """Fused optimizers leave a tensor's version as it was, so their steps are counted too."""
+        parameter, recipe = shard.sharded_param, shard._module_info.module._scaling.recipe_json
+        return id(parameter), parameter._version, self._steps["count"], recipe
 
     def factors_for(self, sender: _Sender) -> Tensor:
         """No counter sees every write to a weight, so a second forward gather of any starts afresh."""
         in_backward = torch._C._current_graph_task_id() != -1
         stamp, _ = self._factors.get(sender, (None, None))
-        if stamp != _stamp(sender.shard) or (sender in self._used and not in_backward):
+        if stamp != self._stamp(sender.shard) or (sender in self._used and not in_backward):
             self._refresh()
         self._used.add(sender)
         return self._factors[sender][1]
@@ -226,17 +232,4 @@ class _Scales:
             factors = fsdp_gather.block_factors(next(agreed), next(agreed), cast)
             shares = factors.split([amax.numel() for _, amax, _ in entries], 1)
             for (sender, amax, _), share in zip(entries, shares, strict=True):
-                self._factors[sender] = _stamp(sender.shard), share.unflatten(1, amax.shape)
-
-
-def _stamp(shard: Any) -> object:
-    """Fused optimizers leave a tensor's version as it was, so their steps are counted too."""
-    parameter, recipe = shard.sharded_param, shard._module_info.module._scaling.recipe_json
-    return id(parameter), parameter._version, _optimizer_steps()["count"], recipe
-
-
-@functools.cache
-def _optimizer_steps() -> Counter[str]:
-    steps = Counter[str]()
-    after_step.add(lambda *_: steps.update(count=1))
-    return steps
+                self._factors[sender] = self._stamp(sender.shard), share.unflatten(1, amax.shape)

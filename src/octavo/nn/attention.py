@@ -10,9 +10,9 @@ from octavo.core.recipe import Recipe
 from octavo.nn.fused.attention import Attending, attend
 from octavo.nn.fused.consumers import feeding_for, shared
 from octavo.nn.fused.rotary import rotate, rotation_tables
-from octavo.nn.input_codes import already_saved
 from octavo.nn.linear import Linear
 from octavo.nn.norm import Device
+from octavo.nn.prequantized_input import already_saved
 
 _MOST = 2**31
 

@@ -9,14 +9,15 @@ from torch import Tensor
 from octavo.core.errors import OctavoError, TensorError
 from octavo.kernels.common.operands import NO_STATE, CastState
 from octavo.kernels.runtime.backends import backend_name
-from octavo.nn.input_codes import is_already_saved, take_codes
+from octavo.kernels.runtime.torch_internals import direct_apply
 from octavo.nn.operands import require_dense, require_one_device
+from octavo.nn.prequantized_input import is_already_saved, take_codes
 from octavo.nn.scaling.state import Scaling
 from octavo.nn.shards import is_dtensor
 from octavo.nn.tensor_parallel import sharded_linear
 from octavo.ops.casts import count_backward, flat_parts, unfilled
-from octavo.ops.library import direct_apply, runs_directly
-from octavo.ops.linear import Saved, linear_backward, linear_forward, plan_linear, take_prequantised
+from octavo.ops.library import runs_directly
+from octavo.ops.linear import Saved, linear_backward, linear_forward, plan_linear
 
 LAYER_DTYPES = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
 
@@ -40,6 +41,8 @@ class _LinearFunction(torch.autograd.Function):
         if scaling.tensors and not x.is_meta:
             state = scaling.cast_state("forward", training, siblings, True)
             backward_state = scaling.cast_state("backward", training, siblings, True)
+        if caster_amax is not None:
+            _record_input_amax(caster_amax, scaling, state)
         saved_input: Saved = ()
         plan = amax = None
         if direct:
@@ -49,13 +52,13 @@ class _LinearFunction(torch.autograd.Function):
                 operands = plan.cast_input(x.contiguous(), state)[0]
                 saved_input = flat_parts(operands[1].parts) if keeps[0] else ()
             else:
-                operands = [take_prequantised(plan, codes[:3], caster_amax, state)]
+                operands = [plan.restore_rowwise_input(*unfilled(codes[:3]))]
             amax = plan.find_weight_amax(weights) if plan.casts_weight_twice else None
             y, saved_weight = plan.forward(operands[0], weights, bias, state, amax)
             if len(shape) != 2:  # a view that is made in here could not be changed in place
                 y.resize_(*shape[:-1], y.shape[1])
         else:
-            given = x, [] if codes is None else list(codes[:3]), list(weights), bias, caster_amax
+            given = x, [] if codes is None else list(codes[:3]), list(weights), bias
             y, *parts = linear_forward(
                 *given, *_arguments(state), *names, dtype, keeps[0] and codes is None, keeps[1]
             )
@@ -104,6 +107,14 @@ class _LinearFunction(torch.autograd.Function):
 
 
 _apply_directly = direct_apply(_LinearFunction)
+
+
+def _record_input_amax(amax: Tensor, scaling: Scaling, state: CastState) -> None:
+    """Give this layer the amax that another layer recorded when it cast their shared input."""
+    for recorded in state.amaxes:
+        for index, slot in enumerate(scaling.slots):
+            if slot.name.startswith("input"):
+                recorded[index].clamp_(min=amax[index])
 
 
 def _arguments(state: CastState) -> tuple[Any, ...]:

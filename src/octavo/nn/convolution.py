@@ -31,14 +31,14 @@ class _ConvolutionFunction(torch.autograd.Function):
         needs_grad: tuple[bool, bool],
     ) -> Tensor:
         ctx.shared = (scaling.recipe_json, backend_name(x.device), *form)
-        state, keep = scaling.forward_state(training, x.is_meta), needs_grad[1] and scaling.keeps_codes
+        state, keep = scaling.op_state("forward", training, x.is_meta), needs_grad[1] and scaling.keeps_codes
         y, *kept = convolution_ops.forward(x, weight, bias, *state, *ctx.shared, dtype, keep)
         if not keep:
             kept = [x.to(scaling.plain_dtype or dtype)] if needs_grad[1] else []
         ctx.save_for_backward(weight if needs_grad[0] else None, *kept)
         bias_dtype = bias.dtype if bias is not None and bias.requires_grad else None
         ctx.state, ctx.wanted = (
-            scaling.backward_state(training, x.is_meta),
+            scaling.op_state("backward", training, x.is_meta),
             (*needs_grad, bias_dtype is not None),
         )
         ctx.options = (list(x.shape), x.dtype, weight.dtype, bias_dtype, training)

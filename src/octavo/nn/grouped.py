@@ -35,12 +35,12 @@ class _GroupedFunction(torch.autograd.Function):
         needs_grad: tuple[bool, bool],
     ) -> Tensor:
         ctx.names = (scaling.recipe_json, backend_name(x.device))
-        state, keep = scaling.forward_state(training, x.is_meta), needs_grad[1] and scaling.keeps_codes
+        state, keep = scaling.op_state("forward", training, x.is_meta), needs_grad[1] and scaling.keeps_codes
         y, *kept = grouped_ops.forward(x, weight, sizes, *state, *ctx.names, dtype, keep)
         if not keep:
             kept = [x.to(scaling.plain_dtype or dtype)] if needs_grad[1] else []
         ctx.save_for_backward(sizes, weight if needs_grad[0] else None, *kept)
-        ctx.state, ctx.wanted = scaling.backward_state(training, x.is_meta), needs_grad
+        ctx.state, ctx.wanted = scaling.op_state("backward", training, x.is_meta), needs_grad
         ctx.options = (x.shape[1], x.dtype, weight.dtype, training)
         return y
 

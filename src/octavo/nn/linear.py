@@ -10,8 +10,8 @@ from torch import Tensor, nn
 from octavo.core import presets
 from octavo.core.recipe import Recipe
 from octavo.nn.autograd import linear
-from octavo.nn.input_codes import take_output
 from octavo.nn.layer import RecipeLayer
+from octavo.nn.prequantized_input import take_output
 from octavo.nn.scaling.state import Scaling
 
 _meta_layers = itertools.count()

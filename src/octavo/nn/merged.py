@@ -8,8 +8,8 @@ from torch import Tensor, nn
 
 from octavo.nn.autograd import merged_linear
 from octavo.nn.fused.consumers import is_hooked_before, is_plain
-from octavo.nn.input_codes import attach_outputs
 from octavo.nn.linear import LinearForward
+from octavo.nn.prequantized_input import attach_outputs
 
 
 def why_not_merged(layers: Sequence[Any]) -> str | None:

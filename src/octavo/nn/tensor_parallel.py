@@ -4,7 +4,6 @@ from collections.abc import Callable
 from typing import Any
 
 from torch import Size, Tensor
-from torch._prims_common import make_contiguous_strides_for
 
 from octavo.core.errors import TensorError
 from octavo.nn.shards import is_dtensor
@@ -44,7 +43,7 @@ def sharded_linear(
         local_bias = local_bias - local_bias.detach()  # one rank adds it, and all get its gradient
     y = local_linear(local[0], local[1], local_bias)
     shape = Size((*x.shape[:-1], weight.shape[0]))
-    stride = make_contiguous_strides_for(shape)
+    stride = y.new_empty(shape, device="meta").stride()
     return dt.DTensor.from_local(y, mesh, y_layout, shape=shape, stride=stride)
 
 

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from octavo.kernels.common.fused import (
@@ -18,10 +19,9 @@ from octavo.kernels.reference import activation as definition
 from octavo.kernels.runtime.registry import Kernel
 from octavo.ops import prequantize
 from octavo.ops.casts import filled, made_contiguous
-from octavo.ops.fused import FusedOp, check_width, dtypes_of, plan_fused, sample_of
-from octavo.ops.library import register
-
-_OPTIONS = "str function, bool gated, bool compact, str backend"
+from octavo.ops.fused import FusedOp, dtypes_of, plan_fused, sample_of
+from octavo.ops.library import Arguments, register
+from octavo.ops.self_check import check_row_width
 
 
 def _adapt_forward(function: Kernel, problem: Problem) -> Kernel:
@@ -41,7 +41,7 @@ def _adapt_backward(function: Kernel, problem: Problem) -> Kernel:
 
 
 def _shrink(problem: Problem, rows: int) -> Problem:
-    return problem._replace(shape=(rows, check_width(problem.shape[1])))
+    return problem._replace(shape=(rows, check_row_width(problem.shape[1])))
 
 
 def _forward_sample(problem: Problem) -> tuple[Any, ...]:
@@ -66,42 +66,54 @@ FORWARD = FusedOp(("activation", "forward"), _adapt_forward, _shrink, _forward_s
 BACKWARD = FusedOp(("activation", "backward"), _adapt_backward, _shrink, _backward_sample)
 
 
-def _forward(x: Tensor, up: Tensor | None, bias: Tensor | None, *rest: Any) -> tuple[Tensor, ...]:
-    how, backend = Activation(*rest[:3]), rest[3]
-    output = (len(x), x.shape[1] // (1 + (how.gated and up is None))), x.dtype
-    return prequantize.run_for_consumers(FORWARD, backend, (x, up, bias), output, how, rest[4:])
+def _forward(
+    x: Tensor,
+    up: Tensor | None,
+    bias: Tensor | None,
+    function: str,
+    gated: bool,
+    compact: bool,
+    backend: str,
+    scales: Tensor | None,
+    amax: Tensor | None,
+    rng: Tensor | None,
+    recipe: str | None,
+    layer_dtype: torch.dtype,
+    keep: bool,
+    real: bool,
+) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, Tensor]:
+    cast = prequantize.CastArguments(scales, amax, rng, recipe, layer_dtype, keep, real)
+    output = (len(x), x.shape[1] // (1 + (gated and up is None))), x.dtype
+    how = Activation(function, gated, compact)
+    return prequantize.run_for_consumers(FORWARD, backend, (x, up, bias), output, how, cast)
 
 
-def _backward(g: Tensor, *rest: Any) -> tuple[Tensor, ...]:
-    tensors, (backend, packed) = tuple(made_contiguous((g, *rest[:3]))), rest[6:]
-    options = ActivationGradient(Activation(*rest[3:6]), packed)
-    done = plan_fused(
-        BACKWARD, backend, Problem((len(g), g.shape[1]), g.device, dtypes_of(tensors), options)
-    )(tensors)
-    return filled((*done.outputs, None)[:2], g)
+def _backward(
+    g: Tensor,
+    first: Tensor,
+    second: Tensor | None,
+    bias: Tensor | None,
+    function: str,
+    gated: bool,
+    compact: bool,
+    backend: str,
+    packed: bool,
+) -> tuple[Tensor, Tensor]:
+    tensors = tuple(made_contiguous((g, first, second, bias)))
+    options = ActivationGradient(Activation(function, gated, compact), packed)
+    problem = Problem((len(g), g.shape[1]), g.device, dtypes_of(tensors), options)
+    return filled((*plan_fused(BACKWARD, backend, problem)(tensors).outputs, None)[:2], g)
 
 
-def _forward_shapes(x: Tensor, up: Tensor | None, _: Tensor | None, *rest: Any) -> tuple[Tensor, ...]:
-    how = Activation(*rest[:3])
-    y = x.new_empty(halves(x, up, how.gated)[0].shape)
-    saved = empty_saved_inputs(y, how.gated) if how.compact else (None, None)
-    return *filled(saved, x), *prequantize.output_shapes(rest[4:], rest[3], y)
+def _forward_shapes(op: Arguments) -> Any:
+    y = op.x.new_empty(halves(op.x, op.up, op.gated)[0].shape)
+    saved = empty_saved_inputs(y, op.gated) if op.compact else (None, None)
+    return *filled(saved, y), *prequantize.output_shapes(op, y)
 
 
-def _backward_shapes(g: Tensor, *rest: Any) -> tuple[Tensor, ...]:
-    return filled(empty_gradients(g, Activation(*rest[3:6]).gated, rest[7]), g)
+def _backward_shapes(op: Arguments) -> Any:
+    return filled(empty_gradients(op.g, op.gated, op.packed), op.g)
 
 
-forward = register(
-    "activation_forward_v2",
-    f"(Tensor x, Tensor? up, Tensor? bias, {_OPTIONS}, {prequantize.ARGUMENTS})"
-    f" -> (Tensor, Tensor, Tensor, {prequantize.PARTS})",
-    _forward,
-    _forward_shapes,
-)
-backward = register(
-    "activation_backward_v1",
-    f"(Tensor g, Tensor first, Tensor? second, Tensor? bias, {_OPTIONS}, bool packed) -> (Tensor, Tensor)",
-    _backward,
-    _backward_shapes,
-)
+forward = register("activation_forward_v3", _forward, _forward_shapes, ("amax",))
+backward = register("activation_backward_v1", _backward, _backward_shapes)

@@ -1,8 +1,6 @@
 """FP8 attention's registered ops: casting an operand, reading one back, and the two passes."""
 
-import contextlib
 import math
-from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -12,12 +10,15 @@ from octavo.core.cast import Cast
 from octavo.core.operand_plan import codes_spec
 from octavo.kernels import reference
 from octavo.kernels.common.operands import CastRequest, CastState, Quantized
+from octavo.kernels.common.precision import autocast_disabled
 from octavo.kernels.common.sdpa import stock_attention
 from octavo.kernels.runtime.registry import Kernel
+from octavo.kernels.runtime.torch_internals import run_with_autograd
 from octavo.ops.casts import as_source
-from octavo.ops.fused import noise, run
-from octavo.ops.library import register
+from octavo.ops.fused import run
+from octavo.ops.library import Arguments, register
 from octavo.ops.quantize import cast_matrix, dequantize_matrix
+from octavo.ops.self_check import noise
 from octavo.ops.softmax import spread_mask
 
 # A scale must be constant along the summed axis: the width for queries and keys, and tokens for values.
@@ -42,36 +43,33 @@ def _values(codes: Tensor, scales: Tensor, dtype: torch.dtype, backend: str) -> 
     return dequantize_matrix(backend, _matrix(codes, scales)).view(codes.shape).to(dtype)
 
 
-def _attend(parts: list[Tensor], mask: Tensor | None, *rest: Any) -> Tensor:
-    """`parts` are the codes and scales of queries, keys and values. Gives [batch, queries, heads, width]."""
-    *options, backend = rest
+def _forward(
+    parts: list[Tensor], mask: Tensor | None, scale: float, causal: bool, dtype: torch.dtype, backend: str
+) -> Tensor:
     (q, k, v), matrices = parts[::2], map(_matrix, parts[::2], parts[1::2])
     if 0 in (q.numel(), k.numel(), v.numel()):
-        return _shapes(parts, mask, *rest).zero_()
+        return _empty_output(parts, dtype).zero_()
     mask, extents = spread_mask(mask, (*q.shape[:3], k.shape[2])), (*q.shape[:2], k.shape[1])
-    variant = (q.shape[3], v.shape[3], *options[1:])
-    return run(("attention", "forward"), backend, q, variant, _check, *matrices, mask, extents, *options)
+    variant, arguments = (q.shape[3], v.shape[3], causal, dtype), (mask, extents, scale, causal, dtype)
+    return run(("attention", "forward"), backend, q, variant, _check, *matrices, *arguments)
 
 
-def _differentiate(g: Tensor, parts: list[Tensor], mask: Tensor | None, *rest: Any) -> tuple[Tensor, ...]:
-    scale, causal, backend = rest
-    # PyTorch offers its fused backward passes only through autograd, which an op normally runs beneath.
-    with _with_autograd(), torch._C._DisableAutocast():
-        pairs = zip(parts[::2], parts[1::2], strict=True)
-        inputs = [_values(*pair, g.dtype, backend).requires_grad_() for pair in pairs]
-        out = stock_attention(inputs[0], inputs[1], inputs[2], mask, scale, causal)
-        grads = torch.autograd.grad(out, inputs, g.transpose(1, 2), materialize_grads=True)
-    return tuple([grad.transpose(1, 2).contiguous().transpose(1, 2) for grad in grads])
+def _backward(
+    g: Tensor, parts: list[Tensor], mask: Tensor | None, scale: float, causal: bool, backend: str
+) -> tuple[Tensor, Tensor, Tensor]:
+    """Return the gradients of q, k and v, from unquantised attention over the values of their codes."""
 
+    def differentiate() -> Any:
+        with autocast_disabled():
+            pairs = zip(parts[::2], parts[1::2], strict=True)
+            q, k, v = [_values(*pair, g.dtype, backend).requires_grad_() for pair in pairs]
+            out = stock_attention(q, k, v, mask, scale, causal)
+            return torch.autograd.grad(out, (q, k, v), g.transpose(1, 2), materialize_grads=True)
 
-@contextlib.contextmanager
-def _with_autograd() -> Iterator[None]:
-    keys = torch._C.DispatchKey
-    with contextlib.ExitStack() as stack:
-        for key in (keys.AutogradFunctionality, keys.AutogradOther, keys.ADInplaceOrView):
-            stack.enter_context(torch._C._SetExcludeDispatchKeyGuard(key, False))
-        stack.enter_context(torch.enable_grad())
-        yield
+    # PyTorch offers its fused attention backward kernels only through autograd.
+    grads = run_with_autograd(differentiate, g.device)
+    dq, dk, dv = [grad.transpose(1, 2).contiguous().transpose(1, 2) for grad in grads]
+    return dq, dk, dv
 
 
 def _check(kernel: Kernel, fallback: Kernel, arguments: tuple[Any, ...]) -> None:
@@ -88,39 +86,23 @@ def _check(kernel: Kernel, fallback: Kernel, arguments: tuple[Any, ...]) -> None
         raise AssertionError("the output differs from the reference")
 
 
-def _cast_shapes(x: Tensor, by_row: bool, _: str) -> tuple[Tensor, Tensor]:
-    scales = x.new_empty(x.shape[:-1] if by_row else (), dtype=torch.float32)
-    return x.new_empty(x.shape, dtype=torch.uint8), scales
+def _cast_shapes(op: Arguments) -> Any:
+    scales = op.x.new_empty(op.x.shape[:-1] if op.by_row else (), dtype=torch.float32)
+    return op.x.new_empty(op.x.shape, dtype=torch.uint8), scales
 
 
-def _shapes(parts: list[Tensor], *rest: Any) -> Tensor:
+def _empty_output(parts: list[Tensor], dtype: torch.dtype) -> Tensor:
     batch, heads, queries, _ = parts[0].shape
-    return parts[0].new_empty((batch, queries, heads, parts[4].shape[3]), dtype=rest[-2])
+    return parts[0].new_empty((batch, queries, heads, parts[4].shape[3]), dtype=dtype)
 
 
-def _gradient_shapes(g: Tensor, parts: list[Tensor], *_: Any) -> tuple[Tensor, ...]:
-    return tuple([g.new_empty(codes.transpose(1, 2).shape).transpose(1, 2) for codes in parts[::2]])
+def _backward_shapes(op: Arguments) -> Any:
+    return tuple([op.g.new_empty(codes.transpose(1, 2).shape).transpose(1, 2) for codes in op.parts[::2]])
 
 
-backward = register(
-    "attention_backward_v1",
-    "(Tensor g, Tensor[] parts, Tensor? mask, float scale, bool causal, str backend)"
-    " -> (Tensor, Tensor, Tensor)",
-    _differentiate,
-    _gradient_shapes,
-)
-cast = register(
-    "attention_cast_v1", "(Tensor x, bool by_row, str backend) -> (Tensor, Tensor)", _cast, _cast_shapes
-)
+cast = register("attention_cast_v1", _cast, _cast_shapes)
 values = register(
-    "attention_values_v1",
-    "(Tensor codes, Tensor scales, ScalarType dtype, str backend) -> Tensor",
-    _values,
-    lambda codes, _, dtype, __: codes.new_empty(codes.shape, dtype=dtype),
+    "attention_values_v1", _values, lambda op: op.codes.new_empty(op.codes.shape, dtype=op.dtype)
 )
-forward = register(
-    "attention_forward_v1",
-    "(Tensor[] parts, Tensor? mask, float scale, bool causal, ScalarType dtype, str backend) -> Tensor",
-    _attend,
-    _shapes,
-)
+forward = register("attention_forward_v1", _forward, lambda op: _empty_output(op.parts, op.dtype))
+backward = register("attention_backward_v1", _backward, _backward_shapes)

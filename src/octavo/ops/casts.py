@@ -1,51 +1,20 @@
 """What the ops of all layers share: one pass's casts, and how they are saved."""
 
-import functools
 from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from octavo.core.operand_plan import OperandPlan, OperandSpec
-from octavo.kernels.common.operands import CastRequest, CastResult, CastState, Operand, Parts
-from octavo.kernels.runtime.backends import load_backend, process_rank
-from octavo.ops.quantize import cast_matrix
-from octavo.ops.weight_cache import is_reusable, reused
-
-
-class Casts:
-    """The casts of one pass of one layer. Their matrices come from `as_source`."""
-
-    def __init__(self, plan: OperandPlan, backend: str, dtype: torch.dtype, *state: Any) -> None:
-        self.backend = backend
-        self.state = cast_state(*state)
-        self.plain = plan.dtype or source_dtype(dtype)
-
-    def cast(
-        self, matrix: Tensor, specs: tuple[OperandSpec, ...], sums: torch.dtype | None = None
-    ) -> CastResult:
-        return cast_matrix(
-            self.backend, matrix, CastRequest(specs, matrix.dtype, self.plain, sums), self.state
-        )
-
-    def cast_weight(self, w: Tensor, matrix: Tensor, spec: OperandSpec) -> Operand:
-        request = CastRequest((spec,), matrix.dtype, self.plain)
-        cast = functools.partial(cast_matrix, self.backend, matrix, request, self.state)
-        return (reused((self.backend, request), (w,), self.state, cast) if is_reusable(request) else cast())[
-            0
-        ][0]
-
-    def restore(self, saved: Sequence[Tensor], shape: tuple[int, int], spec: OperandSpec) -> Operand:
-        restore = load_backend(self.backend).restorer(shape, spec, self.plain, saved[0].device)
-        return restore(*made_contiguous(unfilled(saved)))
+from octavo.kernels.common.operands import CastState, Parts
+from octavo.kernels.runtime.backends import process_rank
 
 
 def as_source(matrix: Tensor) -> Tensor:
     return (matrix.float() if matrix.dtype == torch.float64 else matrix).contiguous()
 
 
-def filled(parts: Sequence[Tensor | None], like: Tensor) -> tuple[Tensor, ...]:
+def filled(parts: Sequence[Tensor | None], like: Tensor) -> Any:
     """An op that writes to an argument must return only tensors, so None travels as an empty one."""
     return tuple([like.new_empty(0) if part is None else part for part in parts])
 
@@ -65,7 +34,7 @@ def flat_parts(parts: Parts) -> Parts:
     return parts if scales is None or scales.ndim < 2 else (codes, scales.view(-1), tensor_scale)
 
 
-def as_saved(parts: Parts | None, like: Tensor) -> tuple[Tensor, ...]:
+def as_saved(parts: Parts | None, like: Tensor) -> Any:
     return filled(flat_parts(parts) if parts else (None,) * 3, like)
 
 

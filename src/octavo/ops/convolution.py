@@ -1,18 +1,109 @@
 """The three GEMMs of a 2-D convolution, as two registered ops; `linear.py` says why they are opaque."""
 
+import functools
+import math
 from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from octavo.core.operand_plan import OperandSpec, plan_for
-from octavo.kernels.common.convolution import Geometry, Task, Window, empty_result, pixel_matrix, tap_matrix
-from octavo.kernels.common.operands import CastResult, Operand
-from octavo.kernels.runtime.backends import load_backend
-from octavo.ops.casts import Casts, as_saved, as_source, count_backward, filled
-from octavo.ops.convolution_gemm import convolution_backend, convolve
-from octavo.ops.library import register
+from octavo.core.operand_plan import OperandPlan, OperandSpec, plan_for
+from octavo.kernels.common.convolution import (
+    OPERANDS,
+    Geometry,
+    Task,
+    Window,
+    empty_result,
+    pixel_matrix,
+    tap_matrix,
+)
+from octavo.kernels.common.operands import CastRequest, CastResult, CastState, Operand
+from octavo.kernels.reference import convolution as definition
+from octavo.kernels.runtime import registry
+from octavo.kernels.runtime.backends import kernels_of, load_backend, op_module
+from octavo.kernels.runtime.registry import Entry, Kernel
+from octavo.ops import self_check
+from octavo.ops.casts import (
+    as_source,
+    cast_state,
+    count_backward,
+    filled,
+    flat_parts,
+    made_contiguous,
+    source_dtype,
+    unfilled,
+)
+from octavo.ops.library import Arguments, register
+from octavo.ops.quantize import cast_matrix
+from octavo.ops.weight_cache import is_reusable, reused
+
+
+def convolution_backend(name: str) -> Any:
+    """The module with `adapted` and `describe`."""
+    return op_module(name, "convolution")
+
+
+def convolve(backend: str, task: Task, lhs: Operand, rhs: Operand, bias: Tensor | None) -> Tensor:
+    device, geometry = lhs.device, task.geometry
+    if 0 in geometry.x or 0 in geometry.g:
+        zeros = task.empty_result(device).zero_()
+        return zeros if bias is None else zeros.add_(bias[:, None, None])
+    channels = tuple(
+        [_check_channels(count // geometry.groups) for count in (geometry.x[1], geometry.out_channels)]
+    )
+    bias_dtype = None if bias is None else bias.dtype
+    subject = (task.product, geometry.window, channels, *task[3:], bias_dtype)
+
+    def describe() -> Entry:
+        fallback = functools.partial(definition.convolve, load_backend(backend).values)
+        sample = task._replace(geometry=_check_geometry(geometry, *channels))
+        check = functools.partial(_check, backend, sample, bias_dtype, device)
+        fast = ", fast" * task.specs[0].product.fast_accumulate
+        variant = f"{backend}, {subject}, {task.specs[0]} by {task.specs[1]}{fast}"
+        kernels = kernels_of(backend, "convolution", task, device)
+        return Entry("convolution", variant, "any size", device, kernels, fallback, check, False)
+
+    return registry.run((convolve, backend, task.specs, subject, device), describe, task, lhs, rhs, bias)
+
+
+def _check_channels(count: int) -> int:
+    """A small number that takes the same path through a kernel."""
+    return count if count <= 32 else 64 + math.gcd(count, 16)
+
+
+def _check_geometry(geometry: Geometry, in_channels: int, out_channels: int) -> Geometry:
+    window, groups = geometry.window, min(geometry.groups, 2)
+    height, width = (
+        dilation * (size - 1) + stride * extra + 2
+        for size, stride, _, dilation, extra in zip(*window, (3, 5), strict=True)
+    )
+    return Geometry((3, groups * in_channels, height, width), groups * out_channels, groups, window)
+
+
+def _check(
+    backend: str, task: Task, bias_dtype: torch.dtype | None, device: torch.device, kernel: Kernel
+) -> None:
+    ops, operands = load_backend(backend), []
+    for name, spec in zip(OPERANDS[task.product], task.specs, strict=True):
+        rows, cols = task.geometry.matrix_shape(name)
+        # A self-check's first 32 columns start with zeros, which could be all of a small weight.
+        matrix = self_check.check_matrix(rows, cols + 32, torch.float32, device, spread=1)[
+            :, 32:
+        ].contiguous()
+        request = CastRequest((spec,), torch.float32, task.plain)
+        operands += ops.reference_cast(matrix, request, self_check.check_state(0.0, device))[0]
+    bias = None
+    if bias_dtype is not None:
+        bias = self_check.check_matrix(33, task.geometry.out_channels, bias_dtype, device)[-1].clone()
+    a, b = (tensor.cpu() for tensor in definition.rounded_tensors(ops.values, task, *operands))
+    addend = None if bias is None else bias.cpu()
+    expected = definition.float32_convolution(task, a, b, addend)
+    size = definition.float32_convolution(task, a.abs(), b.abs(), None if addend is None else addend.abs())
+    # Tensor cores add 8-bit GEMMs with about 14 bits.
+    allowed = size * 2**-9 + expected.abs() * torch.finfo(task.dtype).eps + torch.finfo(task.dtype).tiny
+    self_check.require_close("sums", kernel(task, *operands, bias).cpu().float(), expected, allowed)
 
 
 def _geometry(x_shape: Any, out_channels: int, options: Sequence[int]) -> Geometry:
@@ -20,27 +111,46 @@ def _geometry(x_shape: Any, out_channels: int, options: Sequence[int]) -> Geomet
     return Geometry(tuple(x_shape), out_channels, options[8], window)
 
 
+@dataclass
 class _Pass:
-    """The ops, bound to one pass of one layer. The back end may adapt the operand specs."""
+    """The casts and GEMMs of one pass of one layer. The back end may adapt the operand specs."""
 
-    def __init__(self, casts: Casts, geometry: Geometry, channels_last: bool, device: torch.device) -> None:
-        self.casts, self.geometry, self.channels_last, self.device = casts, geometry, channels_last, device
+    plan: OperandPlan
+    backend: str
+    dtype: torch.dtype
+    state: CastState
+    geometry: Geometry
+    channels_last: bool
+    device: torch.device
+
+    @property
+    def _plain(self) -> torch.dtype:
+        return self.plan.dtype or source_dtype(self.dtype)
 
     def _adapted(self, *specs: OperandSpec) -> Any:
-        return tuple([convolution_backend(self.casts.backend).adapted(spec, self.device) for spec in specs])
+        return tuple([convolution_backend(self.backend).adapted(spec, self.device) for spec in specs])
 
     def cast(self, x: Tensor, specs: tuple[OperandSpec, ...], sums: torch.dtype | None = None) -> CastResult:
-        # Only the CPU has a quicker way to it than PyTorch's copy.
-        as_matrix = getattr(convolution_backend(self.casts.backend), "pixel_matrix", pixel_matrix)
-        return self.casts.cast(as_source(as_matrix(x)), self._adapted(*specs), sums)
+        # Only the CPU has a quicker way to the matrix than PyTorch's copy.
+        matrix = as_source(getattr(convolution_backend(self.backend), "pixel_matrix", pixel_matrix)(x))
+        request = CastRequest(self._adapted(*specs), matrix.dtype, self._plain, sums)
+        return cast_matrix(self.backend, matrix, request, self.state)
 
     def cast_weight(self, w: Tensor, spec: OperandSpec) -> Operand:
-        return self.casts.cast_weight(w, as_source(tap_matrix(w)), *self._adapted(spec))
+        matrix = as_source(tap_matrix(w))
+        request = CastRequest(self._adapted(spec), matrix.dtype, self._plain)
+        cast = functools.partial(cast_matrix, self.backend, matrix, request, self.state)
+        operands, _ = (
+            reused((self.backend, request), (w,), self.state, cast) if is_reusable(request) else cast()
+        )
+        return operands[0]
 
     def restore(self, saved: list[Tensor], spec: OperandSpec) -> Operand:
         if spec.cast is None:
             return self.cast(saved[0], (spec,))[0][0]
-        return self.casts.restore(saved, self.geometry.matrix_shape("x"), *self._adapted(spec))
+        shape, (spec,) = self.geometry.matrix_shape("x"), self._adapted(spec)
+        restore = load_backend(self.backend).restorer(shape, spec, self._plain, self.device)
+        return restore(*made_contiguous(unfilled(saved)))
 
     def convolve(
         self,
@@ -51,29 +161,51 @@ class _Pass:
         bias: Tensor | None = None,
     ) -> Tensor:
         channels_last = self.channels_last and product != "grad_weight"
-        task = Task(product, self._adapted(*specs), self.geometry, self.casts.plain, dtype, channels_last)
-        return convolve(self.casts.backend, task, *operands, bias)
+        task = Task(product, self._adapted(*specs), self.geometry, self._plain, dtype, channels_last)
+        return convolve(self.backend, task, *operands, bias)
 
 
-def convolution_forward(x: Tensor, w: Tensor, bias: Tensor | None, *rest: Any) -> tuple[Tensor, ...]:
-    """y and, with `keep`, the codes, scales and tensor scale of x for the weight gradient."""
-    *state, recipe, backend, options, channels_last, dtype, keep = rest
-    plan = plan_for(recipe)
-    run = _Pass(
-        Casts(plan, backend, dtype, *state), _geometry(x.shape, len(w), options), channels_last, x.device
-    )
+def _forward(
+    x: Tensor,
+    w: Tensor,
+    bias: Tensor | None,
+    scales: Tensor | None,
+    amax: Tensor | None,
+    rng: Tensor | None,
+    recipe: str,
+    backend: str,
+    options: list[int],
+    channels_last: bool,
+    dtype: torch.dtype,
+    keep: bool,
+) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    plan, geometry = plan_for(recipe), _geometry(x.shape, len(w), options)
+    run = _Pass(plan, backend, dtype, cast_state(scales, amax, rng), geometry, channels_last, x.device)
     x_cast, _ = run.cast(x, (plan.x_forward, plan.x_for_weight) if keep else (plan.x_forward,))
     operands = (x_cast[0], run.cast_weight(w, plan.w_forward))
     y = run.convolve("forward", operands, (plan.x_forward, plan.w_forward), dtype, bias)
-    return y, *as_saved(x_cast[1].parts if keep else None, x)
+    return filled((y, *(flat_parts(x_cast[1].parts) if keep else (None,) * 3)), x)
 
 
-def convolution_backward(g: Tensor, w: Tensor | None, saved: list[Tensor], *rest: Any) -> tuple[Tensor, ...]:
-    """The gradients of x if `w` is given, of w if `saved` holds x or its codes, and of a typed bias."""
-    *state, recipe, backend, options, channels_last, x_shape, x_dtype, w_dtype, bias_dtype, training = rest
-    plan = plan_for(recipe)
-    geometry = _geometry(x_shape, g.shape[1], options)
-    run = _Pass(Casts(plan, backend, g.dtype, *state), geometry, channels_last, g.device)
+def _backward(
+    g: Tensor,
+    w: Tensor | None,
+    saved: list[Tensor],
+    scales: Tensor | None,
+    amax: Tensor | None,
+    rng: Tensor | None,
+    recipe: str,
+    backend: str,
+    options: list[int],
+    channels_last: bool,
+    x_shape: list[int],
+    x_dtype: torch.dtype,
+    w_dtype: torch.dtype,
+    bias_dtype: torch.dtype | None,
+    training: bool,
+) -> tuple[Tensor, Tensor, Tensor]:
+    plan, geometry = plan_for(recipe), _geometry(x_shape, g.shape[1], options)
+    run = _Pass(plan, backend, g.dtype, cast_state(scales, amax, rng), geometry, channels_last, g.device)
     g_specs = (plan.g_for_input,) * (w is not None) + (plan.g_for_weight,) * bool(saved)
     g_cast, grad_bias = run.cast(g, g_specs, sums=bias_dtype)
     grad_x = grad_w = None
@@ -84,43 +216,25 @@ def convolution_backward(g: Tensor, w: Tensor | None, saved: list[Tensor], *rest
         operands = (g_cast.pop(), run.cast_weight(w, plan.w_for_input))
         grad_x = run.convolve("grad_input", operands, (plan.g_for_input, plan.w_for_input), x_dtype)
     if training:
-        count_backward(run.casts.state)
+        count_backward(run.state)
     return filled((grad_x, grad_w, grad_bias), g)
 
 
-def _forward_shapes(x: Tensor, w: Tensor, *rest: Any) -> tuple[Tensor, ...]:
-    *_, recipe, backend, options, channels_last, dtype, keep = rest
-    geometry, parts = _geometry(x.shape, w.shape[0], options), None
-    if keep:
-        spec = convolution_backend(backend).adapted(plan_for(recipe).x_for_weight, x.device)
-        parts = load_backend(backend).empty_saved(geometry.matrix_shape("x"), spec, x.device)
-    return empty_result(geometry.g, dtype, x.device, channels_last), *filled(parts or (None,) * 3, x)
+def _forward_shapes(op: Arguments) -> Any:
+    x, parts = op.x, None
+    geometry = _geometry(x.shape, op.w.shape[0], op.options)
+    if op.keep:
+        spec = convolution_backend(op.backend).adapted(plan_for(op.recipe).x_for_weight, x.device)
+        parts = load_backend(op.backend).empty_saved(geometry.matrix_shape("x"), spec, x.device)
+    return empty_result(geometry.g, op.dtype, x.device, op.channels_last), *filled(parts or (None,) * 3, x)
 
 
-def _backward_shapes(g: Tensor, w: Tensor | None, saved: list[Tensor], *rest: Any) -> tuple[Tensor, ...]:
-    *_, options, channels_last, x_shape, x_dtype, w_dtype, bias_dtype, _ = rest
-    geometry = _geometry(x_shape, g.shape[1], options)
-    grad_x = None if w is None else empty_result(geometry.x, x_dtype, g.device, channels_last)
-    grad_w = g.new_empty(geometry.w, dtype=w_dtype) if saved else None
-    grad_bias = None if bias_dtype is None else g.new_empty(g.shape[1], dtype=bias_dtype)
-    return filled((grad_x, grad_w, grad_bias), g)
+def _backward_shapes(op: Arguments) -> Any:
+    g, geometry = op.g, _geometry(op.x_shape, op.g.shape[1], op.options)
+    grad_x = None if op.w is None else empty_result(geometry.x, op.x_dtype, g.device, op.channels_last)
+    grad_w = g.new_empty(geometry.w, dtype=op.w_dtype) if op.saved else None
+    return filled((grad_x, grad_w, op.bias_dtype and g.new_empty(g.shape[1], dtype=op.bias_dtype)), g)
 
 
-# `options` is the window's size, stride, padding and dilation, two numbers each, and then the groups.
-forward = register(
-    "convolution_forward_v2",
-    "(Tensor x, Tensor w, Tensor? bias, Tensor? scales, Tensor? amax, Tensor? rng,"
-    " str recipe, str backend, int[] options, bool channels_last, ScalarType dtype, bool keep)"
-    " -> (Tensor, Tensor, Tensor, Tensor)",
-    convolution_forward,
-    _forward_shapes,
-)
-backward = register(
-    "convolution_backward_v2",
-    "(Tensor g, Tensor? w, Tensor[] saved, Tensor? scales, Tensor(a!)? amax,"
-    " Tensor(b!)? rng, str recipe, str backend, int[] options, bool channels_last, SymInt[] x_shape,"
-    " ScalarType x_dtype, ScalarType w_dtype, ScalarType? bias_dtype, bool training)"
-    " -> (Tensor, Tensor, Tensor)",
-    convolution_backward,
-    _backward_shapes,
-)
+forward = register("convolution_forward_v3", _forward, _forward_shapes, ("amax",))
+backward = register("convolution_backward_v3", _backward, _backward_shapes, ("amax", "rng"))

@@ -15,9 +15,10 @@ from octavo.kernels.common.operands import CastState
 from octavo.kernels.common.precision import has_bf16_instructions
 from octavo.kernels.runtime.registry import Kernel
 from octavo.ops.casts import filled, flat_parts
-from octavo.ops.fused import check_width, noise, require_alike, run
-from octavo.ops.library import register
+from octavo.ops.fused import run
+from octavo.ops.library import Arguments, register
 from octavo.ops.linear import LinearProblem, can_keep_weight_cast, plan_linear
+from octavo.ops.self_check import check_row_width, noise, require_alike
 
 _SMALL_CHUNK = 1 << 21  # logits; fewer are not worth dividing
 
@@ -87,7 +88,7 @@ def _head_loss(
     dtype: torch.dtype,
     wanted: list[bool],
     backend: str,
-) -> tuple[Tensor, ...]:
+) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     """Each token's loss, and the gradients of x, the weight and the bias that are wanted."""
     losses, grad_x, grad_w, grad_bias = _buffers(x, weight, dtype, wanted)
     how, step = Targets(ignore_index, smoothing, any(wanted)), chunk_rows(len(x), *weight.shape)
@@ -143,7 +144,7 @@ def _buffers(x: Tensor, weight: Tensor, dtype: torch.dtype, wanted: list[bool]) 
 
 def _check(kernel: Kernel, fallback: Kernel, arguments: tuple[Any, ...]) -> None:
     like, _, how = arguments
-    cols = check_width(like.shape[1])
+    cols = check_row_width(like.shape[1])
     target = torch.tensor([0, -7, cols - 1, cols // 2], device=like.device)
     actual, expected = noise(like, 4, cols), noise(like, 4, cols)
     how = how._replace(ignore_index=-7)
@@ -151,16 +152,8 @@ def _check(kernel: Kernel, fallback: Kernel, arguments: tuple[Any, ...]) -> None
     require_alike(actual, expected)
 
 
-def _shapes(x: Tensor, weight: Tensor, *rest: Any) -> tuple[Tensor, ...]:
-    return filled(_buffers(x, weight, *rest[-3:-1]), x)
+def _shapes(op: Arguments) -> Any:
+    return filled(_buffers(op.x, op.weight, op.dtype, op.wanted), op.x)
 
 
-# As in `linear_forward`, the write to the amaxes is not declared.
-head_loss = register(
-    "head_loss_v2",
-    "(Tensor x, Tensor weight, Tensor? bias, Tensor target, Tensor? scales, Tensor? amax, str? recipe,"
-    " int ignore_index, float smoothing, ScalarType dtype, bool[] wanted, str backend)"
-    " -> (Tensor, Tensor, Tensor, Tensor)",
-    _head_loss,
-    _shapes,
-)
+head_loss = register("head_loss_v3", _head_loss, _shapes, ("amax",))

@@ -1,7 +1,6 @@
 """Plans a fused op around its kernel, which is checked against `reference` before its first use."""
 
 import functools
-import math
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NamedTuple
 
@@ -10,16 +9,16 @@ from torch import Tensor
 
 from octavo.kernels.common.fused import Fused, Problem
 from octavo.kernels.common.operands import CastRequest, CastState
+from octavo.kernels.common.precision import autocast_disabled
 from octavo.kernels.runtime import registry
 from octavo.kernels.runtime.backends import load_backend, op_module
 from octavo.kernels.runtime.registry import Entry, Kernel, dtype_names
 from octavo.ops.quantize import plan_cast
-from octavo.ops.self_check import ALIGNED_ROWS, check_state, histories
+from octavo.ops.self_check import ALIGNED_ROWS, check_row_width, check_state, histories, noise, require_alike
 
 Check = Callable[[Kernel, Kernel, tuple[Any, ...]], None]
 
 CHECK_ROWS = 18
-_WIDEST_CHECK = 8192  # wider rows all take the kernels' one long path
 _KERNEL_NAMES = {"cpu": "numba", "cuda": "triton"}
 
 
@@ -89,7 +88,7 @@ def _planner(op: FusedOp, backend: str, problem: Problem) -> Kernel:
 def _check_plan(
     op: FusedOp, backend: str, problems: list[Problem], definition: Kernel, kernel: Kernel
 ) -> None:
-    with torch.no_grad(), torch._C._DisableAutocast():
+    with torch.no_grad(), autocast_disabled():
         for problem in problems:
             plain = problem._replace(request=None, real=True)
             actual, expected = (planner(plain)(op.sample(plain), ()) for planner in (kernel, definition))
@@ -149,7 +148,7 @@ def run(
     """
     if backend == "reference" or main.dtype == torch.float64 or main.numel() == 0:
         return _function("reference", *name)(*arguments)
-    device, width = main.device, check_width(main.shape[-1])
+    device, width = main.device, check_row_width(main.shape[-1])
     dtypes = tuple([item.dtype if isinstance(item, Tensor) else item is None for item in arguments])
 
     def describe() -> Entry:
@@ -171,35 +170,5 @@ def run(
 
 
 def _check(check: Check, kernel: Kernel, fallback: Kernel, arguments: tuple[Any, ...]) -> None:
-    with torch.no_grad(), torch._C._DisableAutocast():
+    with torch.no_grad(), autocast_disabled():
         check(kernel, fallback, arguments)
-
-
-def check_width(width: int) -> int:
-    """A width in the same power of two and as well aligned, which so takes the same path through a kernel."""
-    bound, alignment = min(1 << (width - 1).bit_length(), 2 * _WIDEST_CHECK), math.gcd(width, 32)
-    return width if width <= 64 else bound - alignment % 32
-
-
-def noise(like: Tensor | None, *shape: int, salt: int = 0) -> Any:
-    """Repeatable values with the dtype and device of `like`, which leave the user's generator alone."""
-    if like is None:
-        return None
-    generator = torch.Generator("cpu").manual_seed(salt)
-    values = torch.randn(shape, generator=generator, device="cpu", dtype=torch.float32)
-    return (values > -0.5 if like.dtype == torch.bool else values * 2).to(like.device, like.dtype)
-
-
-def require_alike(actual: Tensor | None, expected: Tensor | None, *, outliers: float = 0.0) -> None:
-    """Equal to rounding, but for a share of `outliers`: sums in another order can tip a code."""
-    if actual is None or expected is None:
-        if actual is not expected:
-            raise AssertionError("an output is missing")
-        return
-    if (actual.shape, actual.dtype) != (expected.shape, expected.dtype):
-        raise AssertionError(f"an output is {actual.dtype} {tuple(actual.shape)}, unlike the reference's")
-    step = max(1e-4, 2 * torch.finfo(actual.dtype).eps) if actual.is_floating_point() else 0.0
-    actual, expected = actual.float(), expected.float()
-    wrong = ~((actual - expected).abs() <= step * (expected.abs() + expected.abs().mean()))
-    if wrong.sum() > math.ceil(outliers * wrong.numel()):
-        raise AssertionError(f"{int(wrong.sum())} of {wrong.numel()} values differ from the reference")

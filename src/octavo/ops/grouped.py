@@ -5,7 +5,7 @@ x is [rows, in] in consecutive groups, w is [groups, out, in] and g is [rows, ou
 
 import functools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
@@ -18,10 +18,11 @@ from octavo.core.operand_plan import OperandPlan, OperandSpec, plan_for
 from octavo.kernels import reference
 from octavo.kernels.common.grouped import GroupedOperand, Groups, Task, padded_height
 from octavo.kernels.common.operands import HADAMARD_SIZE, CastRequest, CastState, round_up
+from octavo.kernels.reference import grouped as definition
 from octavo.kernels.runtime import registry
-from octavo.kernels.runtime.backends import load_backend
-from octavo.kernels.runtime.registry import Kernel
-from octavo.ops import grouped_gemm
+from octavo.kernels.runtime.backends import kernels_of, load_backend
+from octavo.kernels.runtime.registry import Entry, Kernel
+from octavo.ops import self_check
 from octavo.ops.casts import (
     as_saved,
     as_source,
@@ -32,9 +33,128 @@ from octavo.ops.casts import (
     source_dtype,
     unfilled,
 )
-from octavo.ops.library import register
+from octavo.ops.library import Arguments, register
 from octavo.ops.quantize import plan_cast
 from octavo.ops.weight_cache import is_reusable, is_reusing, reused
+
+_CHECK_SIZES = (130, 0, 7)
+
+
+def _planned(key: Hashable, describe: Callable[[], Entry], *arguments: Any) -> Kernel:
+    kernel: Any = registry.lookup(key, describe)
+    return kernel.plan(*arguments) if hasattr(kernel, "plan") else kernel
+
+
+def plan_padding(backend: str, x: Tensor, groups: Groups) -> Kernel:
+    if groups.multiple == 1:
+        return lambda x, _: x
+    if x.numel() == 0:
+        return lambda x, groups: x.new_zeros((groups.height, x.shape[1]))
+    subject = (x.dtype, groups.multiple, _check_width(x.shape[1]))
+
+    def describe() -> Entry:
+        check, kernels = (
+            functools.partial(_check_pad, *subject, x.device),
+            kernels_of(backend, "grouped", "pad"),
+        )
+        variant = f"{backend}, {subject}"
+        return Entry("pad groups", variant, "any size", x.device, kernels, definition.pad_groups, check, True)
+
+    return _planned((plan_padding, backend, subject, x.device), describe, x, groups)
+
+
+def plan_scaling(backend: str, padded: Tensor, groups: Groups, cast: Cast) -> Kernel:
+    if padded.numel() == 0:
+        shape = len(groups.sizes), padded.shape[1]
+        return lambda padded, *_: (padded.float(), padded.new_ones(shape, dtype=torch.float32))
+    device, subject = padded.device, (padded.dtype, groups.multiple, _check_width(padded.shape[1]))
+
+    def describe() -> Entry:
+        check = functools.partial(_check_scale, *subject, cast, device)
+        kernels, variant = kernels_of(backend, "grouped", "scale", cast), f"{backend}, {subject}, {cast}"
+        return Entry(
+            "scale groups", variant, "any size", device, kernels, definition.scale_groups, check, True
+        )
+
+    return _planned((plan_scaling, backend, subject, cast, device), describe, padded, groups, cast)
+
+
+def plan_matmul(backend: str, task: Task, lhs: GroupedOperand, rhs: GroupedOperand) -> Kernel:
+    device = lhs.matrix.device
+    if 0 in (task.groups.rows, task.out_features, task.in_features):
+        return lambda task, *_: torch.zeros(task.result_shape, dtype=task.dtype, device=device)
+    widths = (_check_width(task.out_features), _check_width(task.in_features))
+    scaled = (lhs.scales is not None, rhs.scales is not None)
+    subject = (task.product, task.rotated, task.plain, task.dtype, task.groups.multiple, widths, scaled)
+
+    def describe() -> Entry:
+        fallback = functools.partial(definition.matmul, load_backend(backend).values)
+        check = functools.partial(_check_matmul, backend, task, widths, scaled, device)
+        fast = ", fast" * task.specs[0].product.fast_accumulate
+        variant = f"{backend}, {subject}, {task.specs[0]} by {task.specs[1]}{fast}"
+        kernels = kernels_of(backend, "grouped", "matmul", task, device)
+        return Entry("grouped product", variant, "any size", device, kernels, fallback, check, False)
+
+    return _planned((plan_matmul, backend, task.specs, subject, device), describe, task, lhs, rhs)
+
+
+def _check_width(width: int) -> int:
+    return self_check.check_width(math.gcd(width, 16))
+
+
+def _check_groups(multiple: int, device: torch.device) -> Groups:
+    return Groups(torch.tensor(_CHECK_SIZES, device=device), sum(_CHECK_SIZES), multiple)
+
+
+def _check_pad(dtype: torch.dtype, multiple: int, cols: int, device: torch.device, kernel: Kernel) -> None:
+    groups = _check_groups(multiple, device)
+    x = self_check.check_matrix(groups.rows, cols, dtype, device)
+    expected = definition.pad_groups(x, groups)
+    self_check.require_close("values", kernel(x, groups), expected, torch.zeros_like(expected))
+
+
+def _check_scale(
+    dtype: torch.dtype, multiple: int, cols: int, cast: Cast, device: torch.device, kernel: Kernel
+) -> None:
+    groups = _check_groups(multiple, device)
+    x = self_check.check_matrix(groups.rows, cols, dtype, device)
+    x[40, 70], x[-1, -1], x[:, 3] = math.nan, -math.inf, 0
+    arguments = (definition.pad_groups(x, groups), groups, cast)
+    for actual, expected in zip(kernel(*arguments), definition.scale_groups(*arguments), strict=True):
+        self_check.require_close("scaled values or scales", actual, expected, torch.zeros_like(expected))
+
+
+def _check_matmul(
+    backend: str,
+    task: Task,
+    widths: tuple[int, int],
+    scaled: tuple[bool, bool],
+    device: torch.device,
+    kernel: Kernel,
+) -> None:
+    ops, (outs, ins), groups = load_backend(backend), widths, _check_groups(task.groups.multiple, device)
+    count, pitch = len(_CHECK_SIZES), round_up(outs, 128)
+    task = task._replace(groups=groups, out_features=outs, in_features=ins, pitch=pitch)
+
+    def matrix(rows: int, cols: int) -> Tensor:
+        return self_check.check_matrix(rows, cols, torch.float32, device, spread=1)
+
+    x, g = (definition.pad_groups(matrix(groups.rows, cols), groups) for cols in (ins, outs))
+    w = torch.nn.functional.pad(matrix(count * outs, ins).view(count, outs, ins), (0, 0, 0, pitch - outs))
+    sources = {"forward": (x, w.flatten(0, 1)), "grad_input": (g, w.flatten(0, 1)), "grad_weight": (g, x)}
+    operands = []
+    for source, spec, has_scales in zip(sources[task.product], task.specs, scaled, strict=True):
+        request = CastRequest((spec,), torch.float32, task.plain)
+        (operand,), _ = ops.reference_cast(source, request, self_check.check_state(0.0, device))
+        scales = matrix(35, source.shape[1])[-count:].abs() if has_scales else None
+        operands.append(GroupedOperand(operand, scales))
+    exact = task._replace(dtype=torch.float32)
+    expected = definition.matmul(ops.values, exact, *operands)
+    size = definition.matmul(lambda operand: ops.values(operand).abs(), exact, *operands)
+    # Tensor cores add 8-bit GEMMs with about 14 bits.
+    allowed = size * 2**-9 + expected.abs() * torch.finfo(task.dtype).eps
+    self_check.require_close("sums", kernel(task, *operands).float(), expected, allowed)
+
 
 _TILE_ROWS = 128
 
@@ -124,9 +244,9 @@ class _Pass:
     def plan_gemm(self, product: str, names: tuple[str, str], dtype: torch.dtype) -> Kernel:
         specs = (getattr(self.specs, names[0]), getattr(self.specs, names[1]))
         rotated = getattr(self.original, names[0]).product.rotate
-        rest = (self.problem.out_features, self.problem.in_features, self.pitch, self.plain, dtype)
-        matmul = _Step(grouped_gemm.plan_matmul, self.backend)
-        return lambda groups, lhs, rhs: matmul.run(Task(product, specs, rotated, groups, *rest), lhs, rhs)
+        shared = (self.problem.out_features, self.problem.in_features, self.pitch, self.plain, dtype)
+        matmul = _Step(plan_matmul, self.backend)
+        return lambda groups, lhs, rhs: matmul.run(Task(product, specs, rotated, groups, *shared), lhs, rhs)
 
 
 class _ColumnCast:
@@ -134,7 +254,7 @@ class _ColumnCast:
 
     def __init__(self, shared: _Pass, spec: OperandSpec, rotate: bool) -> None:
         self._scales_as, self._rotate = shared.grouped.column_casts[spec], rotate
-        self._scale = _Step(grouped_gemm.plan_scaling, shared.backend)
+        self._scale = _Step(plan_scaling, shared.backend)
         self._round = _Step(shared.plan_cast, (spec,))
 
     def __call__(self, padded: Tensor, groups: Groups, state: CastState) -> GroupedOperand:
@@ -152,7 +272,7 @@ class _RowsCast:
             self._by_column = _ColumnCast(shared, specs[-1], shared.original.x_for_weight.product.rotate)
             specs = specs[:-1]
         self._pad, self._cast = (
-            _Step(grouped_gemm.plan_padding, shared.backend),
+            _Step(plan_padding, shared.backend),
             _Step(shared.plan_cast, specs),
         )
 
@@ -247,23 +367,42 @@ def _plan_restoring(shared: _Pass) -> Kernel:
     )
 
 
-def grouped_forward(x: Tensor, w: Tensor, sizes: Tensor, *rest: Any) -> tuple[Tensor, ...]:
-    """y and, with `keep`, x's codes, scales, tensor scale and scales by column, for the weight gradient."""
-    *state, recipe, backend, dtype, keep = rest
+def _forward(
+    x: Tensor,
+    w: Tensor,
+    sizes: Tensor,
+    scales: Tensor | None,
+    amax: Tensor | None,
+    rng: Tensor | None,
+    recipe: str,
+    backend: str,
+    dtype: torch.dtype,
+    keep: bool,
+) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor]:
     if sizes.is_cpu:
         require_sizes(sizes.tolist(), len(x))
     plan = _plan_forward((recipe, backend, x.device, x.shape[0], *w.shape, dtype), x.dtype, w.dtype, keep)
-    return plan(x, w, sizes.contiguous(), cast_state(*state))
+    return plan(x, w, sizes.contiguous(), cast_state(scales, amax, rng))
 
 
-def grouped_backward(
-    g: Tensor, w: Tensor | None, saved: list[Tensor], sizes: Tensor, *rest: Any
-) -> tuple[Tensor, ...]:
-    """The gradient of x if `w` is given, and of w if `saved` holds x or its codes."""
-    *tensors, recipe, backend, in_features, x_dtype, w_dtype, training = rest
+def _backward(
+    g: Tensor,
+    w: Tensor | None,
+    saved: list[Tensor],
+    sizes: Tensor,
+    scales: Tensor | None,
+    amax: Tensor | None,
+    rng: Tensor | None,
+    recipe: str,
+    backend: str,
+    in_features: int,
+    x_dtype: torch.dtype,
+    w_dtype: torch.dtype,
+    training: bool,
+) -> tuple[Tensor, Tensor]:
     fields = (recipe, backend, g.device, g.shape[0], sizes.shape[0], g.shape[1], in_features, g.dtype)
     plan = _plan_backward(fields, None if w is None else x_dtype, w_dtype, saved[0].dtype if saved else None)
-    grads = plan(g, w, saved, sizes.contiguous(), state := cast_state(*tensors))
+    grads = plan(g, w, saved, sizes.contiguous(), state := cast_state(scales, amax, rng))
     if training:
         count_backward(state)
     return filled(grads, g)
@@ -277,40 +416,21 @@ def require_sizes(sizes: list[int], rows: int) -> None:
         )
 
 
-def _forward_shapes(x: Tensor, w: Tensor, *rest: Any) -> tuple[Tensor, ...]:
-    *_, recipe, backend, dtype, keep = rest
-    grouped = _grouped_recipe(recipe, backend)
-    spec, shape = (
-        grouped.plan.x_for_weight,
-        (padded_height(x.shape[0], w.shape[0], grouped.row_multiple), x.shape[1]),
-    )
-    parts = load_backend(backend).empty_saved(shape, spec, x.device) if keep else (None,) * 3
-    by_column = keep and spec in grouped.column_casts
+def _forward_shapes(op: Arguments) -> Any:
+    x, w, grouped = op.x, op.w, _grouped_recipe(op.recipe, op.backend)
+    spec, height = grouped.plan.x_for_weight, padded_height(x.shape[0], w.shape[0], grouped.row_multiple)
+    parts = load_backend(op.backend).empty_saved((height, x.shape[1]), spec, x.device) if op.keep else None
+    by_column = op.keep and spec in grouped.column_casts
     scales = x.new_empty((w.shape[0], x.shape[1]), dtype=torch.float32) if by_column else None
-    return x.new_empty((x.shape[0], w.shape[1]), dtype=dtype), *filled((*parts, scales), x)
+    return filled((x.new_empty((x.shape[0], w.shape[1]), dtype=op.dtype), *(parts or (None,) * 3), scales), x)
 
 
-def _backward_shapes(
-    g: Tensor, w: Tensor | None, saved: list[Tensor], sizes: Tensor, *rest: Any
-) -> tuple[Tensor, ...]:
-    *_, in_features, x_dtype, w_dtype, _ = rest
-    grad_x = None if w is None else g.new_empty((g.shape[0], in_features), dtype=x_dtype)
-    grad_w = g.new_empty((sizes.shape[0], g.shape[1], in_features), dtype=w_dtype) if saved else None
+def _backward_shapes(op: Arguments) -> Any:
+    g, cols = op.g, op.in_features
+    grad_x = None if op.w is None else g.new_empty((g.shape[0], cols), dtype=op.x_dtype)
+    grad_w = g.new_empty((op.sizes.shape[0], g.shape[1], cols), dtype=op.w_dtype) if op.saved else None
     return filled((grad_x, grad_w), g)
 
 
-forward = register(
-    "grouped_forward_v2",
-    "(Tensor x, Tensor w, Tensor sizes, Tensor? scales, Tensor? amax, Tensor? rng,"
-    " str recipe, str backend, ScalarType dtype, bool keep) -> (Tensor, Tensor, Tensor, Tensor, Tensor)",
-    grouped_forward,
-    _forward_shapes,
-)
-backward = register(
-    "grouped_backward_v2",
-    "(Tensor g, Tensor? w, Tensor[] saved, Tensor sizes, Tensor? scales, Tensor(a!)? amax,"
-    " Tensor(b!)? rng, str recipe, str backend, SymInt in_features, ScalarType x_dtype,"
-    " ScalarType w_dtype, bool training) -> (Tensor, Tensor)",
-    grouped_backward,
-    _backward_shapes,
-)
+forward = register("grouped_forward_v3", _forward, _forward_shapes, ("amax",))
+backward = register("grouped_backward_v3", _backward, _backward_shapes, ("amax", "rng"))

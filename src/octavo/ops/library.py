@@ -3,8 +3,10 @@
 The compiler's disk cache knows an op only by name, so a name's number must rise when its shapes change.
 """
 
+import inspect
 import itertools
 from collections.abc import Callable, Sequence
+from types import SimpleNamespace
 from typing import Any
 
 import torch
@@ -12,6 +14,9 @@ from torch import Tensor
 
 from octavo.core.errors import OctavoError
 from octavo.kernels.runtime.registry import Kernel
+from octavo.kernels.runtime.torch_internals import in_dispatch_mode, in_functorch_transform, is_zero_tensor
+
+Arguments = SimpleNamespace  # a registered op's arguments, by name
 
 _library = torch.library.Library("octavo", "FRAGMENT")
 _PLAIN_TYPES = (Tensor, torch.nn.Parameter)
@@ -23,7 +28,7 @@ def are_plain(*arguments: Any) -> bool:
     """Whether a kernel can read each tensor's memory as it lies, with no help from the dispatcher."""
     for x in arguments:
         if type(x) in _PLAIN_TYPES:
-            if x.is_meta or x.is_neg() or x._is_zerotensor():
+            if x.is_meta or x.is_neg() or is_zero_tensor(x):
                 return False
         elif isinstance(x, Tensor) or (type(x) is list and not are_plain(*x)):
             return False
@@ -31,27 +36,58 @@ def are_plain(*arguments: Any) -> bool:
 
 
 def runs_directly(*arguments: Any) -> bool:
-    if torch.compiler.is_compiling() or torch._C._len_torch_dispatch_stack():
+    if torch.compiler.is_compiling() or in_dispatch_mode():
         return False
-    return are_plain(*arguments) and not torch._C._are_functorch_transforms_active()
+    return are_plain(*arguments) and not in_functorch_transform()
 
 
-def direct_apply(function: type[torch.autograd.Function]) -> Callable[..., Any]:
-    """`function.apply` for arguments that run directly, without its look at each for `torch.func`'s sake."""
-    return super(torch.autograd.Function, function).apply  # type: ignore[misc]
+def register(name: str, function: Kernel, shapes: Kernel, mutates: Sequence[str] = ()) -> Kernel:
+    """Register `function` as `torch.ops.octavo.<name>`, with the schema that its annotations give.
 
-
-def register(name: str, schema: str, function: Kernel, shapes: Kernel) -> Kernel:
-    """Gives the op, which spares the dispatcher wherever nothing needs it."""
-    _library.define(name + schema)
+    `shapes` is the op's fake implementation, and gets the op's arguments by name. The returned function
+    skips the dispatcher wherever nothing needs it.
+    """
+    names = list(inspect.signature(function).parameters)
+    _library.define(name + torch.library.infer_schema(function, mutates_args=mutates))
     _library.impl(name, function, "CompositeExplicitAutograd")
-    torch.library.register_fake(f"octavo::{name}", shapes, lib=_library)
+
+    def fake(*arguments: Any) -> Any:
+        return shapes(Arguments(**dict(zip(names, arguments, strict=True))))
+
+    torch.library.register_fake(f"octavo::{name}", fake, lib=_library)
     registered = getattr(torch.ops.octavo, name).default
 
+    # A backward op also advances the RNG state, and is never recomputed.
+    may_be_recomputed = "amax" in mutates and "rng" not in mutates
+
     def op(*arguments: Any) -> Any:
-        return function(*arguments) if runs_directly(*arguments) else registered(*arguments)
+        if runs_directly(*arguments):
+            return function(*arguments)
+        if may_be_recomputed and torch.compiler.is_compiling():
+            return _with_fresh_amax(registered, dict(zip(names, arguments, strict=True)))
+        return registered(*arguments)
 
     return op
+
+
+def _with_fresh_amax(op: Kernel, arguments: dict[str, Any]) -> Any:
+    """Let a forward op record into zeros, and then merge those into the layers' amaxes.
+
+    Compiled activation checkpointing saves an op's inputs to run it again. If the layer's own amax were among
+    them, a second forward pass would change it, and the first pass's backward would refuse to run.
+    """
+    if arguments["amax"] is None:
+        return op(*arguments.values())
+    targets = [arguments["amax"], *arguments.get("sibling_amaxes", ())]
+    arguments["amax"] = recorded = torch.zeros(
+        targets[0].shape, dtype=torch.float32, device=targets[0].device
+    )
+    if "sibling_amaxes" in arguments:
+        arguments["sibling_amaxes"] = []
+    results = op(*arguments.values())
+    for target in targets:
+        target.clamp_(min=recorded)
+    return results
 
 
 def as_one_op(
@@ -62,7 +98,7 @@ def as_one_op(
     Selective checkpointing would otherwise replay a buffer that a kernel has changed in place. All
     tensors but those in `unchecked` are known to be plain.
     """
-    if not torch._C._len_torch_dispatch_stack() and (not unchecked or are_plain(*unchecked)):
+    if not in_dispatch_mode() and (not unchecked or are_plain(*unchecked)):
         return function(*tensors)
     _pending[ticket := next(_tickets)] = function
     try:

@@ -6,16 +6,14 @@ For the compiler each pass is one opaque op. So it cannot merge backward's weigh
 it, which would undo FSDP's resharding, and a back end is free to pick its operands' layouts.
 """
 
-import functools
 from collections.abc import Sequence
-from dataclasses import replace
 from functools import cached_property
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from octavo.core.operand_plan import OperandSpec, plan_for
+from octavo.core.operand_plan import OperandSpec, as_saved_spec, plan_for
 from octavo.kernels.common.operands import CastRequest, CastState, Operand, Restorer
 from octavo.kernels.runtime import registry
 from octavo.kernels.runtime.backends import load_backend
@@ -29,7 +27,7 @@ from octavo.ops.casts import (
     source_dtype,
     unfilled,
 )
-from octavo.ops.library import register
+from octavo.ops.library import Arguments, register
 from octavo.ops.matmul import plan_gemm
 from octavo.ops.quantize import plan_cast
 from octavo.ops.weight_cache import is_reusable, is_reusing, reused
@@ -53,11 +51,6 @@ class LinearProblem(NamedTuple):
     keeps_weight_cast: bool  # the same for w
 
 
-@functools.cache
-def _saved_spec(spec: OperandSpec) -> OperandSpec:
-    return replace(spec, keep=True)
-
-
 def can_keep_weight_cast(recipe: str) -> bool:
     """Stochastic rounding draws its bits in backward."""
     cast = plan_for(recipe).w_for_input.cast
@@ -73,7 +66,7 @@ class LinearPlan:
         self.plain = specs.dtype or source_dtype(problem.dtype)
         self.keeps_codes = self.weight_grad and problem.keeps_codes
         self.keeps_weight_cast = self.input_grad and problem.keeps_weight_cast
-        self._w_for_input = _saved_spec(specs.w_for_input) if self.keeps_weight_cast else specs.w_for_input
+        self._w_for_input = as_saved_spec(specs.w_for_input) if self.keeps_weight_cast else specs.w_for_input
         self._x_shape = problem.tokens, problem.in_features
         self._w_shape = sum(problem.heights), problem.in_features
         self._g_shape = problem.tokens, self._w_shape[0]
@@ -223,97 +216,87 @@ def plan_linear(*fields: Any) -> LinearPlan:
     return LinearPlan(LinearProblem(*fields))
 
 
-def take_prequantised(
-    plan: LinearPlan, parts: Saved, caster_amax: Tensor | None, state: CastState
-) -> Operand:
-    """An input that was cast ahead. If another layer recorded its amax, this one gets it too."""
-    for recorded in state.amaxes if caster_amax is not None else ():
-        for slot in {plan.specs.x_forward.slot, plan.specs.x_for_weight.slot} - {None}:
-            own = recorded.data[slot]
-            torch.maximum(own, caster_amax[slot], out=own)  # type: ignore[index]
-    return plan.restore_rowwise_input(*unfilled(parts))
-
-
 def _forward(
     x: Tensor,
     codes: list[Tensor],
     weights: list[Tensor],
     bias: Tensor | None,
-    caster_amax: Tensor | None,
-    *rest: Any,
-) -> tuple[Tensor, ...]:
-    """y, then the three parts of x's codes with `keep`, and the three of the weight's with `keep_weight`."""
-    *tensors, recipe, backend, dtype, keep, keep_weight = rest
+    scales: Tensor | None,
+    amax: Tensor | None,
+    rng: Tensor | None,
+    sibling_amaxes: list[Tensor],
+    sibling_scales: list[Tensor],
+    recipe: str,
+    backend: str,
+    dtype: torch.dtype,
+    keep: bool,
+    keep_weight: bool,
+) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, Tensor]:
+
     sizes = (*x.shape, tuple([len(w) for w in weights]))
     dtypes = (x.dtype, weights[0].dtype, None if bias is None else bias.dtype, dtype)
-    plan = plan_linear(
-        recipe, backend, x.device, *sizes, *dtypes, (keep_weight, keep, False), keep, keep_weight
-    )
-    state = cast_state(*tensors)
-    operands = (
-        [take_prequantised(plan, codes, caster_amax, state)]
-        if codes
-        else plan.cast_input(x.contiguous(), state)[0]
-    )
+    needs_grad = keep_weight, keep, False
+    plan = plan_linear(recipe, backend, x.device, *sizes, *dtypes, needs_grad, keep, keep_weight)
+    state = cast_state(scales, amax, rng, sibling_amaxes, sibling_scales)
+    if codes:
+        operands = [plan.restore_rowwise_input(*unfilled(codes))]
+    else:
+        operands, _ = plan.cast_input(x.contiguous(), state)
     y, saved_weight = plan.forward(operands[0], weights, bias, state)
     if is_reusing():  # the compiler may write over an op's output
         saved_weight = [None if part is None else part.clone() for part in saved_weight]
-    saved_input = flat_parts(operands[1].parts) if keep else ()
-    return y, *filled(saved_input or (None,) * 3, x), *filled(saved_weight or (None,) * 3, x)
+    saved_input = flat_parts(operands[1].parts) if keep else (None,) * 3
+    return filled((y, *saved_input, *(saved_weight or (None,) * 3)), x)
 
 
-def _backward(g: Tensor, w: list[Tensor | None], x: list[Tensor | None], *rest: Any) -> tuple[Tensor, ...]:
-    """The gradients of x if `w` holds the weights or their codes, of w if `x` does, and of a typed bias."""
-    *tensors, recipe, backend, in_features, heights, x_dtype, w_dtype, bias_dtype, keep_weight, training = (
-        rest
-    )
+def _backward(
+    g: Tensor,
+    w: list[Tensor | None],
+    x: list[Tensor | None],
+    scales: Tensor | None,
+    amax: Tensor | None,
+    rng: Tensor | None,
+    sibling_amaxes: list[Tensor],
+    sibling_scales: list[Tensor],
+    recipe: str,
+    backend: str,
+    in_features: int,
+    heights: list[int],
+    x_dtype: torch.dtype,
+    w_dtype: torch.dtype,
+    bias_dtype: torch.dtype | None,
+    keep_weight: bool,
+    training: bool,
+) -> tuple[Tensor, Tensor, Tensor]:
+
     sizes, dtypes = (len(g), in_features, tuple(heights)), (x_dtype, w_dtype, bias_dtype, g.dtype)
     needs_grad = (bool(w), bool(x), bias_dtype is not None)
     plan = plan_linear(recipe, backend, g.device, *sizes, *dtypes, needs_grad, len(x) == 3, keep_weight)
-    state = cast_state(*tensors)
+    state = cast_state(scales, amax, rng, sibling_amaxes, sibling_scales)
     grads = plan.backward(g, unfilled(w) if keep_weight else w, unfilled(x), state)
     if training:
         count_backward(state)
     return filled(grads, g)
 
 
-def _forward_shapes(x: Tensor, _: list[Tensor], weights: list[Tensor], *rest: Any) -> tuple[Tensor, ...]:
-    *_, recipe, backend, dtype, keep, keep_weight = rest
-    specs, empty_saved = plan_for(recipe), load_backend(backend).empty_saved
-    w_shape = sum(w.shape[0] for w in weights), x.shape[1]
-    saved_input = empty_saved(x.shape, specs.x_for_weight, x.device) if keep else (None,) * 3
+def _forward_shapes(op: Arguments) -> Any:
+    x, specs, empty_saved = op.x, plan_for(op.recipe), load_backend(op.backend).empty_saved
+    w_shape, absent = (sum(w.shape[0] for w in op.weights), x.shape[1]), (None,) * 3
+    saved_input = empty_saved(x.shape, specs.x_for_weight, x.device) if op.keep else absent
     saved_weight = (
-        empty_saved(w_shape, _saved_spec(specs.w_for_input), x.device) if keep_weight else (None,) * 3
+        empty_saved(w_shape, as_saved_spec(specs.w_for_input), x.device) if op.keep_weight else absent
     )
-    return x.new_empty((x.shape[0], w_shape[0]), dtype=dtype), *filled((*saved_input, *saved_weight), x)
+    return filled((x.new_empty((x.shape[0], w_shape[0]), dtype=op.dtype), *saved_input, *saved_weight), x)
 
 
-def _backward_shapes(g: Tensor, w: list[Tensor], x: list[Tensor], *rest: Any) -> tuple[Tensor, ...]:
-    *_, in_features, _, x_dtype, w_dtype, bias_dtype, _, _ = rest
-    grad_x = g.new_empty((g.shape[0], in_features), dtype=x_dtype) if w else None
-    grad_w = g.new_empty((g.shape[1], in_features), dtype=w_dtype) if x else None
-    grad_bias = None if bias_dtype is None else g.new_empty(g.shape[1], dtype=bias_dtype)
-    return filled((grad_x, grad_w, grad_bias), g)
+def _backward_shapes(op: Arguments) -> Any:
+    g = op.g
+    grad_x = g.new_empty((g.shape[0], op.in_features), dtype=op.x_dtype) if op.w else None
+    grad_w = g.new_empty((g.shape[1], op.in_features), dtype=op.w_dtype) if op.x else None
+    return filled((grad_x, grad_w, op.bias_dtype and g.new_empty(g.shape[1], dtype=op.bias_dtype)), g)
 
 
-# Forward maxes into the amaxes without declaring it: no result depends on them and repeating the write
-# changes nothing, whereas a declared write makes a compiled checkpoint refuse a second forward pass.
-linear_forward = register(
-    "linear_forward_v2",
-    "(Tensor x, Tensor[] codes, Tensor[] weights, Tensor? bias, Tensor? caster_amax, Tensor? scales,"
-    " Tensor? amax, Tensor? rng, Tensor[] sibling_amaxes, Tensor[] sibling_scales,"
-    " str recipe, str backend, ScalarType dtype,"
-    f" bool keep, bool keep_weight) -> ({', '.join(['Tensor'] * 7)})",
-    _forward,
-    _forward_shapes,
-)
+linear_forward = register("linear_forward_v3", _forward, _forward_shapes, ("amax", "sibling_amaxes"))
 linear_backward = register(
-    "linear_backward_v2",
-    "(Tensor g, Tensor?[] w, Tensor?[] x, Tensor? scales, Tensor(a!)? amax, Tensor(b!)? rng,"
-    " Tensor(c!)[] sibling_amaxes, Tensor[] sibling_scales, str recipe, str backend,"
-    " SymInt in_features, SymInt[] heights,"
-    " ScalarType x_dtype, ScalarType w_dtype, ScalarType? bias_dtype, bool keep_weight, bool training)"
-    " -> (Tensor, Tensor, Tensor)",
-    _backward,
-    _backward_shapes,
+    "linear_backward_v3", _backward, _backward_shapes, ("amax", "rng", "sibling_amaxes")
 )

@@ -2,15 +2,20 @@
 
 import functools
 import math
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from octavo.core.operand_plan import OperandSpec
-from octavo.kernels.common.operands import Operand, hadamard_shape
+from octavo.kernels.common.operands import (
+    CastRequest,
+    Operand,
+    hadamard_shape,
+)
 from octavo.kernels.runtime import registry
-from octavo.kernels.runtime.backends import kernels_of, load_backend
+from octavo.kernels.runtime.backends import Backend, kernels_of, load_backend
 from octavo.kernels.runtime.registry import Entry, Kernel, dtype_names, size_class, size_name
 from octavo.ops import self_check
 
@@ -58,7 +63,7 @@ def plan_gemm(
         operands = f"{lhs} by {rhs}{', fast' * product.fast_accumulate}"
         variant = f"{backend}, {dtype_names(*dtypes)}, aligned to {width - 128}, {operands}"
         kernels = kernels_of(backend, "matmul", product, plain, dtype, device)
-        check = functools.partial(self_check.check_gemm, ops, specs, dtypes, width, device)
+        check = functools.partial(_check_gemm, ops, specs, dtypes, width, device)
         # Stored tuning plans know the op by this name.
         return Entry("product", variant, size_name(size), device, kernels, ops.reference_gemm, check, False)
 
@@ -73,3 +78,34 @@ def _only_bias(
 ) -> Tensor:
     zeros = torch.zeros(shape, dtype=dtype, device=device)
     return zeros if bias is None else zeros.add_(bias)
+
+
+def _check_gemm(
+    backend: Backend,
+    specs: Sequence[OperandSpec],
+    dtypes: tuple[torch.dtype, torch.dtype, torch.dtype | None],
+    cols: int,
+    device: torch.device,
+    kernel: Kernel,
+) -> None:
+    """`dtypes` are those of unquantised operands, of the result and of the bias."""
+    plain, dtype, bias_dtype = dtypes
+    operands = []
+    for spec, rows in zip(specs, (self_check.ROWS, cols), strict=True):
+        x = self_check.check_matrix(
+            *((rows, 400) if spec.axis == 1 else (400, rows)), torch.float32, device, spread=1
+        )
+        operands += backend.reference_cast(
+            x, CastRequest((spec,), torch.float32, plain), self_check.check_state(0.0, device)
+        )[0]
+    bias = None if bias_dtype is None else self_check.check_matrix(33, cols, bias_dtype, device)[-1].clone()
+    a, b = (backend.values(operand).cpu().double() for operand in operands)
+    a, b = a[: self_check.ROWS], b[:cols]
+    addend = torch.zeros_like(b[:, 0]) if bias is None else bias.cpu().double()
+    expected = a @ b.T + addend
+    # Tensor cores add 8-bit GEMMs with about 14 bits.
+    allowed = (a.abs() @ b.abs().T + addend.abs()) * 2**-9 + (expected.abs() + addend.abs()) * torch.finfo(
+        dtype
+    ).eps
+    result = kernel(*operands, specs[0].product, bias, dtype)
+    self_check.require_close("sums", result.cpu().double(), expected, allowed)

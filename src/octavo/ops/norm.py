@@ -12,10 +12,9 @@ from octavo.kernels.reference import norm as definition
 from octavo.kernels.runtime.registry import Kernel
 from octavo.ops import prequantize
 from octavo.ops.casts import filled, made_contiguous
-from octavo.ops.fused import FusedOp, check_width, dtypes_of, plan_fused, sample_of
-from octavo.ops.library import register
-
-_OPTIONS = "float eps, bool centred, bool zero_centred, ScalarType dtype, bool compact, str backend"
+from octavo.ops.fused import FusedOp, dtypes_of, plan_fused, sample_of
+from octavo.ops.library import Arguments, register
+from octavo.ops.self_check import check_row_width
 
 
 def _adapt_forward(function: Kernel, problem: Problem) -> Kernel:
@@ -47,12 +46,12 @@ def _adapt_backward(function: Kernel, problem: Problem) -> Kernel:
 
 def _shrink_forward(problem: Problem, rows: int) -> Problem:
     options = problem.options._replace(eps=0.1)
-    return problem._replace(shape=(rows, check_width(problem.shape[1])), options=options)
+    return problem._replace(shape=(rows, check_row_width(problem.shape[1])), options=options)
 
 
 def _shrink_backward(problem: Problem, rows: int) -> Problem:
     options = problem.options._replace(norm=problem.options.norm._replace(eps=4.0))
-    return problem._replace(shape=(rows, check_width(problem.shape[1])), options=options)
+    return problem._replace(shape=(rows, check_row_width(problem.shape[1])), options=options)
 
 
 def _forward_sample(problem: Problem) -> tuple[Any, ...]:
@@ -81,52 +80,65 @@ FORWARD = FusedOp(("norm", "forward"), _adapt_forward, _shrink_forward, _forward
 BACKWARD = FusedOp(("norm", "backward"), _adapt_backward, _shrink_backward, _backward_sample)
 
 
-def _forward(x: Tensor, *rest: Any) -> tuple[Tensor, ...]:
-    norm, backend = Norm(*rest[3:8]), rest[8]
-    output = (len(x), x.shape[1]), norm.dtype
-    return prequantize.run_for_consumers(FORWARD, backend, (x, *rest[:3]), output, norm, rest[9:])
+def _forward(
+    x: Tensor,
+    residual: Tensor | None,
+    weight: Tensor | None,
+    bias: Tensor | None,
+    eps: float,
+    centred: bool,
+    zero_centred: bool,
+    dtype: torch.dtype,
+    compact: bool,
+    backend: str,
+    scales: Tensor | None,
+    amax: Tensor | None,
+    rng: Tensor | None,
+    recipe: str | None,
+    layer_dtype: torch.dtype,
+    keep: bool,
+    real: bool,
+) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, Tensor]:
+    cast = prequantize.CastArguments(scales, amax, rng, recipe, layer_dtype, keep, real)
+    norm, output = Norm(eps, centred, zero_centred, dtype, compact), ((len(x), x.shape[1]), dtype)
+    return prequantize.run_for_consumers(FORWARD, backend, (x, residual, weight, bias), output, norm, cast)
 
 
-def _backward(g: Tensor, *rest: Any) -> tuple[Tensor, ...]:
-    tensors, (backend, *dtypes) = tuple(made_contiguous((*rest[:4], g))), rest[9:]
-    problem = Problem(
-        (len(g), g.shape[1]), g.device, dtypes_of(tensors), NormGradient(Norm(*rest[4:9]), *dtypes)
-    )
+def _backward(
+    g: Tensor,
+    g_total: Tensor | None,
+    saved: Tensor,
+    moments: Tensor,
+    weight: Tensor | None,
+    eps: float,
+    centred: bool,
+    zero_centred: bool,
+    dtype: torch.dtype,
+    compact: bool,
+    backend: str,
+    weight_dtype: torch.dtype | None,
+    bias_dtype: torch.dtype | None,
+) -> tuple[Tensor, Tensor, Tensor]:
+    tensors = tuple(made_contiguous((g_total, saved, moments, weight, g)))
+    options = NormGradient(Norm(eps, centred, zero_centred, dtype, compact), weight_dtype, bias_dtype)
+    problem = Problem((len(g), g.shape[1]), g.device, dtypes_of(tensors), options)
     done = plan_fused(BACKWARD, backend, problem)(tensors)
     return filled((*done.outputs, *done.extras), g)
 
 
-def _moments_dtype(x: Tensor) -> torch.dtype:
-    return torch.promote_types(x.dtype, torch.float32)
+def _forward_shapes(op: Arguments) -> Any:
+    x = op.x
+    total = None if op.residual is None else x.new_empty(x.shape)
+    moments = x.new_empty((x.shape[0], 3), dtype=torch.promote_types(x.dtype, torch.float32))
+    extras = filled((total, moments, x.new_empty(x.shape, dtype=torch.uint8) if op.compact else None), x)
+    return *extras, *prequantize.output_shapes(op, x.new_empty(x.shape, dtype=op.dtype))
 
 
-def _forward_shapes(x: Tensor, residual: Tensor | None, *rest: Any) -> tuple[Tensor, ...]:
-    norm = Norm(*rest[2:7])
-    own = (
-        None if residual is None else x.new_empty(x.shape),
-        x.new_empty((x.shape[0], 3), dtype=_moments_dtype(x)),
-        x.new_empty(x.shape, dtype=torch.uint8) if norm.compact else None,
-    )
-    y, *parts = prequantize.output_shapes(rest[8:], rest[7], x.new_empty(x.shape, dtype=norm.dtype))
-    return *filled(own, x), y, *parts
+def _backward_shapes(op: Arguments) -> Any:
+    g, dtypes = op.g, (op.weight_dtype, op.bias_dtype)
+    for_parameters = [dtype and g.new_empty(g.shape[1], dtype=dtype) for dtype in dtypes]
+    return filled((g.new_empty(g.shape, dtype=op.dtype), *for_parameters), g)
 
 
-def _backward_shapes(g: Tensor, *rest: Any) -> tuple[Tensor, ...]:
-    for_parameters = [dtype and g.new_empty(g.shape[1], dtype=dtype) for dtype in rest[10:]]
-    return filled((g.new_empty(g.shape, dtype=Norm(*rest[4:9]).dtype), *for_parameters), g)
-
-
-forward = register(
-    "norm_forward_v2",
-    f"(Tensor x, Tensor? residual, Tensor? weight, Tensor? bias, {_OPTIONS}, {prequantize.ARGUMENTS})"
-    f" -> (Tensor, Tensor, Tensor, Tensor, {prequantize.PARTS})",
-    _forward,
-    _forward_shapes,
-)
-backward = register(
-    "norm_backward_v2",
-    f"(Tensor g, Tensor? g_total, Tensor saved, Tensor moments, Tensor? weight, {_OPTIONS},"
-    " ScalarType? weight_dtype, ScalarType? bias_dtype) -> (Tensor, Tensor, Tensor)",
-    _backward,
-    _backward_shapes,
-)
+forward = register("norm_forward_v3", _forward, _forward_shapes, ("amax",))
+backward = register("norm_backward_v2", _backward, _backward_shapes)

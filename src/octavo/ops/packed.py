@@ -13,18 +13,18 @@ from octavo.core.operand_plan import OperandPlan, codes_spec, plan_for
 from octavo.core.recipe import Product, Recipe
 from octavo.kernels import reference
 from octavo.kernels.common.operands import CastRequest, CastState, Quantized
+from octavo.kernels.common.precision import autocast_disabled
 from octavo.kernels.reference import packed as definition
 from octavo.kernels.runtime import registry
 from octavo.kernels.runtime.backends import backend_name, kernels_of, op_module
 from octavo.kernels.runtime.registry import Entry, Kernel
 from octavo.ops import self_check
-from octavo.ops.fused import noise
 from octavo.ops.library import register
 from octavo.ops.matmul import matmul
 from octavo.ops.quantize import cast_matrix, dequantize_matrix
+from octavo.ops.self_check import noise
 
 _CPU = torch.device("cpu")
-_WEIGHT = "Tensor codes, Tensor scales, Tensor? tensor_scale"
 
 
 @functools.cache
@@ -165,27 +165,47 @@ def _matrix(parts: tuple[Any, ...], cols: int, plan: OperandPlan) -> Quantized:
     return Quantized(*parts, plan.w_forward.cast, (len(parts[0]), cols), 1)  # type: ignore[call-arg]
 
 
-def _forward(x: Tensor, *rest: Any) -> Tensor:
-    bias, input_scale, recipe, backend = rest[3:]
-    plan = plan_for(recipe)
-    return packed_linear(
-        backend, x.contiguous(), _matrix(rest[:3], x.shape[1], plan), bias, input_scale, plan
-    )
+def _forward(
+    x: Tensor,
+    codes: Tensor,
+    scales: Tensor,
+    tensor_scale: Tensor | None,
+    bias: Tensor | None,
+    input_scale: Tensor | None,
+    recipe: str,
+    backend: str,
+) -> Tensor:
+    weight = _matrix((codes, scales, tensor_scale), x.shape[1], plan := plan_for(recipe))
+    return packed_linear(backend, x.contiguous(), weight, bias, input_scale, plan)
 
 
-def _input_gradient(g: Tensor, *rest: Any) -> Tensor:
+def _input_gradient(
+    g: Tensor,
+    codes: Tensor,
+    scales: Tensor,
+    tensor_scale: Tensor | None,
+    cols: int,
+    recipe: str,
+    backend: str,
+) -> Tensor:
     """Through the weight's values, and straight through any cast of the input."""
-    cols, recipe, backend = rest[3:]
     total = g.new_zeros((len(g), cols), dtype=torch.float32)
     dtype = g.dtype if g.is_cuda else torch.float32
-    with torch._C._DisableAutocast():
-        for rows, strip in definition.strips(_matrix(rest[:3], cols, plan_for(recipe))):
+    with autocast_disabled():
+        for rows, strip in definition.strips(_matrix((codes, scales, tensor_scale), cols, plan_for(recipe))):
             total += g[:, rows].to(dtype) @ dequantize_matrix(backend, strip).to(dtype)
     return total.to(g.dtype)
 
 
-def _rows(indices: Tensor, codes: Tensor, scales: Tensor, tensor_scale: Tensor | None, *rest: Any) -> Tensor:
-    cols, recipe, backend = rest
+def _rows(
+    indices: Tensor,
+    codes: Tensor,
+    scales: Tensor,
+    tensor_scale: Tensor | None,
+    cols: int,
+    recipe: str,
+    backend: str,
+) -> Tensor:
     cast = plan_for(recipe).w_forward.cast
     assert cast is not None
     chosen = codes.index_select(0, indices)
@@ -196,20 +216,7 @@ def _rows(indices: Tensor, codes: Tensor, scales: Tensor, tensor_scale: Tensor |
 
 
 register(
-    "packed_rows_v1",
-    f"(Tensor indices, {_WEIGHT}, SymInt cols, str recipe, str backend) -> Tensor",
-    _rows,
-    lambda indices, *rest: indices.new_empty((indices.shape[0], rest[3]), dtype=torch.float32),
+    "packed_rows_v1", _rows, lambda op: op.codes.new_empty((op.indices.shape[0], op.cols), dtype=torch.float)
 )
-register(
-    "packed_linear_v1",
-    f"(Tensor x, {_WEIGHT}, Tensor? bias, Tensor? input_scale, str recipe, str backend) -> Tensor",
-    _forward,
-    lambda x, codes, *_: x.new_empty((x.shape[0], codes.shape[0])),
-)
-register(
-    "packed_input_gradient_v1",
-    f"(Tensor g, {_WEIGHT}, SymInt cols, str recipe, str backend) -> Tensor",
-    _input_gradient,
-    lambda g, *rest: g.new_empty((g.shape[0], rest[3])),
-)
+register("packed_linear_v1", _forward, lambda op: op.x.new_empty((op.x.shape[0], op.codes.shape[0])))
+register("packed_input_gradient_v1", _input_gradient, lambda op: op.g.new_empty((op.g.shape[0], op.cols)))

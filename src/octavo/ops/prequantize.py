@@ -5,7 +5,7 @@ weight gradient keeps. An absent part is an empty tensor.
 """
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -16,23 +16,28 @@ from octavo.kernels.common.operands import CastRequest, CastState, Operand
 from octavo.kernels.runtime.backends import load_backend
 from octavo.ops.casts import as_saved, as_source, cast_state, filled, made_contiguous, source_dtype
 from octavo.ops.fused import FusedOp, dtypes_of, plan_fused
-from octavo.ops.library import register
+from octavo.ops.library import Arguments, register
 from octavo.ops.quantize import cast_matrix
 
-# As in a linear layer's forward pass, the write to `amax` is not declared.
-ARGUMENTS = (
-    "Tensor? scales, Tensor? amax, Tensor? rng, str? recipe, ScalarType layer_dtype, bool keep, bool real"
-)
-PARTS = ", ".join(["Tensor"] * 6)
 
+class CastArguments(NamedTuple):
+    """The arguments with which a registered op is told to cast its output for the layers that follow."""
 
-def _consumer(arguments: Sequence[Any], source: torch.dtype) -> ConsumerCast | None:
-    *state, recipe, dtype, keep, real = arguments
-    if recipe is None:
-        return None
-    plan = plan_for(recipe)
-    specs, plain = (plan.x_forward, plan.x_for_weight)[: 1 + keep], plan.dtype or source_dtype(dtype)
-    return ConsumerCast(CastRequest(specs, source_dtype(source), plain), cast_state(*state), real)
+    scales: Tensor | None = None
+    amax: Tensor | None = None
+    rng: Tensor | None = None
+    recipe: str | None = None  # None asks for no cast
+    layer_dtype: torch.dtype = torch.float32
+    keep: bool = False  # whether to make the weight gradient's operand too
+    real: bool = True  # whether to write the unquantised output too
+
+    def for_source(self, dtype: torch.dtype) -> ConsumerCast | None:
+        if self.recipe is None:
+            return None
+        plan = plan_for(self.recipe)
+        specs = (plan.x_forward, plan.x_for_weight)[: 1 + self.keep]
+        request = CastRequest(specs, source_dtype(dtype), plan.dtype or source_dtype(self.layer_dtype))
+        return ConsumerCast(request, cast_state(self.scales, self.amax, self.rng), self.real)
 
 
 def consumer_of(problem: Problem, states: tuple[CastState, ...]) -> ConsumerCast | None:
@@ -46,11 +51,11 @@ def run_for_consumers(
     tensors: Sequence[Tensor | None],
     output: tuple[tuple[int, int], torch.dtype],
     options: Any,
-    arguments: Sequence[Any],
-) -> tuple[Tensor, ...]:
+    cast: CastArguments,
+) -> Any:
     """The op's extras, its output or an empty tensor if nobody wants it, and then the six parts."""
     given, (shape, dtype) = tuple(made_contiguous(tensors)), output
-    like, consumer = given[0], _consumer(arguments, dtype)
+    like, consumer = given[0], cast.for_source(dtype)
     problem = Problem(shape, like.device, dtypes_of(given), options)
     if consumer is None:
         done: Fused = plan_fused(op, backend, problem)(given)
@@ -62,32 +67,35 @@ def run_for_consumers(
     return *filled((*done.extras, y), like), *_six_parts(backend, done.casts[0][0], like)
 
 
-def _six_parts(backend: str, operands: list[Operand], like: Tensor) -> tuple[Tensor, ...]:
+def _six_parts(backend: str, operands: list[Operand], like: Tensor) -> Any:
     rowwise = load_backend(backend).to_parts(operands[0])
     return *as_saved(rowwise, like), *as_saved(operands[1].parts if len(operands) > 1 else None, like)
 
 
-def output_shapes(arguments: Sequence[Any], backend: str, y: Tensor) -> tuple[Tensor, ...]:
-    """The end of what `run_for_consumers` gives, for an output like `y`."""
-    *_, recipe, dtype, keep, real = arguments
-    if recipe is None:
+def output_shapes(op: Arguments, y: Tensor) -> Any:
+    """Return the fake tensors for the end of what `run_for_consumers` gives, for an output like `y`."""
+    if op.recipe is None:
         return filled((y, *[None] * 6), y)
-    plan, ops = plan_for(recipe), load_backend(backend)
-    rowwise = ops.empty_parts(y.shape, plan.x_forward, plan.dtype or source_dtype(dtype), y.device)
-    saved = ops.empty_saved(y.shape, plan.x_for_weight, y.device) if keep else (None,) * 3
-    return filled((y if real else None, *rowwise, *saved), y)
+    plan, ops = plan_for(op.recipe), load_backend(op.backend)
+    rowwise = ops.empty_parts(y.shape, plan.x_forward, plan.dtype or source_dtype(op.layer_dtype), y.device)
+    saved = ops.empty_saved(y.shape, plan.x_for_weight, y.device) if op.keep else (None,) * 3
+    return filled((y if op.real else None, *rowwise, *saved), y)
 
 
-def _cast_input(x: Tensor, backend: str, *arguments: Any) -> tuple[Tensor, ...]:
-    consumer = _consumer(arguments, x.dtype)
+def _cast_input(
+    x: Tensor,
+    backend: str,
+    scales: Tensor | None,
+    amax: Tensor | None,
+    rng: Tensor | None,
+    recipe: str | None,
+    layer_dtype: torch.dtype,
+    keep: bool,
+    real: bool,
+) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor, Tensor]:
+    consumer = CastArguments(scales, amax, rng, recipe, layer_dtype, keep, real).for_source(x.dtype)
     assert consumer is not None
     return _six_parts(backend, cast_matrix(backend, as_source(x), consumer.request, consumer.state)[0], x)
 
 
-def _cast_input_shapes(x: Tensor, backend: str, *arguments: Any) -> tuple[Tensor, ...]:
-    return output_shapes(arguments, backend, x)[1:]
-
-
-cast_input = register(
-    "cast_input_v2", f"(Tensor x, str backend, {ARGUMENTS}) -> ({PARTS})", _cast_input, _cast_input_shapes
-)
+cast_input = register("cast_input_v3", _cast_input, lambda op: output_shapes(op, op.x)[1:], ("amax",))

@@ -1,6 +1,7 @@
 """`quantize` and `dequantize` for tensors of any shape."""
 
 import functools
+import itertools
 import math
 from dataclasses import replace
 from typing import Any
@@ -23,7 +24,7 @@ from octavo.kernels.common.operands import (
     empty_scales,
 )
 from octavo.kernels.runtime import registry
-from octavo.kernels.runtime.backends import backend_name, kernels_of, load_backend, process_rank
+from octavo.kernels.runtime.backends import Backend, backend_name, kernels_of, load_backend, process_rank
 from octavo.kernels.runtime.registry import Entry, Kernel, dtype_names, size_class, size_name
 from octavo.ops import self_check
 
@@ -41,7 +42,7 @@ def quantize(x: Tensor, cast: str | Cast, *, seed: int | None = None) -> Quantiz
             f"quantize takes a dense float32, bfloat16 or float16 tensor, not {given}; "
             "convert it first, for example with .float()."
         )
-    if type(x).__torch_dispatch__ is not Tensor.__torch_dispatch__ or not torch._C._has_storage(x):
+    if type(x).__torch_dispatch__ is not Tensor.__torch_dispatch__ or not _has_storage(x):
         raise TensorError(
             f"quantize reads a tensor's own memory, and this {type(x).__name__} is only a wrapper; "
             "pass a plain tensor, such as a DTensor's .full_tensor(), and call it outside torch.func."
@@ -75,6 +76,14 @@ def dequantize(quantized: Quantized) -> Tensor:
     parts = [_as_expected(name, getattr(quantized, name), like, device) for name, like in expected.items()]
     matrix = Quantized(*parts, cast=cast, shape=shape, axis=axis)  # type: ignore[misc, arg-type]
     return dequantize_matrix(_backend(device), matrix).reshape(quantized.shape)
+
+
+def _has_storage(x: Tensor) -> bool:
+    try:
+        x.untyped_storage()
+    except NotImplementedError:  # a wrapper of `torch.func`
+        return False
+    return True
 
 
 def _backend(device: torch.device) -> str:
@@ -131,7 +140,7 @@ def plan_cast(
         specs = " and ".join(f"{spec} for {spec.product}" for spec in request.specs)
         variant = f"{backend}, {dtype_names(*request[1:])}, aligned to {width - 128}, {specs}"
         variant += f", from {dtype_names(*source)}" if source else ""
-        check = functools.partial(self_check.check_cast, ops, request, width, source, device)
+        check = functools.partial(_check_cast, ops, request, width, source, device)
         kernels = kernels_of(backend, "quantize", request, device)
         return Entry("cast", variant, size_name(size), device, kernels, ops.reference_cast, check, True)
 
@@ -157,11 +166,60 @@ def dequantize_matrix(backend: str, matrix: Quantized) -> Tensor:
 
     def describe() -> Entry:
         variant = f"{backend}, aligned to {width - 128}, {matrix.cast} along {matrix.axis}"
-        check = functools.partial(self_check.check_dequantize, matrix.cast, matrix.axis, width, device)
+        check = functools.partial(_check_dequantize, matrix.cast, matrix.axis, width, device)
         kernels = kernels_of(backend, "dequantize")
         return Entry("dequantize", variant, "any size", device, kernels, reference.dequantize, check, True)
 
     return registry.run((backend, matrix.cast, matrix.axis, device, width), describe, matrix)
+
+
+def _check_cast(
+    backend: Backend,
+    request: CastRequest,
+    cols: int,
+    source: tuple[int, torch.dtype] | None,
+    device: torch.device,
+    kernel: Kernel,
+) -> None:
+    """`source` is the number of matrices that the kernel stacks, and their type."""
+    parts, dtype = source or (1, request.source_dtype)
+    clean = self_check.check_matrix(self_check.ROWS, cols, dtype, device)
+    broken = clean.clone()
+    broken[40, 70], broken[-1, -1] = math.nan, -math.inf
+    aligned = [clean[: self_check.ALIGNED_ROWS]] * hasattr(kernel, "plan")
+    for given, (known_scale, steady) in itertools.product(
+        (clean, broken, *aligned), self_check.histories(request, 23.0)
+    ):
+        state, expected_state = (
+            self_check.check_state(known_scale, device, steady),
+            self_check.check_state(known_scale, device),
+        )
+        stacked = tuple([part.clone() for part in given.tensor_split(parts)])
+        operands, sums = kernel(stacked if parts > 1 else given, request, state)
+        x = given.to(request.source_dtype)
+        references, expected_sums = backend.reference_cast(x, request, expected_state)
+        for operand, fallback in zip(operands, references, strict=True):
+            expected = backend.values(fallback)
+            # A scale may be applied in another order; a wrong code is off by far more.
+            self_check.require_close("values", backend.values(operand), expected, expected.abs() * 1e-6)
+        assert state.amax is not None
+        assert expected_state.amax is not None
+        self_check.require_close(
+            "recorded amaxes", state.amax, expected_state.amax, torch.zeros_like(state.amax)
+        )
+        if expected_sums is not None:
+            allowed = x.float().abs().sum(0) * max(1e-5, torch.finfo(sums.dtype).eps)
+            self_check.require_close("column sums", sums.float(), expected_sums.float(), allowed)
+
+
+def _check_dequantize(cast: Cast, axis: int, cols: int, device: torch.device, kernel: Kernel) -> None:
+    matrix: Quantized = reference.quantize(
+        self_check.check_matrix(self_check.ROWS, cols, torch.float32, device),
+        codes_spec(cast, axis),
+        self_check.check_state(0.0, device),
+    )
+    expected = reference.dequantize(matrix)
+    self_check.require_close("values", kernel(matrix), expected, torch.zeros_like(expected))
 
 
 Quantized._dequantize = dequantize

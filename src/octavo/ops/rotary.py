@@ -75,9 +75,4 @@ def _turn(x: Tensor, cos: Tensor, sin: Tensor, transposed: bool, backend: str) -
     return y.resize_(x.shape)  # a view that is made inside an autograd function cannot be changed in place
 
 
-rotary = register(
-    "rotary_v1",
-    "(Tensor x, Tensor cos, Tensor sin, bool transposed, str backend) -> Tensor",
-    _turn,
-    lambda x, *_: x.new_empty(x.shape),
-)
+rotary = register("rotary_v1", _turn, lambda op: op.x.new_empty(op.x.shape))

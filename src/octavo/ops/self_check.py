@@ -1,20 +1,15 @@
 """Checks of a kernel against its plain PyTorch reference, on small inputs that reach the edge cases."""
 
-import itertools
 import math
-from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from octavo.core.cast import Cast
-from octavo.core.operand_plan import OperandSpec, codes_spec
-from octavo.kernels import reference
-from octavo.kernels.common.operands import FILLED_SLOTS, CastRequest, CastState, Quantized
-from octavo.kernels.runtime.backends import Backend
-from octavo.kernels.runtime.registry import Kernel
+from octavo.kernels.common.operands import FILLED_SLOTS, CastRequest, CastState
 
-_ROWS = 131
+_WIDEST_CHECK = 8192  # wider rows all take the kernels' one long path
+ROWS = 131
 ALIGNED_ROWS = 128  # a GPU has kernels of its own for whole tiles
 
 
@@ -54,72 +49,31 @@ def require_close(what: str, actual: Tensor, expected: Tensor, allowed: Tensor) 
         raise AssertionError(f"{int((~agree).sum())} of {agree.numel()} {what} differ from the reference")
 
 
-def check_cast(
-    backend: Backend,
-    request: CastRequest,
-    cols: int,
-    source: tuple[int, torch.dtype] | None,
-    device: torch.device,
-    kernel: Kernel,
-) -> None:
-    """`source` is the number of matrices that the kernel stacks, and their type."""
-    parts, dtype = source or (1, request.source_dtype)
-    clean = check_matrix(_ROWS, cols, dtype, device)
-    broken = clean.clone()
-    broken[40, 70], broken[-1, -1] = math.nan, -math.inf
-    aligned = [clean[:ALIGNED_ROWS]] * hasattr(kernel, "plan")
-    for given, (known_scale, steady) in itertools.product(
-        (clean, broken, *aligned), histories(request, 23.0)
-    ):
-        state, expected_state = check_state(known_scale, device, steady), check_state(known_scale, device)
-        stacked = tuple([part.clone() for part in given.tensor_split(parts)])
-        operands, sums = kernel(stacked if parts > 1 else given, request, state)
-        x = given.to(request.source_dtype)
-        references, expected_sums = backend.reference_cast(x, request, expected_state)
-        for operand, fallback in zip(operands, references, strict=True):
-            expected = backend.values(fallback)
-            # A scale may be applied in another order; a wrong code is off by far more.
-            require_close("values", backend.values(operand), expected, expected.abs() * 1e-6)
-        assert state.amax is not None
-        assert expected_state.amax is not None
-        require_close("recorded amaxes", state.amax, expected_state.amax, torch.zeros_like(state.amax))
-        if expected_sums is not None:
-            allowed = x.float().abs().sum(0) * max(1e-5, torch.finfo(sums.dtype).eps)
-            require_close("column sums", sums.float(), expected_sums.float(), allowed)
+def check_row_width(width: int) -> int:
+    """A width in the same power of two and as well aligned, which so takes the same path through a kernel."""
+    bound, alignment = min(1 << (width - 1).bit_length(), 2 * _WIDEST_CHECK), math.gcd(width, 32)
+    return width if width <= 64 else bound - alignment % 32
 
 
-def check_gemm(
-    backend: Backend,
-    specs: Sequence[OperandSpec],
-    dtypes: tuple[torch.dtype, torch.dtype, torch.dtype | None],
-    cols: int,
-    device: torch.device,
-    kernel: Kernel,
-) -> None:
-    """`dtypes` are those of unquantised operands, of the result and of the bias."""
-    plain, dtype, bias_dtype = dtypes
-    operands = []
-    for spec, rows in zip(specs, (_ROWS, cols), strict=True):
-        x = check_matrix(*((rows, 400) if spec.axis == 1 else (400, rows)), torch.float32, device, spread=1)
-        operands += backend.reference_cast(
-            x, CastRequest((spec,), torch.float32, plain), check_state(0.0, device)
-        )[0]
-    bias = None if bias_dtype is None else check_matrix(33, cols, bias_dtype, device)[-1].clone()
-    a, b = (backend.values(operand).cpu().double() for operand in operands)
-    a, b = a[:_ROWS], b[:cols]
-    addend = torch.zeros_like(b[:, 0]) if bias is None else bias.cpu().double()
-    expected = a @ b.T + addend
-    # Tensor cores add 8-bit GEMMs with about 14 bits.
-    allowed = (a.abs() @ b.abs().T + addend.abs()) * 2**-9 + (expected.abs() + addend.abs()) * torch.finfo(
-        dtype
-    ).eps
-    result = kernel(*operands, specs[0].product, bias, dtype)
-    require_close("sums", result.cpu().double(), expected, allowed)
+def noise(like: Tensor | None, *shape: int, salt: int = 0) -> Any:
+    """Repeatable values with the dtype and device of `like`, which leave the user's generator alone."""
+    if like is None:
+        return None
+    generator = torch.Generator("cpu").manual_seed(salt)
+    values = torch.randn(shape, generator=generator, device="cpu", dtype=torch.float32)
+    return (values > -0.5 if like.dtype == torch.bool else values * 2).to(like.device, like.dtype)
 
 
-def check_dequantize(cast: Cast, axis: int, cols: int, device: torch.device, kernel: Kernel) -> None:
-    matrix: Quantized = reference.quantize(
-        check_matrix(_ROWS, cols, torch.float32, device), codes_spec(cast, axis), check_state(0.0, device)
-    )
-    expected = reference.dequantize(matrix)
-    require_close("values", kernel(matrix), expected, torch.zeros_like(expected))
+def require_alike(actual: Tensor | None, expected: Tensor | None, *, outliers: float = 0.0) -> None:
+    """Equal to rounding, but for a share of `outliers`: sums in another order can tip a code."""
+    if actual is None or expected is None:
+        if actual is not expected:
+            raise AssertionError("an output is missing")
+        return
+    if (actual.shape, actual.dtype) != (expected.shape, expected.dtype):
+        raise AssertionError(f"an output is {actual.dtype} {tuple(actual.shape)}, unlike the reference's")
+    step = max(1e-4, 2 * torch.finfo(actual.dtype).eps) if actual.is_floating_point() else 0.0
+    actual, expected = actual.float(), expected.float()
+    wrong = ~((actual - expected).abs() <= step * (expected.abs() + expected.abs().mean()))
+    if wrong.sum() > math.ceil(outliers * wrong.numel()):
+        raise AssertionError(f"{int(wrong.sum())} of {wrong.numel()} values differ from the reference")

@@ -6,10 +6,9 @@ import torch
 from torch import Tensor
 
 from octavo.kernels.runtime.registry import Kernel
-from octavo.ops.fused import check_width, noise, require_alike, run
+from octavo.ops.fused import run
 from octavo.ops.library import register
-
-_OPTIONS = "float scale, bool causal, ScalarType dtype, str backend"
+from octavo.ops.self_check import check_row_width, noise, require_alike
 
 
 def spread_mask(mask: Tensor | None, shape: tuple[int, ...]) -> Tensor | None:
@@ -22,23 +21,21 @@ def spread_mask(mask: Tensor | None, shape: tuple[int, ...]) -> Tensor | None:
     return own.expand(*own.shape[:-1], shape[-1]).contiguous().expand(shape)
 
 
-def _forward(x: Tensor, mask: Tensor | None, *rest: Any) -> Tensor:
-    *options, backend = rest
-    if x.dtype != torch.float64:
-        mask = spread_mask(mask, x.shape)
-    return run(
-        ("softmax", "forward"), backend, x, tuple(options[1:]), _check_forward, x.contiguous(), mask, *options
-    )
+def _forward(
+    x: Tensor, mask: Tensor | None, scale: float, causal: bool, dtype: torch.dtype, backend: str
+) -> Tensor:
+    arguments = x.contiguous(), mask if x.dtype == torch.float64 else spread_mask(mask, x.shape)
+    variant = causal, dtype
+    return run(("softmax", "forward"), backend, x, variant, _check_forward, *arguments, scale, *variant)
 
 
-def _backward(g: Tensor, y: Tensor, *rest: Any) -> Tensor:
-    *options, backend = rest
-    tensors = g.contiguous(), y.contiguous()
-    return run(("softmax", "backward"), backend, g, tuple(options[1:]), _check_backward, *tensors, *options)
+def _backward(g: Tensor, y: Tensor, scale: float, causal: bool, dtype: torch.dtype, backend: str) -> Tensor:
+    arguments, variant = (g.contiguous(), y.contiguous()), (causal, dtype)
+    return run(("softmax", "backward"), backend, g, variant, _check_backward, *arguments, scale, *variant)
 
 
 def _check_shape(like: Tensor) -> tuple[int, ...]:
-    return 2, 1, 18, check_width(like.shape[-1])
+    return 2, 1, 18, check_row_width(like.shape[-1])
 
 
 def _check_forward(kernel: Kernel, fallback: Kernel, arguments: tuple[Any, ...]) -> None:
@@ -54,9 +51,5 @@ def _check_backward(kernel: Kernel, fallback: Kernel, arguments: tuple[Any, ...]
     require_alike(kernel(*sample), fallback(*sample))
 
 
-def _shapes(x: Tensor, *rest: Any) -> Tensor:
-    return x.new_empty(x.shape, dtype=rest[-2])
-
-
-forward = register("softmax_forward_v1", f"(Tensor x, Tensor? mask, {_OPTIONS}) -> Tensor", _forward, _shapes)
-backward = register("softmax_backward_v1", f"(Tensor g, Tensor y, {_OPTIONS}) -> Tensor", _backward, _shapes)
+forward = register("softmax_forward_v1", _forward, lambda op: op.x.new_empty(op.x.shape, dtype=op.dtype))
+backward = register("softmax_backward_v1", _backward, lambda op: op.g.new_empty(op.g.shape, dtype=op.dtype))

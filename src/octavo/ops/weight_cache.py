@@ -10,7 +10,7 @@ from torch import Tensor
 
 from octavo.kernels.common.operands import CastRequest, CastState
 from octavo.kernels.runtime.backends import is_capturing
-from octavo.ops.step_hooks import after_step
+from octavo.ops.process_hooks import after_step
 
 # Each entry holds the storages whose identities are in its key, so that those cannot pass to others.
 _casts: dict[Hashable, tuple[Any, object]] | None = None

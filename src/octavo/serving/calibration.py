@@ -10,6 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from octavo.core.errors import UsageError
+from octavo.kernels.common.precision import autocast_disabled
 from octavo.serving.layers import Matrix, Target
 
 _HESSIAN_BYTES = 2 << 30  # for the Hessians of one pass; a larger model takes more passes
@@ -64,7 +65,7 @@ class _Recorder:
             return
         if self._last is None or self._last[0] is not x:  # siblings read the same tensor
             rows = x.reshape(-1, x.shape[-1]).float()
-            with torch._C._DisableAutocast():
+            with autocast_disabled():
                 self._last = x, rows.T @ rows
         stats.hessian = self._last[1] if stats.hessian is None else stats.hessian + self._last[1]
 

@@ -10,10 +10,11 @@ from torch import Tensor
 
 from octavo.core.operand_plan import OperandSpec, plan_for
 from octavo.core.recipe import Product
-from octavo.kernels.common.operands import Quantized, round_up, rows_of
+from octavo.kernels.common.operands import CastRequest, Quantized, round_up, rows_of
 from octavo.kernels.runtime.backends import backend_name
 from octavo.nn.scaling.state import Scaling
-from octavo.ops.casts import Casts, as_source
+from octavo.ops.casts import as_source, cast_state
+from octavo.ops.quantize import cast_matrix
 from octavo.serving.formats import as_stored
 from octavo.serving.layers import Matrix, Target
 
@@ -44,10 +45,12 @@ def forward_codes(target: Target) -> dict[Matrix, Quantized]:
         if len(matrices) > 1:
             source = torch.cat([F.pad(own.values, (0, 0, 0, pitch - rows)) for own in matrices])
         state = [
-            None if part is None else part.to(source.device) for part in scaling.forward_state(False, False)
+            None if part is None else part.to(source.device)
+            for part in scaling.op_state("forward", False, False)
         ]
-        run = Casts(plan, backend_name(source.device), source.dtype, *state)
-        (codes,), _ = run.cast(as_source(source), (_as_codes(plan.w_forward),))
+        source = as_source(source)
+        request = CastRequest((_as_codes(plan.w_forward),), source.dtype, source.dtype)
+        (codes,), _ = cast_matrix(backend_name(source.device), source, request, cast_state(*state))
         assert isinstance(codes, Quantized)
         for index, matrix in enumerate(matrices):
             by_matrix[matrix] = as_stored(rows_of(codes, index * pitch, index * pitch + rows))

@@ -12,8 +12,8 @@ from octavo.nn.fused.activation import GATED, activate
 from octavo.nn.fused.consumers import Feeding, shared
 from octavo.nn.fused.norm import NormKind, normalise
 from octavo.nn.grouped import grouped_linear
-from octavo.nn.input_codes import already_saved
 from octavo.nn.norm import Device
+from octavo.nn.prequantized_input import already_saved
 from octavo.ops.grouped import require_sizes
 from octavo.te.arguments import ordered
 from octavo.te.context import checkpoint as recomputed

@@ -10,9 +10,10 @@ from octavo import Cast
 from octavo.core.operand_plan import codes_spec, plan_for
 from octavo.kernels import cuda, reference
 from octavo.kernels.common.operands import CastRequest, CastState
-from octavo.kernels.cuda import buffers, quantize
+from octavo.kernels.cuda import quantize
 from octavo.kernels.cuda.counters import zeroed_counters
 from octavo.kernels.cuda.layout import GemmOperand
+from octavo.kernels.runtime import torch_internals
 from tests.support.cases import CASTS, QUANTISED, RESCALE, UNUSUAL, cast_id
 from tests.support.checks import assert_same_bits, assert_same_quantized
 from tests.support.oracle import LARGEST, ML_DTYPES, unpacked
@@ -44,7 +45,7 @@ def poisoned_memory(monkeypatch):
         return tensor
 
     monkeypatch.setattr(torch, "empty", filled)
-    monkeypatch.setattr(buffers, "_DIRECT", {})
+    monkeypatch.setattr(torch_internals, "_EMPTY_STRIDED", {})
 
 
 @on_cards(90)

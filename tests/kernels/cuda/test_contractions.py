@@ -142,7 +142,7 @@ def test_an_expert_layers_launches_do_not_grow_with_its_experts():
         return [launch.name for launch in launches]
 
     assert names(4) == names(64)
-    assert names(4).count("grouped_forward_v2") == names(4).count("grouped_backward_v2") == 2
+    assert names(4).count("grouped_forward_v3") == names(4).count("grouped_backward_v3") == 2
 
 
 @on_cards(100)

@@ -129,9 +129,9 @@ def test_compiled_code_predicts_the_kept_layout(recipe, target, run_on):
     torch.compiler.reset()
     eager, traced = layers.layer(recipe).to(device), layers.layer(recipe).to(device)
     x, json = layers.batch(0, 37, 48).to(device), eager._scaling.recipe_json
-    state = (*eager._scaling.forward_state(False, False), [], [])
-    arguments = (x, [], [eager.weight.detach()], None, None, *state, json, "cuda", x.dtype, True, True)
-    torch.library.opcheck(torch.ops.octavo.linear_forward_v2, arguments, test_utils="test_faketensor")
+    state = (*eager._scaling.op_state("forward", False, False), [], [])
+    arguments = (x, [], [eager.weight.detach()], None, *state, json, "cuda", x.dtype, True, True)
+    torch.library.opcheck(torch.ops.octavo.linear_forward_v3, arguments, test_utils="test_faketensor")
     compiled = torch.compile(traced, fullgraph=True, dynamic=True, backend="aot_eager")
     for rows in (x, x[:20].clone()):
         assert_all_same(

@@ -12,6 +12,8 @@ import torch
 from torch import Tensor, nn
 from torch.utils._python_dispatch import _disable_current_modes
 
+from octavo.kernels.common.precision import autocast_disabled
+
 MAGNITUDES = (1e-3, 1.0, 30.0, 3000.0)  # small enough for an epsilon to count, large enough to meet a clamp
 _TOLERANCE = 2e-5  # stock modules may compute in float32
 
@@ -26,7 +28,7 @@ def probing() -> Iterator[None]:
         torch.enable_grad(),
         torch.device("cpu"),
         torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda saved: saved),
-        torch._C._DisableAutocast(),
+        autocast_disabled(),
     ):
         torch.default_generator.manual_seed(0)
         yield

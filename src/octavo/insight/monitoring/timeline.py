@@ -10,7 +10,7 @@ from torch.utils.hooks import RemovableHandle
 from octavo.insight.monitoring.hooks import Guard, Hook
 from octavo.insight.operands import tensors_in
 from octavo.kernels.runtime.backends import is_distributed
-from octavo.ops.step_hooks import Listener, after_step, before_step
+from octavo.ops.process_hooks import Listener, after_step, before_step
 
 PHASES = ("data", "forward", "backward", "communication", "optimizer", "other")
 MOST_MARKS = 2**14  # a loop that never calls `step` must not fill the memory

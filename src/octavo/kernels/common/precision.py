@@ -94,3 +94,12 @@ def float32_convolutions(device: torch.device) -> Iterator[None]:
             switch.fp32_precision = "none"  # what was read may only have been inherited
             if switch.fp32_precision != before:
                 switch.fp32_precision = before
+
+
+@contextlib.contextmanager
+def autocast_disabled() -> Iterator[None]:
+    """Turn autocast off on every kind of device."""
+    with contextlib.ExitStack() as stack:
+        for kind in filter(torch.is_autocast_enabled, ("cpu", "cuda", "mps", "xpu")):
+            stack.enter_context(torch.autocast(kind, enabled=False))
+        yield

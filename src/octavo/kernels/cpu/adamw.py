@@ -20,9 +20,8 @@ from octavo.kernels.common.adamw import (
     Trained,
     address_table,
 )
-from octavo.kernels.common.random_bits import MIX_MULTIPLIERS
 from octavo.kernels.cpu.arithmetic import square_root
-from octavo.kernels.cpu.elements import Floats, random_bits
+from octavo.kernels.cpu.elements import Floats, mix, random_bits
 from octavo.kernels.cpu.launch import Kernel, Share, worker_count
 from octavo.kernels.cpu.simd import (
     F32,
@@ -59,12 +58,6 @@ class _Factors(NamedTuple):
     step_size: Value
     root: Value
     key: Value
-
-
-def _mix(bits: Value) -> Value:
-    bits = (bits ^ (bits >> 16)) * MIX_MULTIPLIERS[0]
-    bits = (bits ^ (bits >> 15)) * MIX_MULTIPLIERS[1]
-    return bits ^ (bits >> 16)
 
 
 def _bias_correction(rate: Value, step: Value) -> Value:
@@ -188,7 +181,7 @@ def _adamw(kind: Kind, share: Share, table_at: Value, rows: Value, numbers_at: V
                 decay=1.0 - lr * weight_decay,
                 step_size=lr / _bias_correction(rate1, step),
                 root=1.0 / square_root(_bias_correction(rate2, step)),
-                key=_mix(seed.to(I32) + _mix(step.to(I32))),
+                key=mix(seed.to(I32) + mix(step.to(I32))),
             )
             whole = stop // BLOCK * BLOCK
             for index in loop(start, whole, _RUN):

@@ -7,7 +7,7 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from octavo.core.operand_plan import OperandSpec
+from octavo.core.operand_plan import OperandSpec, as_saved_spec
 from octavo.kernels.common import convolution as windows
 from octavo.kernels.common.convolution import OPERANDS, Task
 from octavo.kernels.common.operands import (
@@ -31,13 +31,8 @@ _ELEMENTS_PER_THREAD = 1 << 18  # as float32, they stay in the cache between dec
 _ELEMENTS_PER_WEIGHT = 4  # every call reorders the weight, which must stay the smaller part
 
 
-@functools.cache
-def _as_codes(spec: OperandSpec) -> OperandSpec:
-    return replace(spec, keep=True)
-
-
 def adapted(spec: OperandSpec, device: torch.device) -> OperandSpec:
-    return _as_codes(spec)
+    return as_saved_spec(spec)
 
 
 def kernels(task: Task, device: torch.device) -> dict[str, Kernel]:

@@ -7,8 +7,9 @@ from torch import Tensor
 
 from octavo.kernels.common.fused import Targets
 from octavo.kernels.cpu.arithmetic import exponential, filled, lane_sum, logarithm
+from octavo.kernels.cpu.elements import bits_of
 from octavo.kernels.cpu.launch import Kernel, Share, worker_count
-from octavo.kernels.cpu.rows import Rows, Span, as_word, from_word, kernel_dtype, spans
+from octavo.kernels.cpu.rows import Rows, Span, float_argument, kernel_dtype, spans
 from octavo.kernels.cpu.simd import (
     F32,
     I32,
@@ -29,7 +30,11 @@ from octavo.kernels.cpu.simd import (
 def _losses(variant: tuple[torch.dtype, bool, bool, bool], share: Share, *arguments: Value) -> None:
     dtype, ragged, smoothed, gradient = variant
     cols, ignored, smoothing_word, logits_at, target_at, losses_at = arguments
-    logits, losses, smoothing = Rows(logits_at, dtype, cols), Array(losses_at, F32), from_word(smoothing_word)
+    logits, losses, smoothing = (
+        Rows(logits_at, dtype, cols),
+        Array(losses_at, F32),
+        float_argument(smoothing_word),
+    )
     for row in loop(share.first, share.last):
         target = Array(target_at, I64)[row]
         known, skipped = (target >= 0) & (target < cols), target.equals(ignored)
@@ -62,7 +67,7 @@ def forward(logits: Tensor, target: Tensor, how: Targets) -> Tensor:
         (source.dtype, cols % LANES != 0, how.smoothing != 0, how.gradient),
         rows,
         worker_count(rows, rows * cols),
-        *(cols, how.ignore_index, as_word(how.smoothing), source, target, losses),
+        *(cols, how.ignore_index, bits_of(how.smoothing), source, target, losses),
     )
     if how.gradient and source is not logits:
         logits.copy_(source)

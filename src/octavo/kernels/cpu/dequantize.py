@@ -9,9 +9,8 @@ from torch import Tensor
 from octavo.core.cast import Cast
 from octavo.kernels.common.operands import Quantized, block_extent
 from octavo.kernels.common.precision import scale_follows_gemm
-from octavo.kernels.cpu.elements import Codes, decode
+from octavo.kernels.cpu.elements import Codes, decode, saturate
 from octavo.kernels.cpu.launch import Kernel, Share, worker_count
-from octavo.kernels.cpu.quantize_kernels import saturate
 from octavo.kernels.cpu.scales import compiled_as, scale_values, stored_type
 from octavo.kernels.cpu.scratch import scratch_matrix
 from octavo.kernels.cpu.simd import F32, LANES, Array, Value, loop, minimum

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 
 from octavo.core.formats import Format
+from octavo.kernels.common.operands import FLOAT32_MAX
 from octavo.kernels.common.random_bits import INDEX_STEP, MASK32, MIX_MULTIPLIERS, RANDOM_BITS
 from octavo.kernels.cpu.simd import (
     F32,
@@ -51,12 +52,15 @@ class Floats:
         return (vector.to(I32) << 16).view(F32) if self._narrow else vector
 
 
-def random_bits(index: Value, key: Value) -> Value:
-    lanes = constant([lane * INDEX_STEP & MASK32 for lane in range(LANES)], I32)
-    bits = lanes + (index.to(I32) * INDEX_STEP + key.to(I32))
+def mix(bits: Value) -> Value:
     bits = (bits ^ (bits >> 16)) * MIX_MULTIPLIERS[0]
     bits = (bits ^ (bits >> 15)) * MIX_MULTIPLIERS[1]
-    return (bits ^ (bits >> 16)) >> (32 - RANDOM_BITS)
+    return bits ^ (bits >> 16)
+
+
+def random_bits(index: Value, key: Value) -> Value:
+    lanes = constant([lane * INDEX_STEP & MASK32 for lane in range(LANES)], I32)
+    return mix(lanes + (index.to(I32) * INDEX_STEP + key.to(I32))) >> (32 - RANDOM_BITS)
 
 
 def round_to(x: Value, element: Format, random: Value | None = None) -> tuple[Value, Value]:
@@ -141,3 +145,9 @@ class Codes:
             fours = (fours & 0xFFF) | ((fours << 4) & 0x0FFF0000)
             return ((fours & 0x003F003F) | ((fours << 2) & 0x3F003F00)).view(I8)
         return packed
+
+
+def saturate(values: Value) -> Value:
+    """A value that rounded up past float32's range stays finite. NaN passes."""
+    values = where(values > FLOAT32_MAX, FLOAT32_MAX, values)
+    return where(values < -FLOAT32_MAX, -FLOAT32_MAX, values)

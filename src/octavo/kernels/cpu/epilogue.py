@@ -16,8 +16,8 @@ from octavo.kernels.common.precision import scale_follows_gemm
 from octavo.kernels.cpu import e4m3
 from octavo.kernels.cpu.arithmetic import filled, multiply_add
 from octavo.kernels.cpu.dense import rounded_operand
-from octavo.kernels.cpu.elements import INFINITY, SIGN, Codes, float_of, magnitude_bits, round_to
-from octavo.kernels.cpu.rows import Rows, Span, as_word, from_word, kernel_dtype
+from octavo.kernels.cpu.elements import INFINITY, SIGN, Codes, bits_of, float_of, magnitude_bits, round_to
+from octavo.kernels.cpu.rows import Rows, Span, float_argument, kernel_dtype
 from octavo.kernels.cpu.scales import compiled_as
 from octavo.kernels.cpu.scratch import scratch_matrix
 from octavo.kernels.cpu.simd import (
@@ -73,7 +73,7 @@ class Output:
             if len(consumer.request.specs) > 1:
                 self._codes = empty_codes(cast, self._shape, like.device)
             self.outlet = self.outlet._replace(cast=compiled_as(cast), codes=self._codes is not None)
-        self.arguments = (self._y, self._values, self._codes, as_word(self._scale))
+        self.arguments = (self._y, self._values, self._codes, bits_of(self._scale))
 
     def finish(self, amax_bits: int) -> tuple[Tensor | None, list[Operand] | None]:
         y = None if self._y is None else self._y.to(self._dtype)
@@ -98,7 +98,7 @@ class Writer:
 
     def __init__(self, outlet: Outlet, cols: Value, arguments: tuple[Value, ...]) -> None:
         y, values, codes, scale = arguments
-        self._outlet, self._scale = outlet, from_word(scale)
+        self._outlet, self._scale = outlet, float_argument(scale)
         self._y, self._values = Rows(y, outlet.dtype, cols), Rows(values, torch.float32, cols)
         self._codes = Codes(codes, outlet.cast.element, cols, False) if outlet.cast else None
         self._largest = Variable(filled(0.0))

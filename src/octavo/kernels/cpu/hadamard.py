@@ -4,9 +4,9 @@ import torch
 from torch import Tensor
 
 from octavo.kernels.common.operands import HADAMARD_SIGNS, HADAMARD_SIZE, hadamard_shape
-from octavo.kernels.cpu.elements import Floats
-from octavo.kernels.cpu.launch import Kernel, Share, readable, worker_count
-from octavo.kernels.cpu.quantize_kernels import saturate
+from octavo.kernels.cpu.elements import Floats, saturate
+from octavo.kernels.cpu.launch import Kernel, Share, worker_count
+from octavo.kernels.cpu.rows import kernel_dtype
 from octavo.kernels.cpu.scratch import scratch_matrix
 from octavo.kernels.cpu.simd import F32, LANES, Array, Value, loop, where
 
@@ -45,7 +45,7 @@ def _rotate_rows(
 def hadamard(x: Tensor, axis: int, inverse: bool = False) -> Tensor:
     if axis == 1:
         return hadamard(x.T.contiguous(), 0, inverse).T.contiguous()
-    x = readable(x)
+    x = x.to(kernel_dtype(x.dtype))
     rows, cols = x.shape
     rotated = scratch_matrix(*hadamard_shape(x.shape, 0))
     groups, ragged = len(rotated) // HADAMARD_SIZE, rows % HADAMARD_SIZE != 0 or cols % LANES != 0

@@ -1,8 +1,10 @@
 """Runs a kernel over a range of tasks, on as many threads as PyTorch uses."""
 
 import functools
+import hashlib
 import os
 import threading
+import types as python_types
 from array import array
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NamedTuple
@@ -11,13 +13,37 @@ import numba
 import numpy
 import torch
 from llvmlite import ir
-from numba.core import types
+from numba import types
 from numba.extending import intrinsic
 from torch import Tensor
 
 from octavo.core.errors import TensorError
-from octavo.kernels.cpu.jit import CheckedCache, compile_function
-from octavo.kernels.cpu.simd import I64, Array, Value, constant
+from octavo.kernels.cpu.numba_internals import cached_cfunc, with_disk_cache
+from octavo.kernels.cpu.simd import BUILDER, I64, Array, Value, constant
+
+
+def _entry_point(arguments: int, first: int, last: int, worker: int) -> int:
+    return body(arguments, first, last, worker)  # type: ignore[name-defined]  # noqa: F821
+
+
+def compile_function(label: str, identity: object, emit: Callable[..., Value]) -> Any:
+    """A C function of four int64s that returns one, with the code that `emit` writes."""
+    signature = types.int64(*[types.int64] * 4)
+
+    def generate(context: Any, builder: Any, _: Any, arguments: Any) -> Any:
+        token = BUILDER.set(builder)
+        try:
+            return emit(*map(Value, arguments)).raw
+        finally:
+            BUILDER.reset(token)
+
+    body = intrinsic(lambda context, arguments, first, last, worker: (signature, generate))
+    name = f"{label}_{hashlib.sha256(repr(identity).encode()).hexdigest()[:16]}"
+    # Each variant needs a symbol of its own, and its own `body`.
+    function = python_types.FunctionType(_entry_point.__code__, {"body": body, "__name__": __name__}, name)
+    function.__qualname__ = name
+    return cached_cfunc(function, signature, name)
+
 
 # Below this many elements a thread, waking it costs more than it saves.
 _ELEMENTS_PER_THREAD = 1 << 15
@@ -166,9 +192,7 @@ def _pool(loop: Callable[..., Any]) -> Any:
     threads = torch.get_num_threads()
     numba.get_num_threads()  # starts the pool, which resets the OpenMP count that PyTorch shares
     torch.set_num_threads(threads)
-    pool = numba.njit(parallel=True, nogil=True)(loop)
-    pool._cache = CheckedCache(loop.__name__.lstrip("_"))
-    return pool
+    return with_disk_cache(numba.njit(parallel=True, nogil=True)(loop), loop.__name__.lstrip("_"))
 
 
 def _run_on_pool(loop: Callable[..., Any], *arguments: Any) -> int:
@@ -183,8 +207,3 @@ def _run_on_pool(loop: Callable[..., Any], *arguments: Any) -> int:
             return pool(*arguments)
         finally:
             numba.set_num_threads(before)
-
-
-def readable(x: Tensor) -> Tensor:
-    """The kernels read float32 and bfloat16; not every CPU has an instruction for float16."""
-    return x.float() if x.dtype == torch.float16 else x

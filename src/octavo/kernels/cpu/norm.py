@@ -9,19 +9,10 @@ from octavo.core.formats import E4M3
 from octavo.kernels.common.fused import ConsumerCast, Norm, Normed, normalised_scale
 from octavo.kernels.cpu import e4m3
 from octavo.kernels.cpu.arithmetic import filled, lane_sum, multiply_add, square_root
-from octavo.kernels.cpu.elements import Codes
+from octavo.kernels.cpu.elements import Codes, bits_of
 from octavo.kernels.cpu.epilogue import Outlet, Output, Writer
 from octavo.kernels.cpu.launch import Kernel, Share, worker_count
-from octavo.kernels.cpu.rows import (
-    Rows,
-    Span,
-    as_float32,
-    as_word,
-    for_kernel,
-    from_word,
-    kernel_dtype,
-    spans,
-)
+from octavo.kernels.cpu.rows import Rows, Span, as_float32, float_argument, for_kernel, kernel_dtype, spans
 from octavo.kernels.cpu.simd import F32, LANES, Array, Value, Variable, constant, loop, where
 
 _BANDS = 16  # of rows, each with its own sums, so that the thread count changes no bit
@@ -68,14 +59,16 @@ def _normalise(options: tuple[_Variant, bool, Outlet], share: Share, *arguments:
                 squares.set(multiply_add(offset, offset, squares.get()))
             rest = lane_sum(offsets.get()) / width
             variance = _at_least_zero(lane_sum(squares.get()) / width - rest * rest)
-        inverse = 1.0 / square_root(variance + from_word(eps))
+        inverse = 1.0 / square_root(variance + float_argument(eps))
         moments[row * 3], moments[row * 3 + 1], moments[row * 3 + 2] = rough, rest, inverse
         for span in spans(cols, variant.ragged):
             x.prefetch(row + 2, span)
             values = source.load(row, span)
             normalised = (values - rough - rest if variant.centred else values) * inverse
             if variant.compact:
-                saved.store(row, span.col, e4m3.rounded_codes(normalised, from_word(saved_scale)), span.left)
+                saved.store(
+                    row, span.col, e4m3.rounded_codes(normalised, float_argument(saved_scale)), span.left
+                )
             y = normalised * gain.load(row, span)
             writer.write(row, span, y + bias.load(row, span) if has_bias else y)
     return writer.amax_bits()
@@ -107,7 +100,7 @@ def forward(
         (variant, bias is not None, output.outlet),
         rows,
         worker_count(rows, rows * cols),
-        *(cols, as_word(norm.eps), as_word(normalised_scale(cols)), moments, saved),
+        *(cols, bits_of(norm.eps), bits_of(normalised_scale(cols)), moments, saved),
         *(for_kernel(x), residual, total, _gain(weight, norm, x), as_float32(bias), *output.arguments),
     )
     y, operands = output.finish(amax)
@@ -131,7 +124,7 @@ def _differentiate(options: tuple[_Variant, torch.dtype], share: Share, *argumen
     def normalised(row: Value, span: Span, moment: list[Value]) -> Value:
         if variant.compact:
             # A row that was not finite has no finite deviation, which makes this scale NaN.
-            scale = multiply_add(1.0 / moment[2], 0.0, from_word(unscale))
+            scale = multiply_add(1.0 / moment[2], 0.0, float_argument(unscale))
             return e4m3.finite_values(codes.load(row, span.col, span.left), scale)
         values = kept.load(row, span)
         return span.only((values - moment[0] - moment[1] if variant.centred else values) * moment[2], 0.0)
@@ -169,7 +162,7 @@ def backward(
         (variant, kernel_dtype(g.dtype)),
         bands,
         worker_count(bands, rows * cols),
-        *(rows, cols, bands, as_word(1 / normalised_scale(cols)), moments, _gain(weight, norm, g), sums),
+        *(rows, cols, bands, bits_of(1 / normalised_scale(cols)), moments, _gain(weight, norm, g), sums),
         *(for_kernel(g), for_kernel(kept), for_kernel(g_total), grad),
     )
     return grad.to(norm.dtype), sums.sum(0)

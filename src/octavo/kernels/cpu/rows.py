@@ -6,7 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from octavo.kernels.cpu.elements import INFINITY, QUIET_NAN, Floats, bits_of, magnitude_bits
+from octavo.kernels.cpu.elements import INFINITY, QUIET_NAN, Floats, magnitude_bits
 from octavo.kernels.cpu.simd import (
     F32,
     I16,
@@ -83,10 +83,5 @@ def as_float32(x: Tensor | None) -> Tensor | None:
     return x if x is None or x.dtype == torch.float32 else x.float()
 
 
-def as_word(number: float) -> int:
-    """A float as a kernel's argument; `from_word` turns it back."""
-    return bits_of(number)
-
-
-def from_word(word: Value) -> Value:
+def float_argument(word: Value) -> Value:
     return word.to(I32).view(F32)

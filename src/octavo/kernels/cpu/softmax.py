@@ -10,9 +10,9 @@ from octavo.core.formats import E4M3
 from octavo.kernels.common.fused import PROBABILITY_BITS
 from octavo.kernels.common.operands import FLOAT32_MAX, round_up
 from octavo.kernels.cpu.arithmetic import ceiling, exponential, filled, lane_sum, multiply_add
-from octavo.kernels.cpu.elements import round_to
+from octavo.kernels.cpu.elements import bits_of, round_to
 from octavo.kernels.cpu.launch import Kernel, Share, worker_count
-from octavo.kernels.cpu.rows import Rows, Span, as_word, for_kernel, from_word, kernel_dtype, spans
+from octavo.kernels.cpu.rows import Rows, Span, float_argument, for_kernel, kernel_dtype, spans
 from octavo.kernels.cpu.simd import (
     F32,
     I8,
@@ -71,14 +71,14 @@ def _softmax(variant: _Variant, share: Share, *arguments: Value) -> None:
         if variant.mask == torch.bool:
             return where(Array(mask_at, I8).load(start + span.col, span.left) > 0, scores, -math.inf)
         addend = Rows(mask_at, variant.mask, 1).load(start, span)
-        return where(addend <= from_word(lowest), -math.inf, scores + addend)
+        return where(addend <= float_argument(lowest), -math.inf, scores + addend)
 
     for row in loop(share.first, share.last):
         place, head = _Row(variant, row, queries, cols), row // queries
         mask_start = head // heads * strides[0] + head % heads * strides[1] + row % queries * strides[2]
         largest, total = Variable(filled(-FLOAT32_MAX)), Variable(filled(0.0))
         for span in spans(place.live, variant.ragged):
-            scores = masked(x.load(row, span) * from_word(scale), mask_start, span)
+            scores = masked(x.load(row, span) * float_argument(scale), mask_start, span)
             scratch[span.col] = scores = place.only_visible(span, scores, -math.inf)
             largest.set(maximum(scores, largest.get()))
         top = largest_lane(largest.get())
@@ -115,8 +115,8 @@ def forward(
         _Variant(kernel_dtype(x.dtype), y.dtype, causal, cols % LANES != 0, mask_dtype, rounded),
         rows,
         workers,
-        *(heads, queries, cols, as_word(scale), for_kernel(x), y),
-        *(x.new_empty((workers, pitch), dtype=torch.float32), pitch, mask, as_word(lowest), *strides),
+        *(heads, queries, cols, bits_of(scale), for_kernel(x), y),
+        *(x.new_empty((workers, pitch), dtype=torch.float32), pitch, mask, bits_of(lowest), *strides),
     )
     return y.to(dtype)
 
@@ -134,7 +134,7 @@ def _differentiate(variant: _Variant, share: Share, *arguments: Value) -> None:
         for span in spans(place.live, variant.ragged):
             g.prefetch(row + 1, span)
             y.prefetch(row + 1, span)
-            grad.store(row, span, (g.load(row, span) - mean) * y.load(row, span) * from_word(scale))
+            grad.store(row, span, (g.load(row, span) - mean) * y.load(row, span) * float_argument(scale))
         place.clear_the_rest(grad, row)
 
 
@@ -145,6 +145,6 @@ def backward(g: Tensor, y: Tensor, scale: float, causal: bool, dtype: torch.dtyp
         _Variant(kernel_dtype(y.dtype), grad.dtype, causal, cols % LANES != 0),
         rows,
         worker_count(rows, y.numel()),
-        *(queries, cols, as_word(scale), for_kernel(g), for_kernel(y), grad),
+        *(queries, cols, bits_of(scale), for_kernel(g), for_kernel(y), grad),
     )
     return grad.to(dtype)

@@ -11,10 +11,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from octavo.core.recipe import Product
-from octavo.kernels.common.operands import Operand, ceil_div, round_up
+from octavo.kernels.common.operands import ceil_div, round_up
 from octavo.kernels.cpu.arithmetic import filled, multiply_add
-from octavo.kernels.cpu.dense import as_dense, matmul
 from octavo.kernels.cpu.launch import Kernel, Share, worker_count
 from octavo.kernels.cpu.scratch import scratch_matrix
 from octavo.kernels.cpu.simd import F32, F64, LANES, Array, Value, Variable, constant, loop, minimum, when
@@ -23,7 +21,6 @@ from octavo.kernels.cpu.transpose import transposed
 ROWS, DEPTH, WIDTH = 6, 256, 256  # a tile's rows; a packed block's terms and columns
 _BAND = 48  # rows of a transposed left operand that are packed together: three whole cache lines
 _SLIVER = DEPTH * ROWS + 2 * LANES  # the padding keeps a band's slivers out of each other's cache sets
-_NARROWEST = 32  # below it, packing costs more than it saves
 _SCRATCH = DEPTH * WIDTH + _BAND // ROWS * _SLIVER
 
 
@@ -145,7 +142,7 @@ def _multiply(variant: Variant, share: Share, height: Value, *arguments: Value) 
                         product.tile(first, depth, row, (row - band) // ROWS, left + col, col * DEPTH)
 
 
-def _gemm(
+def gemm(
     a: Tensor, b: Tensor, axes: tuple[int, int], scales: tuple[Tensor | None, ...], bias: Tensor | None
 ) -> Tensor:
     """Sums two contiguous float32 matrices along `axes`. The thread count changes no bit."""
@@ -158,17 +155,6 @@ def _gemm(
     tasks, scratch = across * ceil_div(rows, height), scratch_matrix(workers, _SCRATCH)
     _multiply(variant, tasks, workers, height, rows, cols, terms, scratch, a, b, sums, *scales, bias)
     return sums
-
-
-def tiled_matmul(
-    lhs: Operand, rhs: Operand, product: Product, bias: Tensor | None, dtype: torch.dtype
-) -> Tensor:
-    if min(*lhs.shape, *rhs.shape) < _NARROWEST:
-        return matmul("ieee", lhs, rhs, product, bias, dtype)
-    a, b, addend = as_dense(lhs), as_dense(rhs), None if bias is None else bias.float().contiguous()
-    return _gemm(
-        a.values.contiguous(), b.values.contiguous(), (a.axis, b.axis), (a.scale, b.scale), addend
-    ).to(dtype)
 
 
 @functools.cache

@@ -98,22 +98,6 @@ def amax_kernel(
 
 
 @triton.jit
-def weight_amaxes_kernel(weights: tl.tuple, workspaces: Tensor, CHUNK: tl.constexpr) -> None:
-    """Several tensors' amaxes. Each comes with its length, its first program and its workspace's offset."""
-    values, length, first, offset = weights[0]
-    for index in tl.static_range(1, len(weights)):
-        reached = tl.program_id(0) >= weights[index][2]
-        values = tl.where(reached, weights[index][0], values)
-        length = tl.where(reached, weights[index][1], length)
-        first = tl.where(reached, weights[index][2], first)
-        offset = tl.where(reached, weights[index][3], offset)
-    start = (tl.program_id(0) - first).to(tl.int64) * CHUNK
-    place = start + tl.arange(0, CHUNK)
-    chunk = tl.load(values + place, place < length, 0.0).to(tl.float32)
-    tl.atomic_max(workspaces + offset, tl.max(magnitude_bits(chunk)), sem="relaxed")
-
-
-@triton.jit
 def delayed_scale(known: tl.tuple, workspace: Tensor, SPEC: tl.constexpr) -> Tensor:
     scale = _known_scale(known, SPEC)
     if SPEC.may_be_empty:

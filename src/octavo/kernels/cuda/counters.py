@@ -5,6 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 import torch
 from torch import Tensor
 
+from octavo.kernels.runtime import torch_internals
 from octavo.kernels.runtime.backends import is_capturing
 
 _STREAMS, _COUNTERS = 32, 4096
@@ -27,7 +28,7 @@ def zeroed_counters(count: int, device: torch.device) -> Tensor:
     on_gpu = device.type == "cuda"
     if count > _COUNTERS or is_capturing(device):
         return torch.zeros(count, dtype=torch.int32, device=device)
-    stream = (device, torch._C._cuda_getCurrentRawStream(device.index) if on_gpu else 0)
+    stream = (device, torch_internals.current_stream(device.index) if on_gpu else 0)
     if stream not in _rows:
         taken = sum(owner == device for owner, _ in _rows)
         if taken == _STREAMS:

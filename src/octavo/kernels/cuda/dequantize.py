@@ -11,7 +11,7 @@ from octavo.core.operand_plan import codes_spec
 from octavo.core.recipe import Product
 from octavo.kernels.common.operands import Parts, Quantized, ceil_div
 from octavo.kernels.cuda import gpu
-from octavo.kernels.cuda.elements import Tensor, decode, load_codes, round_to, round_up, saturate, store_rows
+from octavo.kernels.cuda.elements import Tensor, align_up, decode, load_codes, round_to, saturate, store_rows
 from octavo.kernels.cuda.launch import launch
 from octavo.kernels.cuda.layout import GemmOperand, Layout, content_for
 from octavo.kernels.cuda.output_spec import output_spec
@@ -42,7 +42,7 @@ def expand_kernel(
     LAYOUT: tl.constexpr = SPEC.layout
     top, left = tile_corner(tl.program_id(0), tiles_across, ROWS, COLS)
     row, col = top + tl.arange(0, ROWS)[:, None], left + tl.arange(0, COLS)[None, :]
-    height = round_up(rows, LAYOUT.row_multiple)
+    height = align_up(rows, LAYOUT.row_multiple)
     values = decode(load_codes(codes, row, left, height, pitch, COLS, ELEMENT.bits), ELEMENT)
     if scales is not None:
         if LAYOUT.cast.block is None:

@@ -195,7 +195,7 @@ def decode_e4m3(codes: Tensor, PROLOGUE: tl.constexpr) -> Tensor:
 
 
 @triton.jit
-def round_up(count: Tensor, MULTIPLE: tl.constexpr) -> Tensor:
+def align_up(count: Tensor, MULTIPLE: tl.constexpr) -> Tensor:
     return (count + (MULTIPLE - 1)) // MULTIPLE * MULTIPLE
 
 

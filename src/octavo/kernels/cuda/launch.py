@@ -13,6 +13,9 @@ import torch
 import triton
 import triton.language as tl
 
+from octavo.core.errors import warn_private_api
+from octavo.kernels.runtime import torch_internals
+
 # The releases whose compiled kernels are known to take arguments as `Launcher` passes them.
 TESTED_TRITONS = ("3.6",)
 
@@ -20,7 +23,13 @@ TESTED_TRITONS = ("3.6",)
 @functools.cache
 def _specialiser() -> Callable[[tuple[Any, ...]], Hashable] | None:
     """Gives all that Triton compiles for in some arguments: types, alignments and ones. None if untested."""
-    if ".".join(triton.__version__.split(".")[:2]) not in TESTED_TRITONS or torch.version.hip:
+    if torch.version.hip:
+        return None
+    if ".".join(triton.__version__.split(".")[:2]) not in TESTED_TRITONS:
+        untested = NotImplementedError(f"only Triton {' and '.join(TESTED_TRITONS)} is supported")
+        warn_private_api(
+            "Triton", triton.__version__, "direct launches", "each takes more host time", untested
+        )
         return None
     from triton.backends.compiler import BaseBackend
     from triton.runtime.jit import native_specialize_impl
@@ -40,7 +49,9 @@ class Launcher:
 
     def __init__(self, kernel: Any, device: torch.device, *constants: Any, **options: Any) -> None:
         named = [options.pop(name) for name in _constant_names(kernel.fn)[len(constants) :]]
-        self.kernel, self.constants, self.options = kernel, (*constants, *named), options
+        self.kernel, self.constants = kernel, (*constants, *named)
+        # Whether a multiply and an add fuse changes the rounding, and Triton's default differs by version.
+        self.options = {"enable_fp_fusion": True} | options
         self._index, self._is_meta = device.index if device.type == "cuda" else None, device.type == "meta"
         self._specialise = None if self._index is None else _specialiser()
         self._compiled: dict[Hashable, tuple[Any, ...]] = {}
@@ -52,7 +63,7 @@ class Launcher:
         if self._index is None:  # Triton's interpreter, or shapes only
             if not self._is_meta:
                 self.kernel.run(*arguments, *self.constants, grid=(programs,), warmup=False, **self.options)
-        elif self._index != torch._C._cuda_getDevice():
+        elif self._index != torch_internals.current_device():
             with torch.cuda.device(self._index):
                 self(programs, *arguments)
         elif self._specialise is None or _is_profiled():
@@ -61,7 +72,7 @@ class Launcher:
             self._remember(key, self._through_triton(programs, arguments, True))
         else:
             run, settled = compiled
-            stream = torch._C._cuda_getCurrentRawStream(self._index)
+            stream = torch_internals.current_stream(self._index)
             run(programs, 1, 1, stream, *settled, *arguments, *self.constants)
 
     def _through_triton(self, programs: int, arguments: tuple[Any, ...], may_be_new: bool) -> Any:

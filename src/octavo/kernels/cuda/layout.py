@@ -137,8 +137,10 @@ class BufferSpec(NamedTuple):
     tensor_scale: tuple[tuple[int, ...], torch.dtype] | None
 
     def empty(self, device: torch.device) -> Parts:
-        data, rest = self.data, (self.scales, self.tensor_scale)
-        scales, tensor_scale = [part and torch.empty(part[0], dtype=part[1], device=device) for part in rest]
+        data, others = self.data, (self.scales, self.tensor_scale)
+        scales, tensor_scale = [
+            part and torch.empty(part[0], dtype=part[1], device=device) for part in others
+        ]
         return torch.empty(data[0], dtype=data[1], device=device), scales, tensor_scale
 
 

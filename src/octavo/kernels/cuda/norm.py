@@ -15,7 +15,6 @@ import triton.language as tl
 from octavo.kernels.common.fused import Fused, Norm, Problem, normalised_scale
 from octavo.kernels.common.operands import CastState, ceil_div
 from octavo.kernels.cuda.amax import FIRST_BLOCK
-from octavo.kernels.cuda.buffers import allocator
 from octavo.kernels.cuda.elements import (
     Tensor,
     decode_e4m3,
@@ -25,10 +24,11 @@ from octavo.kernels.cuda.elements import (
     store_inside,
 )
 from octavo.kernels.cuda.launch import launcher
-from octavo.kernels.cuda.prologues import affine, gain_of, prologue_for
+from octavo.kernels.cuda.prologues import prologue_for, read_tile
 from octavo.kernels.cuda.quantize import fused_cast
 from octavo.kernels.cuda.quantize_kernels import cast_tile
 from octavo.kernels.cuda.rows import row_options
+from octavo.kernels.runtime.torch_internals import allocator
 
 _BACKWARD_PROGRAMS = 1024  # each keeps its own sums for the weight's gradient
 _SUMMED_COLS = 32
@@ -38,6 +38,49 @@ _NO_TARGET = ((None,),)  # Triton cannot compare a target with None, as it holds
 @triton.jit
 def _read(x: Tensor, col: Tensor, cols: Tensor, ALIGNED: tl.constexpr) -> Tensor:
     return load_inside(x + col, col < cols, ALIGNED).to(tl.float32)
+
+
+@triton.jit
+def _gain(weight: Tensor, col: Tensor, cols: Tensor, PROLOGUE: tl.constexpr, ALIGNED: tl.constexpr) -> Tensor:
+    gain = 1.0
+    if weight is not None:
+        gain = load_inside(weight + col, col < cols, ALIGNED).to(tl.float32)
+        if PROLOGUE.zero_centred:
+            gain += 1.0
+    return gain
+
+
+@triton.jit
+def _affine(
+    unit: Tensor,
+    parameters: tl.tuple,
+    col: Tensor,
+    cols: Tensor,
+    PROLOGUE: tl.constexpr,
+    ALIGNED: tl.constexpr,
+) -> Tensor:
+    weight, bias = parameters
+    gain = _gain(weight, col, cols, PROLOGUE, ALIGNED)
+    # Spelled out, so that a norm rounds alike with the compiler's own contraction on or off.
+    if bias is None:
+        y = unit * gain
+    else:
+        y = tl.fma(unit, gain, load_inside(bias + col, col < cols, ALIGNED).to(tl.float32))
+    return y
+
+
+@triton.jit
+def _normed(
+    source: tl.tuple, tile: tl.tuple, PROLOGUE: tl.constexpr, ALIGNED: tl.constexpr, WRITE: tl.constexpr
+) -> tl.tuple:
+    _, x, moments, parameters = source
+    row, col, rows, cols = tile[1]
+    values, moments = read_tile(x, cols, tile[1], ALIGNED), moments + row * 3
+    if PROLOGUE.centred:
+        values = values - load_inside(moments, row < rows, ALIGNED)
+        values = values - load_inside(moments + 1, row < rows, ALIGNED)
+    values *= load_inside(moments + 2, row < rows, ALIGNED)
+    return (_affine(values, parameters, col, cols, PROLOGUE, ALIGNED),)
 
 
 @triton.jit
@@ -92,7 +135,7 @@ def _write(
     if saved is not None:
         codes, _ = round_to(unit * saved_scale, None, E4M3, PROLOGUE.arch, True)
         store_inside(saved + at, codes, inside, ALIGNED)
-    result = affine(unit, parameters, col, cols, PROLOGUE, ALIGNED)
+    result = _affine(unit, parameters, col, cols, PROLOGUE, ALIGNED)
     if y is not None:
         store_inside(y + at, result.to(PROLOGUE.dtype), inside, ALIGNED)
     _pass_on(result, place, consumer, PROLOGUE, SPEC, ALIGNED)
@@ -163,7 +206,7 @@ def _terms(inputs: tl.tuple, place: tl.tuple, PROLOGUE: tl.constexpr, ALIGNED: t
     for index in tl.static_range(1, len(incoming_parts)):  # rounded after each sum, as autograd would
         incoming += _read(incoming_parts[index] + row * cols, col, cols, ALIGNED)
         incoming = incoming.to(incoming_parts[0].dtype.element_ty).to(tl.float32)
-    return incoming, incoming * gain_of(weight, col, cols, PROLOGUE, ALIGNED), unit
+    return incoming, incoming * _gain(weight, col, cols, PROLOGUE, ALIGNED), unit
 
 
 @triton.jit
@@ -257,7 +300,7 @@ class _Plan:
     def __init__(self, problem: Problem, norm: Norm, cast_dtype: torch.dtype, per_thread: int) -> None:
         self._problem, self._norm, cols = problem, norm, problem.shape[1]
         self._prologue = prologue_for(
-            "norm", cast_dtype, problem.device, centred=norm.centred, zero_centred=norm.zero_centred
+            "norm", cast_dtype, problem.device, _normed, centred=norm.centred, zero_centred=norm.zero_centred
         )
         self._options = row_options(cols, per_thread)
         self._aligned = cols % self._options["BLOCK"] == 0

@@ -7,6 +7,7 @@ import triton.language as tl
 
 from octavo.core.operand_plan import OperandPlan, codes_spec
 from octavo.kernels.common.operands import Quantized, block_extent, ceil_div
+from octavo.kernels.common.precision import autocast_disabled
 from octavo.kernels.cuda import gpu, layout_reference
 from octavo.kernels.cuda.dequantize import expand
 from octavo.kernels.cuda.elements import Tensor, decode, load_codes
@@ -106,7 +107,7 @@ def from_strips(
         expand(strip.parts, values, strip.shape, Layout(strip.cast))
         return F.linear(x, values, None if addend is None else addend.to(x.dtype))
 
-    with torch._C._DisableAutocast():
+    with autocast_disabled():
         return by_strips(x, weight, bias, product)
 
 

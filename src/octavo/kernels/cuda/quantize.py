@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -21,7 +21,6 @@ from octavo.kernels.common.operands import (
 )
 from octavo.kernels.cuda import gpu
 from octavo.kernels.cuda.amax import FIRST_BLOCK, amax_kernel
-from octavo.kernels.cuda.buffers import Allocator, allocator
 from octavo.kernels.cuda.counters import zeroed_counters
 from octavo.kernels.cuda.launch import Launcher, launcher, masked_or_not
 from octavo.kernels.cuda.layout import GemmOperand, gemm_shape, layout_for
@@ -29,6 +28,7 @@ from octavo.kernels.cuda.output_spec import OutputSpec, Tile, output_spec
 from octavo.kernels.cuda.prologues import Prologue, prologue_for
 from octavo.kernels.cuda.quantize_kernels import cast_kernel, recast_kernel, transpose_kernel
 from octavo.kernels.runtime.registry import Kernel
+from octavo.kernels.runtime.torch_internals import allocator
 
 # 64 elements a thread spread a program's fixed work thin, and keep many loads in flight.
 _LIGHT_TILES = (Tile(64, 128, 4), Tile(128, 128, 8))
@@ -163,7 +163,7 @@ class _Launches(NamedTuple):
     """One way through a cast: in the steady state, or allowing for an empty history."""
 
     workspace_lengths: list[int]  # outputs that share an amax have one workspace; none, if none needs any
-    new_workspace: Allocator  # for all of them
+    new_workspace: Callable[[], Tensor]  # for all of them
     first_pass: Launcher | None
     first_pass_outputs: tuple[int, int]  # the first and the last
     cast: Launcher

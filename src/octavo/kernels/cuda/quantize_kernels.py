@@ -11,6 +11,7 @@ from octavo.kernels.cuda.amax import FIRST_BLOCK, delayed_scale, grid_index, rev
 from octavo.kernels.cuda.elements import (
     INFINITY,
     Tensor,
+    align_up,
     blackwell_fp4_pairs,
     finite_amax,
     infinity_as_nan,
@@ -20,7 +21,6 @@ from octavo.kernels.cuda.elements import (
     random_bits,
     reciprocal,
     round_to,
-    round_up,
     saturate,
     store_codes,
     store_rows,
@@ -129,7 +129,7 @@ def _write_output(
         random = random_bits((major * length).to(tl.uint32) + minor.to(tl.uint32), *noise, SPEC.salt)
     MAY_BE_NAN: tl.constexpr = SPEC.amax_from == "history" or SPEC.amax_from == "none"
     codes, values = round_to(scaled, random, ELEMENT, SPEC.arch, MAY_BE_NAN)
-    height = round_up(rows, LAYOUT.row_multiple)
+    height = align_up(rows, LAYOUT.row_multiple)
     if LAYOUT.content == "values":
         if not LAYOUT.outer_scaled:
             values = saturate(values * unscale)

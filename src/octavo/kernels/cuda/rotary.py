@@ -12,9 +12,14 @@ import triton.language as tl
 
 from octavo.kernels.common.fused import Fused, Problem
 from octavo.kernels.common.operands import CastState, ceil_div
-from octavo.kernels.cuda.elements import Tensor, load_inside, store_inside
+from octavo.kernels.cuda.elements import (
+    Tensor,
+    load_inside,
+    store_inside,
+    widened,
+)
 from octavo.kernels.cuda.launch import launcher
-from octavo.kernels.cuda.prologues import prologue_for
+from octavo.kernels.cuda.prologues import prologue_for, read_tile
 from octavo.kernels.cuda.quantize import fused_cast
 
 
@@ -51,6 +56,49 @@ def rotary_kernel(
     store_inside(y + place, turned.to(y.dtype.element_ty), inside, ALIGNED)
     turned = tl.fma(second, load_inside(cos + high, col < HALF, ALIGNED).to(tl.float32), first * up)
     store_inside(y + place + HALF, turned.to(y.dtype.element_ty), inside, ALIGNED)
+
+
+@triton.jit
+def _turned_back(
+    tile: Tensor, row_starts: Tensor, tables: tl.tuple, at: tl.tuple, inside: Tensor, PROLOGUE: tl.constexpr
+) -> Tensor:
+    """g · cos ± (g · sin) of the partner, which lies half a head away."""
+    HALF: tl.constexpr = PROLOGUE.head_size // 2
+    WIDTH: tl.constexpr = PROLOGUE.table_width
+    cos, sin, odd_period, _ = tables
+    row, col = at[0].to(tl.uint32), at[1].to(tl.int32)
+    low = col % (2 * HALF) < HALF
+    # In this form Triton sees that neighbours have neighbouring partners, and loads them together.
+    partner = col // (2 * HALF) * (2 * HALF) + (col + HALF) % (2 * HALF)
+    angle = (row % (odd_period // 2).to(tl.uint32)).to(tl.int64) * WIDTH
+    other = widened(tl.load(row_starts + partner, inside)) * widened(
+        tl.load(sin + angle + (col + HALF) % WIDTH, inside)
+    )
+    return tl.fma(tile, widened(tl.load(cos + angle + col % WIDTH, inside)), other * tl.where(low, 1.0, -1.0))
+
+
+@triton.jit
+def _rope_gradient(
+    source: tl.tuple, tile: tl.tuple, PROLOGUE: tl.constexpr, ALIGNED: tl.constexpr, WRITE: tl.constexpr
+) -> tl.tuple:
+    """Gradients side by side, such as those of q, k and v, with RoPE's transpose on the leftmost."""
+    left, at = tile[0][1], tile[1]
+    matrices, lefts, widths, tables = source
+    row, col, rows, _ = at
+    chooser = left if ALIGNED else col  # an aligned tile lies in one matrix
+    origin, pitch = matrices[0] + chooser * 0, widths[0] + chooser * 0
+    for index in tl.static_range(1, len(matrices)):
+        origin = tl.where(chooser >= lefts[index - 1], matrices[index] - lefts[index - 1], origin)
+        pitch = tl.where(chooser >= lefts[index - 1], widths[index], pitch)
+    g = read_tile(origin, pitch, at, ALIGNED)
+    if tables is not None:
+        rotated = chooser < tables[3]
+        if not ALIGNED:
+            turned = _turned_back(g, origin + row * pitch, tables, at, rotated & (row < rows), PROLOGUE)
+            g = tl.where(rotated, turned, g)
+        elif rotated:
+            g = _turned_back(g, origin + row * pitch, tables, at, None, PROLOGUE)
+    return (g,)
 
 
 class _Turn:
@@ -93,7 +141,7 @@ class Backward:
         assert dtype is not None
         self._turns = [_Turn(problem, width, True) for width in rope.widths[: rope.rotated]]
         options = {"head_size": rope.head_size, "table_width": rope.table_width}
-        prologue = prologue_for("rope_gradient", dtype, problem.device, **options)
+        prologue = prologue_for("rope_gradient", dtype, problem.device, _rope_gradient, **options)
         request = None if problem.real else problem.request
         self._cast = fused_cast(request, problem.shape, problem.device, prologue, rope.widths)
         self._lefts = tuple(itertools.accumulate(rope.widths))[:-1] or None

@@ -7,13 +7,13 @@ from octavo.kernels.cuda.elements import (
     INFINITY,
     LARGEST_BITS,
     Tensor,
+    align_up,
     bits_of,
     decode,
     float_of,
     nan,
     reciprocal,
     round_to,
-    round_up,
 )
 
 _SMALLEST_NORMAL_BITS = tl.constexpr(0x00800000)
@@ -94,12 +94,12 @@ def scale_places(
 ) -> tuple[Tensor, Tensor]:
     """The index of the scale of each element (row, col), and whether the padded scales reach that far."""
     band = row // LAYOUT.rows_per_scale
-    bands = round_up(tl.cdiv(rows, LAYOUT.rows_per_scale), LAYOUT.scale_row_multiple)
+    bands = align_up(tl.cdiv(rows, LAYOUT.rows_per_scale), LAYOUT.scale_row_multiple)
     if LAYOUT.cols_per_scale == 0:
         block, blocks = col * 0, 1
     else:
         block = col // LAYOUT.cols_per_scale
-        blocks = round_up(tl.cdiv(cols, LAYOUT.cols_per_scale), LAYOUT.scale_col_multiple)
+        blocks = align_up(tl.cdiv(cols, LAYOUT.cols_per_scale), LAYOUT.scale_col_multiple)
     if LAYOUT.scale_order == "swizzled":
         index = (
             512 * (band // 128 * (blocks // 4) + block // 4)

@@ -1,19 +1,179 @@
 """Launches the Triton GEMMs."""
 
 import functools
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor
+import triton
+import triton.language as tl
 
 from octavo.core.recipe import Product
 from octavo.kernels.common.operands import ceil_div
 from octavo.kernels.cuda import gpu
+from octavo.kernels.cuda.elements import Tensor, align_up
 from octavo.kernels.cuda.gemm_plan import Gemm, GemmKernel, GemmProblem
 from octavo.kernels.cuda.launch import launcher
 from octavo.kernels.cuda.layout import PROMOTED_BLOCK, WHOLE, GemmOperand
-from octavo.kernels.cuda.matmul_kernels import Factor, micro_matmul_kernel, scaled_matmul_kernel
+from octavo.kernels.cuda.scales import scale_places
 from octavo.kernels.runtime.registry import Kernel
+
+_GROUP = tl.constexpr(8)
+
+
+class Factor(NamedTuple):
+    """The tensors of one operand."""
+
+    data: Any
+    block_scales: Any
+    outer_scale: Any
+
+
+@triton.jit
+def output_tile(m: Tensor, n: Tensor, ROWS: tl.constexpr, COLS: tl.constexpr) -> tuple[Tensor, Tensor]:
+    """Neighbouring programs go down a few rows of tiles, so that they share operands in the L2 cache."""
+    per_group = _GROUP * tl.cdiv(n, COLS)
+    first, within = tl.program_id(0) // per_group * _GROUP, tl.program_id(0) % per_group
+    height = tl.minimum(tl.cdiv(m, ROWS) - first, _GROUP)
+    return (first + within % height).to(tl.int64), (within // height).to(tl.int64)
+
+
+@triton.jit
+def _rows_of(
+    data: Tensor, tile: Tensor, count: Tensor, width: Tensor, ROWS: tl.constexpr, STEP: tl.constexpr
+) -> Tensor:
+    """Rows past the end repeat the last, which needs no mask; their results are not stored."""
+    row = tl.minimum(tile * ROWS + tl.arange(0, ROWS), count - 1)
+    return data + row[:, None] * width + tl.arange(0, STEP)[None, :]
+
+
+@triton.jit
+def _outer_scale(scale: Tensor, index: Tensor, count: Tensor, LAYOUT: tl.constexpr) -> Tensor:
+    if LAYOUT.outer_scaled and LAYOUT.cast.block is not None:
+        result = tl.load(scale + index, index < count, 0.0)
+    else:
+        result = tl.load(scale)
+    return result
+
+
+@triton.jit
+def _finish(
+    sums: Tensor,
+    corner: tl.tuple,
+    a: tl.tuple,
+    b: tl.tuple,
+    result: tl.tuple,
+    A: tl.constexpr,
+    B: tl.constexpr,
+) -> None:
+    out, bias, m, n = result
+    row = corner[0] * sums.shape[0] + tl.arange(0, sums.shape[0])[:, None]
+    col = corner[1] * sums.shape[1] + tl.arange(0, sums.shape[1])[None, :]
+    if a.outer_scale is not None:
+        sums *= _outer_scale(a.outer_scale, row, m, A)
+    if b.outer_scale is not None:
+        sums *= _outer_scale(b.outer_scale, col, n, B)
+    if bias is not None:
+        sums += tl.load(bias + col, col < n, 0.0).to(tl.float32)
+    tl.store(out + row * n + col, sums.to(out.dtype.element_ty), (row < m) & (col < n))
+
+
+@triton.jit
+def block_scale(
+    scales: Tensor,
+    tile: Tensor,
+    count: Tensor,
+    start: Tensor,
+    k: Tensor,
+    ROWS: tl.constexpr,
+    LAYOUT: tl.constexpr,
+) -> Tensor:
+    if LAYOUT.rows_per_scale >= ROWS:  # one number for the whole tile
+        row = tile * ROWS
+    else:
+        row = tl.minimum(tile * ROWS + tl.arange(0, ROWS), count - 1)
+    return tl.load(scales + scale_places(row, start, count, k, LAYOUT)[0]).broadcast_to(ROWS)
+
+
+@triton.jit(do_not_specialize=["m", "k"])
+def scaled_matmul_kernel(
+    a: tl.tuple,
+    b: tl.tuple,
+    out: Tensor,
+    bias: Tensor,
+    m: Tensor,
+    n: Tensor,
+    k: Tensor,
+    A: tl.constexpr,
+    B: tl.constexpr,
+    PROMOTE: tl.constexpr,
+    ROWS: tl.constexpr,
+    COLS: tl.constexpr,
+    STEP: tl.constexpr,
+) -> None:
+    """FP8, INT8 or BF16 data. With PROMOTE, each step's sum is scaled and added in full float32."""
+    down, across = output_tile(m, n, ROWS, COLS)
+    width = align_up(k, A.col_multiple)
+    a_rows, b_rows = (
+        _rows_of(a.data, down, m, width, ROWS, STEP),
+        _rows_of(b.data, across, n, width, COLS, STEP),
+    )
+    SUM: tl.constexpr = tl.int32 if a.data.dtype.element_ty == tl.int8 else tl.float32
+    sums = tl.zeros((ROWS, COLS), tl.float32 if PROMOTE else SUM)
+    for start in range(0, width, STEP):
+        inside = start + tl.arange(0, STEP)[None, :] < width
+        a_part, b_part = tl.load(a_rows + start, inside, 0.0), tl.load(b_rows + start, inside, 0.0)
+        if PROMOTE:
+            partial = tl.dot(a_part, b_part.T, out_dtype=SUM).to(tl.float32)
+            if a.block_scales is not None:
+                partial *= block_scale(a.block_scales, down, m, start, k, ROWS, A)[:, None]
+            if b.block_scales is not None:
+                partial *= block_scale(b.block_scales, across, n, start, k, COLS, B)[None, :]
+            sums = tl.fma(partial, 1.0, sums)  # Triton would fold a plain `+` back into the dot
+        else:
+            sums = tl.dot(a_part, b_part.T, sums, out_dtype=SUM)
+    _finish(sums.to(tl.float32), (down, across), a, b, (out, bias, m, n), A, B)
+
+
+@triton.jit
+def swizzled_scales(
+    scales: Tensor, tile: Tensor, step: Tensor, steps: Tensor, BLOCKS: tl.constexpr
+) -> Tensor:
+    """The scales of 128 rows and 128 summed elements, which lie together."""
+    run = tl.load(scales + (tile * steps + step) * (128 * BLOCKS) + tl.arange(0, 128 * BLOCKS))
+    return run.reshape(BLOCKS // 4, 32, 4, 4).permute(2, 1, 0, 3).reshape(128, BLOCKS)
+
+
+@triton.jit(do_not_specialize=["m", "k"])
+def micro_matmul_kernel(
+    a: tl.tuple,
+    b: tl.tuple,
+    out: Tensor,
+    bias: Tensor,
+    m: Tensor,
+    n: Tensor,
+    k: Tensor,
+    A: tl.constexpr,
+    B: tl.constexpr,
+    A_FORMAT: tl.constexpr,
+    B_FORMAT: tl.constexpr,
+) -> None:
+    """Blackwell's block-scaled instructions, on tiles of 128 by 128 by 128."""
+    down, across = output_tile(m, n, 128, 128)
+    BYTES: tl.constexpr = 64 if A_FORMAT == "e2m1" else 128
+    BLOCKS: tl.constexpr = 128 // A.cols_per_scale
+    steps = tl.cdiv(k, 128)
+    a_rows = _rows_of(a.data, down, m, steps * BYTES, 128, BYTES)
+    b_rows = _rows_of(b.data, across, n, steps * BYTES, 128, BYTES)
+    sums = tl.zeros((128, 128), tl.float32)
+    for step in range(steps):
+        a_scales = swizzled_scales(a.block_scales, down, step, steps, BLOCKS)
+        b_scales = swizzled_scales(b.block_scales, across, step, steps, BLOCKS)
+        a_part, b_part = tl.load(a_rows + step * BYTES), tl.load(b_rows + step * BYTES)
+        sums = tl.dot_scaled(
+            a_part, a_scales, tl.constexpr(A_FORMAT), b_part.T, b_scales, tl.constexpr(B_FORMAT), sums
+        )
+    _finish(sums, (down, across), a, b, (out, bias, m, n), A, B)
+
 
 LONGEST_INT32_SUM = 2**31 // 127**2
 
@@ -84,7 +244,7 @@ def _plan(kernel: object, config: Config, problem: GemmProblem, *constants: obje
     launch = launcher(kernel, device, a_layout, b_layout, *constants, **options)
     tiles = ceil_div(m, config.rows) * ceil_div(n, config.cols)
 
-    def gemm(a: GemmOperand, b: GemmOperand, bias: Tensor | None) -> Tensor:
+    def gemm(a: GemmOperand, b: GemmOperand, bias: torch.Tensor | None) -> torch.Tensor:
         out = torch.empty((m, n), dtype=dtype, device=device)
         launch(tiles, _factor(a), _factor(b), out, None if bias is None else bias.contiguous(), m, n, k)
         return out

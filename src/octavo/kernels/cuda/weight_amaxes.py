@@ -4,14 +4,33 @@ import itertools
 from collections.abc import Sequence
 
 import torch
+import triton
+import triton.language as tl
 from torch import Tensor
 
 from octavo.kernels.common.operands import ceil_div
-from octavo.kernels.cuda.amax import FIRST_BLOCK, weight_amaxes_kernel
+from octavo.kernels.cuda.amax import FIRST_BLOCK
+from octavo.kernels.cuda.elements import magnitude_bits
 from octavo.kernels.cuda.launch import launcher
 from octavo.kernels.runtime.registry import Kernel
 
 _CHUNK = 8192
+
+
+@triton.jit
+def weight_amaxes_kernel(weights: tl.tuple, workspaces: tl.tensor, CHUNK: tl.constexpr) -> None:
+    """Several tensors' amaxes. Each comes with its length, its first program and its workspace's offset."""
+    values, length, first, offset = weights[0]
+    for index in tl.static_range(1, len(weights)):
+        reached = tl.program_id(0) >= weights[index][2]
+        values = tl.where(reached, weights[index][0], values)
+        length = tl.where(reached, weights[index][1], length)
+        first = tl.where(reached, weights[index][2], first)
+        offset = tl.where(reached, weights[index][3], offset)
+    start = (tl.program_id(0) - first).to(tl.int64) * CHUNK
+    place = start + tl.arange(0, CHUNK)
+    chunk = tl.load(values + place, place < length, 0.0).to(tl.float32)
+    tl.atomic_max(workspaces + offset, tl.max(magnitude_bits(chunk)), sem="relaxed")
 
 
 class _Plan:

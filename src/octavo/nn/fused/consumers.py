@@ -10,12 +10,12 @@ from torch import Tensor, nn
 from octavo.core.errors import TensorError
 from octavo.kernels.runtime.backends import backend_name
 from octavo.nn.autograd import LAYER_DTYPES
-from octavo.nn.input_codes import InputCodes, attach_codes, has_codes
 from octavo.nn.layer import RecipeLayer
 from octavo.nn.linear import LinearForward
 from octavo.nn.linear_maps import SubclassLinearForward, TransposedLinearForward
+from octavo.nn.prequantized_input import InputCodes, attach_codes, has_codes
 from octavo.nn.scaling.state import Scaling
-from octavo.ops.prequantize import cast_input
+from octavo.ops.prequantize import CastArguments, cast_input
 
 _ONE_MAP = (LinearForward, SubclassLinearForward, TransposedLinearForward)
 
@@ -113,11 +113,11 @@ def hand_over(feeding: Feeding, like: Tensor, dtype: torch.dtype) -> Handover | 
     return Handover(caster, first.layer.training, dtype, keep, real, len(served))
 
 
-def op_arguments(handover: Handover | None, like: Tensor) -> tuple[Any, ...]:
+def op_arguments(handover: Handover | None, like: Tensor) -> CastArguments:
     if handover is None:
-        return None, None, None, None, torch.float32, False, True
-    state = handover.caster.forward_state(handover.training, like.is_meta)
-    return *state, handover.caster.recipe_json, handover.dtype, handover.keep, handover.real
+        return CastArguments()
+    state = handover.caster.op_state("forward", handover.training, like.is_meta)
+    return CastArguments(*state, handover.caster.recipe_json, handover.dtype, handover.keep, handover.real)
 
 
 def outputs(

@@ -11,12 +11,13 @@ from octavo.core.operand_plan import plan_for
 from octavo.kernels.common.fused import Activation, Norm
 from octavo.kernels.runtime import registry
 from octavo.kernels.runtime.backends import backend_name
+from octavo.kernels.runtime.torch_internals import direct_apply, in_functorch_transform
 from octavo.nn.autograd import refuse_second_derivative
 from octavo.nn.fused.activation import GATED
 from octavo.nn.fused.norm import NormKind, epsilon, norm_dtype
 from octavo.nn.scaling.state import Scaling
 from octavo.ops.half_block import AfterAttention, BeforeAttention, LayerPlan, NormProblem, Pass, Siblings
-from octavo.ops.library import are_plain, as_one_op, direct_apply
+from octavo.ops.library import are_plain, as_one_op
 from octavo.ops.linear import plan_linear
 
 # The seven linear layers are q, k, v, o, gate, up and down. These read one input each.
@@ -64,8 +65,8 @@ class _BeforeFunction(torch.autograd.Function):
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
         refuse_second_derivative()
         rows = [grad.flatten(0, -2) for grad in grads]
-        grad_x, for_gain, for_shift, *rest = as_one_op(ctx.run, grads, *rows, *ctx.saved_tensors)
-        return None, grad_x.view_as(grads[0]), for_gain, for_shift, None, None, *rest
+        grad_x, for_gain, for_shift, *for_gemms = as_one_op(ctx.run, grads, *rows, *ctx.saved_tensors)
+        return None, grad_x.view_as(grads[0]), for_gain, for_shift, None, None, *for_gemms
 
 
 class _AfterFunction(torch.autograd.Function):
@@ -94,8 +95,8 @@ class _AfterFunction(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, g: Tensor) -> tuple[Tensor | None, ...]:
         refuse_second_derivative()
-        grad_mixed, grad_x, *rest = as_one_op(ctx.run, (g,), g.flatten(0, -2), *ctx.saved_tensors)
-        return None, grad_mixed.view(*g.shape[:-1], -1), grad_x.view_as(g), *rest
+        grad_mixed, grad_x, *for_gemms = as_one_op(ctx.run, (g,), g.flatten(0, -2), *ctx.saved_tensors)
+        return None, grad_mixed.view(*g.shape[:-1], -1), grad_x.view_as(g), *for_gemms
 
 
 _apply_before, _apply_after = direct_apply(_BeforeFunction), direct_apply(_AfterFunction)
@@ -166,7 +167,7 @@ def layer_step(
     """
     weights = [layer._parameters.get("weight") for layer in layers]
     tensors = (*norms, *weights, *[layer._parameters.get("bias") for layer in layers], *tables, x)
-    if not are_plain(*tensors) or torch._C._are_functorch_transforms_active():
+    if not are_plain(*tensors) or in_functorch_transform():
         return None
     if [own for own in tensors if own is not None and not own.is_contiguous()]:
         return None

@@ -69,7 +69,7 @@ def layer_loss(head: Any, x: Tensor, target: Tensor, loss: Loss) -> Tensor | Non
     if "backward_stream" in head._scaling.tensors or x.dtype == torch.float64 or x.numel() == 0:
         return None
     scaling = head._scaling_for(weight)
-    scales, amax, _ = scaling.forward_state(head.training, x.is_meta)
+    scales, amax, _ = scaling.op_state("forward", head.training, x.is_meta)
     return head_loss(x, weight, head.bias, target, loss, (scales, amax, scaling.recipe_json))
 
 

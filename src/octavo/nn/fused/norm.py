@@ -57,9 +57,9 @@ class _NormFunction(torch.autograd.Function):
         return (*results, total) if ctx.summed else results
 
     @staticmethod
-    def backward(ctx: Any, g: Tensor | None, *rest: Tensor | None) -> tuple[Tensor | None, ...]:
+    def backward(ctx: Any, g: Tensor | None, *other_grads: Tensor | None) -> tuple[Tensor | None, ...]:
         refuse_second_derivative()
-        grad = g_total = rest[-1] if ctx.summed else None
+        grad = g_total = other_grads[-1] if ctx.summed else None
         grads: list[Tensor | None] = [None, None]
         if g is not None:
             grad, *sums = norm_ops.backward(g, g_total, *ctx.saved_tensors, *ctx.options, *ctx.dtypes)
@@ -84,7 +84,7 @@ def normalise(
     differentiated = any(part is not None and part.requires_grad for part in (x, residual, weight, bias))
     compact = feeding.compact and differentiated and torch.is_grad_enabled() and x.dtype != torch.float64
     handover = hand_over(feeding, x, dtype) if axes == 1 else None
-    y, *rest = _NormFunction.apply(
+    y, *parts = _NormFunction.apply(
         as_rows(x, axes),
         None if residual is None else as_rows(residual, axes),
         None if weight is None else _as_vector(weight, x),
@@ -92,8 +92,8 @@ def normalise(
         (eps, kind.centred, kind.zero_centred, dtype, compact),
         handover,
     )
-    y, total = y.view(x.shape), x if residual is None else rest[-1].view(x.shape)
-    return y if handover is None else handover.attach(y, rest[:6]), total
+    y, total = y.view(x.shape), x if residual is None else parts[-1].view(x.shape)
+    return y if handover is None else handover.attach(y, parts[:6]), total
 
 
 def _as_vector(parameter: Tensor, x: Tensor) -> Tensor:

@@ -205,7 +205,7 @@ class _Step:
         )
 
     def _prepare(self, layer: Any, cache_name: str) -> None:
-        from octavo.kernels.cpu.block_step import BlockStep, Linear, Norm
+        from octavo.kernels.cpu.decoding import BlockStep, Linear, Norm
 
         parts, batch, head_size = _parts(layer), self._shape[0], self._attention.head_dim
         generator = torch.Generator().manual_seed(0)

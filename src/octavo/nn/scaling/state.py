@@ -63,19 +63,10 @@ class Scaling:
     def follows_steps(self) -> bool:
         return bool(self.tensors)
 
-    def forward_state(self, training: bool, shapes_only: bool) -> PassState:
-        return self._pass_state("forward", training, shapes_only)
-
-    def backward_state(self, training: bool, shapes_only: bool) -> PassState:
-        return self._pass_state("backward", training, shapes_only)
-
-    def _pass_state(self, name: str, training: bool, shapes_only: bool) -> PassState:
-        tensors = {} if shapes_only else self.tensors
-        return (
-            tensors.get("scales"),
-            tensors.get(name + "_amax") if training else None,
-            tensors.get(name + "_stream"),
-        )
+    def op_state(self, direction: str, training: bool, shapes_only: bool) -> PassState:
+        """Return the scales, amaxes and RNG state for a registered op's "forward" or "backward" pass."""
+        tensors, (amax_name, rng_name) = {} if shapes_only else self.tensors, _NAMES[direction]
+        return tensors.get("scales"), tensors.get(amax_name) if training else None, tensors.get(rng_name)
 
     def cast_state(
         self, direction: str, training: bool, siblings: Sequence["Scaling"] = (), merged: bool = False
@@ -84,11 +75,8 @@ class Scaling:
         tensors, (amax_name, rng_name) = self.tensors, _NAMES[direction]
         if not tensors:
             return NO_STATE
-        scales, amax, rng = (
-            tensors.get("scales"),
-            tensors.get(amax_name) if training else None,
-            tensors.get(rng_name),
-        )
+        scales, rng = tensors.get("scales"), tensors.get(rng_name)
+        amax = tensors.get(amax_name) if training else None
         amaxes: tuple[Tensor, ...] = ()
         others: tuple[Tensor, ...] = ()
         if siblings and amax is not None:

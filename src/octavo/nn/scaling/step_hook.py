@@ -1,6 +1,5 @@
 """When scales advance: after the optimizer step that trains their layer."""
 
-import functools
 import itertools
 import threading
 import weakref
@@ -10,11 +9,10 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.nn.modules.module import register_module_module_registration_hook
 
 from octavo.nn.scaling.delayed import advance, forget_if_idle
 from octavo.nn.shards import local_part
-from octavo.ops.step_hooks import after_step
+from octavo.ops.process_hooks import Listener, after_step, before_setting_submodule
 
 _UNSEEN = torch.empty(0, device="cpu")
 
@@ -24,6 +22,7 @@ class _Watch:
     """What the clock knows of a layer. It is kept here, so that copies and pickles do not inherit it."""
 
     order: int  # ranks must reduce their layers in one order
+    listeners: list[Listener]  # the process-wide hooks go when the last registered layer does
     optimizer: weakref.ref[torch.optim.Optimizer] | None = None
     weight_stamps: Sequence[tuple[int, int] | None] = ()
     trained: bool = False  # an optimizer has stepped it since `octavo.step` last did
@@ -36,10 +35,18 @@ _watches_lock = threading.RLock()  # while it is held, no other thread can rever
 _orders = itertools.count()
 
 
+def _shared_listeners() -> list[Listener]:
+    for entry in _watches.values():
+        return entry.listeners
+    return [
+        after_step.add(torch.compiler.disable(_after_optimizer_step)),
+        before_setting_submodule.add(_before_replacing_child),
+    ]
+
+
 def watch(layer: nn.Module) -> None:
     with _watches_lock:
-        _listen_to_steps()
-        _watches[layer] = _Watch(next(_orders))
+        _watches[layer] = _Watch(next(_orders), _shared_listeners())
     accept_weight(layer)
 
 
@@ -129,11 +136,6 @@ def _stamp(weight: Tensor | None) -> tuple[int, int] | None:
     return None if weight is None else (id(weight), 0 if weight.is_inference() else weight._version)
 
 
-@functools.cache
-def _listen_to_steps() -> None:
-    after_step.add(torch.compiler.disable(_after_optimizer_step))
-
-
 def _before_replacing_child(parent: nn.Module, name: str, child: nn.Module | None) -> None:
     """PEFT merges through `.data`, which leaves no trace, and then puts the layer in its wrapper's place."""
     if child is None or name not in parent._modules:  # TorchScript's table has no `get`
@@ -142,10 +144,6 @@ def _before_replacing_child(parent: nn.Module, name: str, child: nn.Module | Non
         for layer in child.modules():
             if layer in _watches:
                 start_afresh(layer)
-
-
-# On import, since PyTorch's table must not change while another thread builds a module.
-register_module_module_registration_hook(_before_replacing_child)
 
 
 def _after_optimizer_step(optimizer: torch.optim.Optimizer, *_: object) -> None:

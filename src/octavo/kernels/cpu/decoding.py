@@ -7,8 +7,9 @@ import torch
 from torch import Tensor
 
 from octavo.kernels.cpu.arithmetic import exponential, filled, lane_sum, multiply_add, square_root
+from octavo.kernels.cpu.elements import bits_of
 from octavo.kernels.cpu.launch import Kernel, Launch, Program, Share
-from octavo.kernels.cpu.rows import Rows, Span, as_word, from_word, spans
+from octavo.kernels.cpu.rows import Rows, Span, float_argument, spans
 from octavo.kernels.cpu.simd import F32, Value, Variable, loop
 
 
@@ -35,7 +36,7 @@ def _normalise(_: None, share: Share, x: Value, y: Value, weight: Value, cols: V
         for span in spans(cols, True):
             values = source.load(row, span)
             squares.set(multiply_add(values, values, squares.get()))
-        factor = 1.0 / square_root(lane_sum(squares.get()) / cols.to(F32) + from_word(epsilon))
+        factor = 1.0 / square_root(lane_sum(squares.get()) / cols.to(F32) + float_argument(epsilon))
         for span in spans(cols, True):
             target.store(row, span, source.load(row, span) * factor * weights.load(row, span))
 
@@ -127,7 +128,7 @@ class BlockStep:
     def _norm(self, name: str, x: Tensor, y: Tensor) -> Launch:
         weight, epsilon = self._norms[name]
         cols = len(weight)
-        return _normalise.settled(None, x.numel() // cols, 1, x, y, weight, cols, as_word(epsilon))
+        return _normalise.settled(None, x.numel() // cols, 1, x, y, weight, cols, bits_of(epsilon))
 
     def _rotation(self, x: Tensor, head_size: int) -> Launch:
         sizes = (x.shape[2] // head_size, head_size // 2)
