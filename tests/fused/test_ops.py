@@ -10,7 +10,7 @@ import torch.nn.functional as F
 import octavo
 from octavo.nn import functional
 from octavo.nn.fused.activation import activate
-from octavo.nn.fused.consumers import Feeding
+from octavo.nn.fused.consumers import Consumers
 from octavo.nn.fused.rotary import rotate
 from octavo.ops import cross_entropy
 from tests.support.checks import allocations, assert_all_same, relative_error
@@ -120,7 +120,7 @@ def test_compact_activations_give_the_gradient_at_their_e4m3_values(anywhere):
         2, 1, 1
     )
     y, *grads = outputs_and_gradients(
-        lambda g, u: activate(g, u, None, "swiglu", Feeding(compact=True)), gate, up
+        lambda g, u: activate(g, u, None, "swiglu", Consumers(save_fp8=True)), gate, up
     )
     _, *expected = outputs_and_gradients(lambda g, u: F.silu(g) * u, saved_in_e4m3(gate), saved_in_e4m3(up))
     assert relative_error(y, F.silu(gate.double()) * up) < 1e-6
@@ -210,7 +210,7 @@ def test_a_non_finite_value_reaches_its_own_row_only(anywhere, bad):
     x = torch.randn(3, 70, device=anywhere)
     x[1, 5] = bad
     compact = octavo.nn.LayerNorm(70, exact_activations=False).to(anywhere)
-    gated = lambda x: activate(x, None, None, "swiglu", Feeding(compact=True))  # noqa: E731
+    gated = lambda x: activate(x, None, None, "swiglu", Consumers(save_fp8=True))  # noqa: E731
     for function in (compact, lambda x: functional.rms_norm(x, 70), functional.softmax, gated):
         for result in outputs_and_gradients(function, x):
             assert result.isfinite().all(1).tolist() == [True, False, True]

@@ -39,7 +39,9 @@ def offer(monkeypatch, tmp_path):
         return log
 
     monkeypatch.setattr(registry, "benchmark", race)
-    monkeypatch.setattr(tiled_gemm, "standing", lambda: None)  # whatever this CPU is, a product has no rival
+    monkeypatch.setattr(
+        tiled_gemm, "preference", lambda: None
+    )  # whatever this CPU is, a product has no rival
     monkeypatch.setattr(precision, "has_bf16_instructions", lambda: False)
     # Only the timings move, so that Numba's kernels need not compile again.
     monkeypatch.setattr(timings, "_entry", lambda *key, entry=timings._entry: str(tmp_path / entry(*key)))

@@ -7,7 +7,7 @@ from torch.utils.checkpoint import checkpoint
 
 import octavo
 from tests.support.checks import assert_all_same, relative_error
-from tests.support.contractions import Attending, assert_predicted_shapes_are_true, model_of
+from tests.support.contractions import AttentionOptions, assert_predicted_shapes_are_true, model_of
 from tests.support.layers import batch, sgd, train
 
 LENGTHS = (11, 7, 16, 17, 64, 65, 3, 128, 33, 200)
@@ -81,7 +81,9 @@ def test_the_compiler_is_told_the_true_shapes_for_every_recipe(recipe):
 
 
 def test_attention_compiles_once_for_ten_lengths(monkeypatch):
-    monkeypatch.setattr(Attending, "forward", lambda self, x: self.layer(x, x, x, need_weights=False)[0])
+    monkeypatch.setattr(
+        AttentionOptions, "forward", lambda self, x: self.layer(x, x, x, need_weights=False)[0]
+    )
     assert_agree(ten_steps(["attention"], "fp8-delayed", "aot_eager"))
 
 

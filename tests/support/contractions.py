@@ -58,7 +58,7 @@ class Grouped(nn.Module):
         return self.layer(rows, [first, 0, rows.shape[0] - first])
 
 
-class Attending(nn.Module):
+class AttentionOptions(nn.Module):
     def __init__(self):
         super().__init__()
         self.layer = nn.MultiheadAttention(48, 2, batch_first=True)
@@ -94,7 +94,7 @@ class Routing(nn.Module):
         return self.layer(rows, chosen, shares)
 
 
-KINDS = {"convolution": Convolving, "grouped": Grouped, "attention": Attending, "experts": Routing}
+KINDS = {"convolution": Convolving, "grouped": Grouped, "attention": AttentionOptions, "experts": Routing}
 
 
 def model_of(kind, recipe=None, seed=0):

@@ -15,7 +15,7 @@ from octavo.core.formats import E4M3
 from octavo.kernels.runtime.timer import Work
 from octavo.nn import Linear, functional
 from octavo.nn.fused.activation import activate
-from octavo.nn.fused.consumers import Feeding, feeding_for
+from octavo.nn.fused.consumers import Consumers, consumers_of
 from octavo.nn.fused.norm import NormKind, normalise
 from octavo.nn.scaling.model_state import step
 
@@ -43,20 +43,20 @@ def _then_cast(function: Callable[..., Tensor], setting: Setting) -> Callable[..
     return both
 
 
-def _into_a_layer(setting: Setting, width: int) -> Feeding:
+def _into_a_layer(setting: Setting, width: int) -> Consumers:
     """Returns what makes a fused op quantise its output for an `fp8-delayed` layer of this width."""
     layer = Linear(width, 16, device=setting.device, dtype=setting.dtype, recipe="fp8-delayed")
     layer(setting.random(16, width))
     step(layer)
-    return feeding_for([layer], compact=True, only=True)
+    return consumers_of([layer], save_fp8=True, only=True)
 
 
 def _norm(setting: Setting, centred: bool) -> _Case:
     width = setting.linears[0][0]
-    kind, feeding = NormKind((width,), _EPS, centred), _into_a_layer(setting, width)
+    kind, consumers = NormKind((width,), _EPS, centred), _into_a_layer(setting, width)
     stock = functools.partial(F.layer_norm if centred else F.rms_norm, eps=_EPS)
     return _Case(
-        lambda x, weight, bias=None: normalise(x, None, weight, bias, kind, feeding),
+        lambda x, weight, bias=None: normalise(x, None, weight, bias, kind, consumers),
         _then_cast(lambda x, *affine: stock(x, (width,), *affine), setting),
         [setting.random(4 * setting.tokens, width), *(setting.random(width) for _ in range(1 + centred))],
         10,
@@ -64,9 +64,9 @@ def _norm(setting: Setting, centred: bool) -> _Case:
 
 
 def _swiglu(setting: Setting) -> _Case:
-    feeding = _into_a_layer(setting, setting.block.ffn)
+    consumers = _into_a_layer(setting, setting.block.ffn)
     return _Case(
-        lambda gate, up: [activate(gate, up, None, "swiglu", feeding)],
+        lambda gate, up: [activate(gate, up, None, "swiglu", consumers)],
         _then_cast(lambda gate, up: F.silu(gate) * up, setting),
         [setting.random(setting.tokens * (1 if setting.on_gpu else 2), setting.block.ffn) for _ in range(2)],
         16,

@@ -1,4 +1,4 @@
-"""How one operand is quantised."""
+"""`Cast` and `Delayed`, which say how one operand of a GEMM is quantised."""
 
 from collections.abc import Callable
 from dataclasses import KW_ONLY, dataclass
@@ -17,8 +17,15 @@ USER_ALGORITHMS: dict[str, Callable[[torch.Tensor], torch.Tensor]] = {}
 def register_amax_algorithm(name: str, function: Callable[[torch.Tensor], torch.Tensor]) -> None:
     """Make `algorithm=name` available to delayed scaling.
 
-    `function` takes one history (float32, newest first, zeros where nothing is recorded yet) and
-    returns the amax to scale by. Recipes store only the name, so register it before loading one.
+    Recipes store only the name, so register it before you load one that uses it.
+
+    Args:
+        name: Any name but "max" and "most_recent". Registering a name again replaces its function.
+        function: Takes one amax history (float32, newest first, zeros where nothing is recorded yet) and
+            returns the amax to scale by.
+
+    Raises:
+        OctavoError: If `name` is a built-in one, or `function` cannot be called.
     """
     if not isinstance(name, str) or name in BUILT_IN_ALGORITHMS or not callable(function):
         raise UsageError(
@@ -30,7 +37,21 @@ def register_amax_algorithm(name: str, function: Callable[[torch.Tensor], torch.
 
 @dataclass(frozen=True)
 class Delayed:
-    """Take the scale from earlier steps: `largest · 2**-margin / algorithm(history)`."""
+    """Delayed scaling: the scale is `largest · 2**-margin / algorithm(amax history)`.
+
+    `largest` is the format's largest value. While the history is empty, a cast uses the tensor's own amax.
+
+    Args:
+        history: The number of steps that the amax history holds.
+        margin: Powers of two of headroom to leave above the amax.
+        algorithm: "max", "most_recent", or a name given to `register_amax_algorithm`.
+        overflow: What happens when the scale turns out too large for a tensor. "saturate" clips the values,
+            and "rescale" casts the tensor again with its own amax.
+        reduce_amax: Whether each step takes the largest amax over all ranks.
+
+    Raises:
+        OctavoError: If a value is unknown or out of range.
+    """
 
     history: int = 1024
     margin: int = 0
@@ -48,10 +69,20 @@ class Delayed:
 
 @dataclass(frozen=True)
 class Cast:
-    """An element format, the block that shares a scale, the scale's rule and the rounding.
+    """How one operand is quantised: its element format, its scales and its rounding.
 
-    `block` is None for the whole tensor, (1, -1) for a row, or a tile such as (1, 32). Its second
-    side runs along the axis that the product sums over.
+    Args:
+        format: "e4m3", "e5m2", "e2m3", "e3m2", "e2m1" or "int8".
+        block: The elements that share a scale: None for the whole tensor, (1, -1) for a row, or a tile such
+            as (1, 32). The second number runs along the axis that the GEMM sums over.
+        scale: The scale's type and rule: "float32", "pow2" (float32, rounded to a power of two), "e8m0" (MX,
+            rounded up), "e8m0-floor" (MX, as in the OCP specification), "e4m3" (NVFP4's two levels) or
+            "none".
+        rounding: "nearest" (ties to even) or "stochastic".
+        delayed: Takes a tensor's scale from earlier steps. None means current scaling.
+
+    Raises:
+        OctavoError: If a value is unknown, or the values do not go together.
     """
 
     format: str = "e4m3"
@@ -91,10 +122,12 @@ class Cast:
 
     @property
     def element(self) -> Format:
+        """The description of the element format."""
         return FORMATS[self.format]
 
     @property
     def stochastic(self) -> bool:
+        """Whether the cast rounds stochastically."""
         return self.rounding == "stochastic"
 
     @property
@@ -109,7 +142,7 @@ class Cast:
 
 
 def _checked_block(block: object) -> tuple[int, int]:
-    if isinstance(block, tuple | list) and len(block) == 2 and all(type(side) is int for side in block):
+    if isinstance(block, tuple | list) and len(block) == 2 and all(type(size) is int for size in block):
         rows, length = block
         if (rows, length) == (1, -1) or (0 < rows < 2**31 and 0 < length < 2**31):
             return rows, length

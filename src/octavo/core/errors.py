@@ -14,7 +14,10 @@ class UsageError(OctavoError, ValueError):
 
 
 class TensorError(OctavoError, TypeError, RuntimeError):
-    """A tensor of the wrong type, shape or device. PyTorch's own layers raise these bases."""
+    """A tensor of the wrong type, shape or device.
+
+    It derives from the errors that PyTorch's own layers raise, so code that catches those keeps working.
+    """
 
 
 def require_choice(what: str, given: object, known: Collection[str]) -> None:
@@ -37,7 +40,7 @@ def require_flag(what: str, given: object) -> None:
 
 
 def reason(error: BaseException) -> str:
-    """What another library's error says, as a clause for a one-line message."""
+    """Return the first line of another library's error, to quote in a one-line message."""
     text = getattr(error, "strerror", None) or str(error).strip() or type(error).__name__
     return text.splitlines()[0].rstrip(".: ")
 

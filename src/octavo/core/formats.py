@@ -21,7 +21,7 @@ class Format:
         return math.frexp(self.largest)[1] - 1
 
     def packed_bytes(self, count: int) -> int:
-        """Bytes in a row of `count` codes: FP4 comes in pairs, FP6 in fours."""
+        """Return the bytes in a row of `count` codes. FP4 is packed in pairs, and FP6 in fours."""
         group = 8 // math.gcd(self.bits, 8)
         return (count + group - 1) // group * (group * self.bits // 8)
 

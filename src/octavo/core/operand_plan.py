@@ -1,4 +1,4 @@
-"""What a recipe asks of each tensor, derived once."""
+"""Derives from a recipe, once, how each of a layer's six GEMM operands is cast, shared and saved."""
 
 import functools
 from dataclasses import dataclass, replace
@@ -11,7 +11,10 @@ from octavo.core.recipe import Product, Recipe
 
 @dataclass(frozen=True, eq=False)
 class OperandSpec:
-    """One matrix as one operand of one GEMM. Uses are made once, so dispatch can hash them by identity."""
+    """How one matrix is cast as one operand of one GEMM.
+
+    Each spec is made once, so kernel dispatch can hash it by identity.
+    """
 
     product: Product
     cast: Cast | None
@@ -21,18 +24,20 @@ class OperandSpec:
     keep: bool = False  # saved for backward, so it must be real codes
 
     def __str__(self) -> str:
+        """Stored tuning plans hold this text in their keys, so it must not change."""
         return (
             f"{self.cast or 'plain'} along {self.axis}{' rotated' * self.product.rotate}{' kept' * self.keep}"
         )
 
     def shares_codes_with(self, other: "OperandSpec") -> bool:
+        """Whether one cast of the matrix serves both operands."""
         same_cast = self.cast == other.cast and (self.cast is None or self.cast.transposable)
         return same_cast and not (self.product.rotate or other.product.rotate)
 
 
 @functools.cache
 def codes_spec(cast: Cast, axis: int) -> OperandSpec:
-    """A cast for no GEMM, whose codes and scales lie in the one layout that all back ends agree on."""
+    """Return the spec of a cast for no GEMM, whose codes and scales have one layout on all back ends."""
     return OperandSpec(Product(), cast, axis, slot=0 if cast.delayed else None, keep=True)
 
 
@@ -44,7 +49,7 @@ def as_saved_spec(spec: OperandSpec) -> OperandSpec:
 
 @dataclass(frozen=True)
 class Slot:
-    """A delayed cast of one tensor, which has a history of its own."""
+    """One delayed cast of a layer. Each has its own amax history and its own entry in the layer's scales."""
 
     name: str
     cast: Cast
@@ -52,7 +57,10 @@ class Slot:
 
 @dataclass(frozen=True, eq=False)
 class OperandPlan:
-    """The six operands, for x [tokens, in], w [out, in] and g [tokens, out]. It too is hashed by identity."""
+    """The six operands of a layer's GEMMs, for x [tokens, in], w [out, in] and g [tokens, out].
+
+    g is the gradient of the output. Like a spec, the plan is made once and hashed by identity.
+    """
 
     x_forward: OperandSpec
     w_forward: OperandSpec
@@ -78,7 +86,7 @@ def _any_stochastic(*specs: OperandSpec) -> bool:
 
 @functools.cache
 def plan_for(recipe_json: str) -> OperandPlan:
-    """Keyed by the recipe's text, which is how it passes through a registered op."""
+    """Return the operand plan of a recipe, given as JSON since a registered op can only take text."""
     recipe = Recipe.from_json(recipe_json)
     forward, grad_input, grad_weight = recipe.products
     slots: list[Slot] = []
@@ -93,6 +101,7 @@ def plan_for(recipe_json: str) -> OperandPlan:
         ("input", grad_weight, grad_weight.rhs, 0, True),
     ):
         first = first_specs.get(tensor)
+        # A tensor's second operand reuses the first one's codes, random bits and slot where it can.
         if first is not None and first.shares_codes_with(OperandSpec(product, cast, axis)):
             salt, slot = first.salt, first.slot
         else:

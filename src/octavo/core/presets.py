@@ -7,7 +7,7 @@ import torch
 
 from octavo.core.cast import Cast, Delayed
 from octavo.core.errors import UsageError, require_choice
-from octavo.core.recipe import PRODUCTS, Product, Recipe
+from octavo.core.recipe import GEMMS, Product, Recipe
 
 ROW = (1, -1)
 
@@ -15,6 +15,7 @@ ROW = (1, -1)
 def _row(
     activations: Cast, weights: Cast, gradients: Cast, *, rotate: bool = False, fast: bool = False
 ) -> Recipe:
+    """Return the recipe that casts each kind of tensor alike in all three GEMMs."""
     return Recipe(
         forward=Product(activations, weights, fast_accumulate=fast),
         grad_input=Product(gradients, weights),
@@ -61,38 +62,48 @@ _DELAYED_OPTIONS = tuple(entry.name for entry in fields(Delayed))
 
 
 def recipe(base: str | Recipe, /, **changes: Any) -> Recipe:
-    """A preset, or another recipe, with changes.
+    """Return a preset, or another recipe, with some fields changed.
 
-    A change is a field of `Recipe`, or a field of `Delayed`, which then applies to every delayed cast.
+    Args:
+        base: A name from `RECIPES`, or a `Recipe`.
+        **changes: Fields of `Recipe`, or fields of `Delayed`, which then apply to every delayed cast.
+
+    Returns:
+        The recipe. If it differs from `base` and no `name` is given, its name ends in "*".
+
+    Raises:
+        OctavoError: If a name or value is unknown, or a field of `Delayed` is given for a recipe without
+            delayed scaling.
     """
     if not isinstance(base, Recipe):
         require_choice("recipe", base, RECIPES)
         base = PRESETS[base]
     for option in changes:
-        require_choice("recipe option", option, (*_DELAYED_OPTIONS, *PRODUCTS, "dtype", "name"))
-    timing = {option: changes.pop(option) for option in _DELAYED_OPTIONS if option in changes}
+        require_choice("recipe option", option, (*_DELAYED_OPTIONS, *GEMMS, "dtype", "name"))
+    delayed = {option: changes.pop(option) for option in _DELAYED_OPTIONS if option in changes}
     changed = replace(base, **changes) if changes else base
-    if timing:
-        changed = _retimed(changed, timing)
+    if delayed:
+        changed = _with_delayed(changed, delayed)
     if changed != base and "name" not in changes:
         changed = replace(changed, name=base.name.removesuffix("*") + "*")
     return changed
 
 
-def _retimed(base: Recipe, timing: dict[str, Any]) -> Recipe:
-    def retime(cast: Cast | None) -> Cast | None:
-        return replace(cast, delayed=replace(cast.delayed, **timing)) if cast and cast.delayed else cast
+def _with_delayed(base: Recipe, delayed: dict[str, Any]) -> Recipe:
+    def change(cast: Cast | None) -> Cast | None:
+        return replace(cast, delayed=replace(cast.delayed, **delayed)) if cast and cast.delayed else cast
 
     if not any(cast and cast.delayed for product in base.products for cast in (product.lhs, product.rhs)):
         raise UsageError(
-            f"{', '.join(timing)} applies to delayed scaling, which {base.name!r} does not use; "
+            f"{', '.join(delayed)} applies to delayed scaling, which {base.name!r} does not use; "
             "start from 'fp8-delayed'."
         )
-    products = (replace(old, lhs=retime(old.lhs), rhs=retime(old.rhs)) for old in base.products)
+    products = (replace(old, lhs=change(old.lhs), rhs=change(old.rhs)) for old in base.products)
     return Recipe(*products, dtype=base.dtype, name=base.name)  # type: ignore[misc, arg-type]
 
 
 def named_cast(cast: str | Cast) -> Cast:
+    """Return the cast that a name such as "mxfp8" stands for."""
     if isinstance(cast, Cast):
         return cast
     require_choice("cast", cast, _NAMED_CASTS)

@@ -1,4 +1,4 @@
-"""A recipe: how to cast the six operands of a layer's three products."""
+"""`Recipe` and `Product`, which say how the six operands of a layer's three GEMMs are cast."""
 
 import json
 from dataclasses import KW_ONLY, asdict, dataclass, field
@@ -10,17 +10,24 @@ from octavo.core.cast import Cast, Delayed
 from octavo.core.errors import OctavoError, UsageError, require_choice, require_flag
 
 JSON_VERSION = 1
-PRODUCTS = ("forward", "grad_input", "grad_weight")
+GEMMS = ("forward", "grad_input", "grad_weight")
 DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
 DTYPE_NAMES = {dtype: name for name, dtype in DTYPES.items()}
 
 
 @dataclass(frozen=True)
 class Product:
-    """The casts of one product's operands; None leaves an operand unquantised.
+    """How one GEMM is computed.
 
-    `rotate` applies a 16-point Hadamard rotation to both operands along the summed axis.
-    `fast_accumulate` lets tensor cores add in reduced precision.
+    Args:
+        lhs: The cast of the left operand. None leaves it unquantised.
+        rhs: The cast of the right operand. None leaves it unquantised.
+        rotate: Whether to apply a 16-point Hadamard transform to both operands, along the summed axis, before
+            they are cast. It spreads outliers and cancels in the result.
+        fast_accumulate: Whether tensor cores may accumulate in reduced precision.
+
+    Raises:
+        OctavoError: If an argument has the wrong type.
     """
 
     lhs: Cast | None = None
@@ -30,9 +37,9 @@ class Product:
     fast_accumulate: bool = False
 
     def __post_init__(self) -> None:
-        for side in (self.lhs, self.rhs):
-            if side is not None and not isinstance(side, Cast):
-                raise UsageError(f"A Product's operand is an octavo.Cast or None, not {side!r}.")
+        for operand in (self.lhs, self.rhs):
+            if operand is not None and not isinstance(operand, Cast):
+                raise UsageError(f"A Product's operand is an octavo.Cast or None, not {operand!r}.")
         require_flag("rotate", self.rotate)
         require_flag("fast_accumulate", self.fast_accumulate)
 
@@ -42,10 +49,17 @@ class Product:
 
 @dataclass(frozen=True)
 class Recipe:
-    """`forward` is x·wᵀ, `grad_input` is g·w and `grad_weight` is gᵀ·x, each written lhs·rhs.
+    """How a linear layer's three GEMMs are computed, for an input x, a weight w and an output gradient g.
 
-    `dtype` is the type of unquantised operands; None means the type that the layer computes in.
-    `name` is only a label.
+    Args:
+        forward: The GEMM x·wᵀ (fprop), whose `lhs` is x.
+        grad_input: The GEMM g·w (dgrad), whose `lhs` is g.
+        grad_weight: The GEMM gᵀ·x (wgrad), whose `lhs` is g.
+        dtype: The type of unquantised operands. None means the type that the layer computes in.
+        name: A label for summaries and logs. It plays no part when recipes are compared.
+
+    Raises:
+        OctavoError: If an argument has the wrong type.
     """
 
     forward: Product = Product()
@@ -56,7 +70,7 @@ class Recipe:
     name: str = field(default="custom", compare=False)
 
     def __post_init__(self) -> None:
-        for role, product in zip(PRODUCTS, self.products, strict=True):
+        for role, product in zip(GEMMS, self.products, strict=True):
             if not isinstance(product, Product):
                 raise UsageError(
                     f"{role} must be an octavo.Product, not {product!r}; Product() is full precision."
@@ -74,16 +88,28 @@ class Recipe:
 
     @property
     def products(self) -> tuple[Product, Product, Product]:
+        """The three GEMMs: `forward`, `grad_input` and `grad_weight`."""
         return self.forward, self.grad_input, self.grad_weight
 
     def to_json(self) -> str:
-        """Every field spelled out, so that the text means the same in any later release."""
-        products = {role: asdict(product) for role, product in zip(PRODUCTS, self.products, strict=True)}
+        """Return the recipe as JSON with every field spelled out, so that its meaning cannot change."""
+        products = {role: asdict(product) for role, product in zip(GEMMS, self.products, strict=True)}
         dtype = None if self.dtype is None else DTYPE_NAMES[self.dtype]
         return json.dumps({"version": JSON_VERSION, "name": self.name, "dtype": dtype, **products})
 
     @classmethod
     def from_json(cls, text: str) -> "Recipe":
+        """Read a recipe.
+
+        Args:
+            text: JSON as `to_json` writes it.
+
+        Returns:
+            The recipe.
+
+        Raises:
+            OctavoError: If the text is no recipe, or has a newer format version.
+        """
         try:
             fields = json.loads(text)
             version = fields.pop("version")
@@ -92,7 +118,7 @@ class Recipe:
                     f"This recipe has format version {version!r} and this Octavo reads {JSON_VERSION}; "
                     "upgrade Octavo."
                 )
-            products = [_read_product(**fields.pop(role)) for role in PRODUCTS]
+            products = [_read_product(**fields.pop(role)) for role in GEMMS]
             return cls(products[0], products[1], products[2], **fields)
         except OctavoError:
             raise

@@ -1,4 +1,4 @@
-"""Layers that train in low precision."""
+"""Layers that train in low precision, and the machinery that `convert` mixes into PyTorch's own layers."""
 
 from octavo.nn import functional
 from octavo.nn.attention import Attention

@@ -1,4 +1,4 @@
-"""Self-attention with grouped queries and rotary positions."""
+"""Self-attention with grouped queries and RoPE."""
 
 from typing import Any
 
@@ -7,9 +7,9 @@ from torch import Tensor, nn
 
 from octavo.core.errors import TensorError, UsageError, require_integer
 from octavo.core.recipe import Recipe
-from octavo.nn.fused.attention import Attending, attend
-from octavo.nn.fused.consumers import feeding_for, shared
-from octavo.nn.fused.rotary import rotate, rotation_tables
+from octavo.nn.fused.attention import AttentionOptions, attend
+from octavo.nn.fused.consumers import consumers_of, prequantized
+from octavo.nn.fused.rotary import apply_rope, rope_tables
 from octavo.nn.linear import Linear
 from octavo.nn.norm import Device
 from octavo.nn.prequantized_input import already_saved
@@ -18,7 +18,28 @@ _MOST = 2**31
 
 
 class Attention(nn.Module):
-    """From and to [batch, tokens, hidden_size]. The three projections share one cast of the input."""
+    """Multi-head self-attention whose four projections run under a recipe.
+
+    The q, k and v projections share one cast of their input.
+
+    Args:
+        hidden_size: The width of the input and the output.
+        num_heads: The number of query heads.
+        bias: Whether the projections have biases.
+        device: Where to create the parameters.
+        dtype: The parameters' type.
+        recipe: A name from `octavo.RECIPES`, or a `Recipe`.
+        num_kv_heads: The number of key and value heads, which must divide `num_heads`. By default they are
+            equal.
+        head_dim: The width of a head. By default it is `hidden_size / num_heads`.
+        causal: Whether a token attends only to itself and to earlier ones.
+        rotary_base: The base of RoPE's frequencies, such as 10000. None turns RoPE off.
+        dropout: The dropout probability of the attention weights, in training.
+        fp8_attention: Whether attention's own two GEMMs take E4M3 operands.
+
+    Raises:
+        OctavoError: If the sizes do not divide, or the recipe or an option is invalid.
+    """
 
     def __init__(
         self,
@@ -50,17 +71,17 @@ class Attention(nn.Module):
         require_integer("head_dim", self.head_dim, 1, _MOST)
         if rotary_base is not None and (self.head_dim % 2 or not rotary_base > 0):
             raise UsageError(
-                f"Rotary positions need an even head_dim and a positive base, "
+                f"RoPE needs an even head_dim and a positive rotary_base, "
                 f"not {self.head_dim} and {rotary_base}."
             )
         if not 0 <= dropout <= 1:
             raise UsageError(f"dropout is a probability from 0 to 1, not {dropout!r}.")
         self.causal, self.rotary_base, self.dropout = causal, rotary_base, dropout
-        self.fp8_attention, options = fp8_attention, (bias, device, dtype)
-        self.q_proj = Linear(hidden_size, num_heads * self.head_dim, *options, recipe=recipe)
-        self.k_proj = Linear(hidden_size, num_kv_heads * self.head_dim, *options, recipe=recipe)
-        self.v_proj = Linear(hidden_size, num_kv_heads * self.head_dim, *options, recipe=recipe)
-        self.o_proj = Linear(num_heads * self.head_dim, hidden_size, *options, recipe=recipe)
+        self.fp8_attention, shared = fp8_attention, (bias, device, dtype)
+        self.q_proj = Linear(hidden_size, num_heads * self.head_dim, *shared, recipe=recipe)
+        self.k_proj = Linear(hidden_size, num_kv_heads * self.head_dim, *shared, recipe=recipe)
+        self.v_proj = Linear(hidden_size, num_kv_heads * self.head_dim, *shared, recipe=recipe)
+        self.o_proj = Linear(num_heads * self.head_dim, hidden_size, *shared, recipe=recipe)
 
     def forward(
         self,
@@ -70,21 +91,39 @@ class Attention(nn.Module):
         positions: Tensor | None = None,
         need_weights: bool = False,
     ) -> Any:
-        """`mask` broadcasts to [batch, heads, tokens, tokens]. `need_weights` gives the probabilities too."""
+        """Attend over the tokens of each sample.
+
+        Args:
+            input: A tensor of shape [batch, tokens, hidden_size].
+            mask: Broadcasts to [batch, heads, tokens, tokens]. A bool mask is True where a token may attend,
+                and a float mask is added to the scores.
+            positions: Each token's position for RoPE, [tokens] or [batch, tokens]. By default they count from
+                zero.
+            need_weights: Whether to return the attention probabilities too, which takes a slower route.
+
+        Returns:
+            A tensor like `input` or, with `need_weights`, the pair of that and [batch, heads, tokens,
+            tokens].
+
+        Raises:
+            OctavoError: If a tensor has the wrong shape, type or device.
+        """
         if input.ndim != 3:
             raise TensorError(f"Attention takes [batch, tokens, features], not shape {tuple(input.shape)}.")
         projections = (self.q_proj, self.k_proj, self.v_proj)
-        x = shared(input, feeding_for(projections))
+        x = prequantized(input, consumers_of(projections))
         q, k, v = (self._by_head(project(x)) for project in projections)
         if self.rotary_base is not None:
-            tables = rotation_tables(_positions(positions, input), self.head_dim, self.rotary_base, q.dtype)
-            q, k = rotate(q, *tables), rotate(k, *tables)
-        how = Attending(
+            tables = rope_tables(_positions(positions, input), self.head_dim, self.rotary_base, q.dtype)
+            q, k = apply_rope(q, *tables), apply_rope(k, *tables)
+        options = AttentionOptions(
             None, self.causal, self.dropout if self.training else 0.0, self.fp8_attention, need_weights
         )
-        mixed, weights = attend(q, k, v, mask, how)
-        mixed = mixed.transpose(1, 2).flatten(2)
-        y = self.o_proj(already_saved(mixed) if not (how.fp8 or how.dropout or need_weights) else mixed)
+        attended, weights = attend(q, k, v, mask, options)
+        attended = attended.transpose(1, 2).flatten(2)
+        y = self.o_proj(
+            already_saved(attended) if not (options.fp8 or options.dropout or need_weights) else attended
+        )
         return (y, weights) if need_weights else y
 
     def _by_head(self, x: Tensor) -> Tensor:

@@ -15,7 +15,7 @@ from octavo.nn.prequantized_input import is_already_saved, take_codes
 from octavo.nn.scaling.state import Scaling
 from octavo.nn.shards import is_dtensor
 from octavo.nn.tensor_parallel import sharded_linear
-from octavo.ops.casts import count_backward, flat_parts, unfilled
+from octavo.ops.casts import count_backward, empty_as_none, flat_parts
 from octavo.ops.library import runs_directly
 from octavo.ops.linear import Saved, linear_backward, linear_forward, plan_linear
 
@@ -23,14 +23,15 @@ LAYER_DTYPES = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
 
 
 class _LinearFunction(torch.autograd.Function):
-    """Saves the input's codes and the weights themselves, which backward casts again.
+    """A linear layer under autograd. It saves the input's codes, and the weights for backward to cast again.
 
-    Eager code calls the plan, and x may have any number of axes. The registered ops take a matrix.
+    Eager code calls the plan directly, and x may have any number of axes. Compiled code and dispatch modes go
+    through the registered ops, which take a matrix.
     """
 
     @staticmethod
-    def forward(ctx: Any, x: Tensor, bias: Tensor | None, how: tuple[Any, ...], *weights: Tensor) -> Tensor:
-        scaling, siblings, training, dtype, needs_grad, keeps_codes, caster_amax, codes, direct = how
+    def forward(ctx: Any, x: Tensor, bias: Tensor | None, call: tuple[Any, ...], *weights: Tensor) -> Tensor:
+        scaling, siblings, training, dtype, needs_grad, keeps_codes, shared_amax, codes, direct = call
         # Backward may run after `with octavo.backend(...)` has ended.
         device, shape = x.device, x.shape
         names = scaling.recipe_json, backend_name(device)
@@ -41,8 +42,8 @@ class _LinearFunction(torch.autograd.Function):
         if scaling.tensors and not x.is_meta:
             state = scaling.cast_state("forward", training, siblings, True)
             backward_state = scaling.cast_state("backward", training, siblings, True)
-        if caster_amax is not None:
-            _record_input_amax(caster_amax, scaling, state)
+        if shared_amax is not None:
+            _record_input_amax(shared_amax, scaling, state)
         saved_input: Saved = ()
         plan = amax = None
         if direct:
@@ -52,7 +53,7 @@ class _LinearFunction(torch.autograd.Function):
                 operands = plan.cast_input(x.contiguous(), state)[0]
                 saved_input = flat_parts(operands[1].parts) if keeps[0] else ()
             else:
-                operands = [plan.restore_rowwise_input(*unfilled(codes[:3]))]
+                operands = [plan.restore_rowwise_input(*empty_as_none(codes[:3]))]
             amax = plan.find_weight_amax(weights) if plan.casts_weight_twice else None
             y, saved_weight = plan.forward(operands[0], weights, bias, state, amax)
             if len(shape) != 2:  # a view that is made in here could not be changed in place
@@ -63,6 +64,7 @@ class _LinearFunction(torch.autograd.Function):
                 *given, *_arguments(state), *names, dtype, keeps[0] and codes is None, keeps[1]
             )
             saved_input, saved_weight = _as_saved(parts[:3]), _as_saved(parts[3:])
+        # Backward gets x only if the weight trains: as codes where it can, and else as it is.
         if not needs_grad[1]:
             saved_input = ()
         elif not keeps[0]:
@@ -72,24 +74,30 @@ class _LinearFunction(torch.autograd.Function):
         if not keeps[1]:
             saved_weight = weights if needs_grad[0] else ()
         ctx.save_for_backward(*saved_weight, *saved_input)
-        ctx.how = plan, amax, backward_state, len(saved_weight), needs_grad, training, heights
-        ctx.form = names, shape[-1], dtypes, keeps[1]
+        ctx.call = plan, amax, backward_state, len(saved_weight), needs_grad, training, heights
+        ctx.signature = names, shape[-1], dtypes, keeps[1]
         return y
 
     @staticmethod
     def backward(ctx: Any, g: Tensor) -> tuple[Tensor | None, ...]:
         refuse_second_derivative()
-        saved, (plan, amax, state, count, needs_grad, training, heights) = ctx.saved_tensors, ctx.how
+        saved, (plan, amax, state, count, needs_grad, training, heights) = ctx.saved_tensors, ctx.call
         if plan is not None and runs_directly(g):
             grad_x, grad_w, grad_bias = plan.backward(g, saved[:count], saved[count:], state, amax)
             if training and state.rng is not None:
                 count_backward(state)
         else:
             rows = g.unsqueeze(0) if g.ndim == 1 else g.flatten(0, -2)
-            names, width, dtypes, keeps_weight_cast = ctx.form
-            form = width, heights, *dtypes[:2], dtypes[2] if needs_grad[2] else None, keeps_weight_cast
+            names, width, dtypes, keeps_weight_cast = ctx.signature
+            signature = width, heights, *dtypes[:2], dtypes[2] if needs_grad[2] else None, keeps_weight_cast
             grads = linear_backward(
-                rows, list(saved[:count]), list(saved[count:]), *_arguments(state), *names, *form, training
+                rows,
+                list(saved[:count]),
+                list(saved[count:]),
+                *_arguments(state),
+                *names,
+                *signature,
+                training,
             )
             grad_x, grad_w, grad_bias = [
                 grad if wanted else None for grad, wanted in zip(grads, needs_grad, strict=True)
@@ -118,16 +126,21 @@ def _record_input_amax(amax: Tensor, scaling: Scaling, state: CastState) -> None
 
 
 def _arguments(state: CastState) -> tuple[Any, ...]:
+    """Return the state as the registered ops take it."""
     return state.scales, state.amax, state.rng, list(state.sibling_amaxes), list(state.sibling_scales)
 
 
 def _as_saved(parts: Sequence[Tensor]) -> tuple[Tensor | None, ...]:
-    """Checkpointing wants the same tensors saved whether or not a dispatch mode sees the second pass."""
-    return tuple(parts) if torch.compiler.is_compiling() else unfilled(parts)
+    """Return an op's outputs as the direct route saves them.
+
+    Activation checkpointing needs the same tensors saved, whether or not a dispatch mode sees the second
+    pass.
+    """
+    return tuple(parts) if torch.compiler.is_compiling() else empty_as_none(parts)
 
 
 def refuse_second_derivative() -> None:
-    """For the start of a backward pass."""
+    """Raise under `create_graph=True`. Every backward pass calls this first."""
     if torch.is_grad_enabled() and not torch.compiler.is_compiling():
         raise OctavoError(
             "A converted layer has no second derivative, so create_graph=True cannot pass through it; "
@@ -136,7 +149,7 @@ def refuse_second_derivative() -> None:
 
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None, scaling: Scaling, training: bool) -> Tensor:
-    """`torch.nn.functional.linear` under a recipe, with the same shapes and dtypes."""
+    """Compute `torch.nn.functional.linear` under a recipe, with the same shapes and types."""
     direct = runs_directly(x, weight, bias)
     if not direct and (is_dtensor(weight) or is_dtensor(x)):
         return sharded_linear(x, weight, bias, lambda x, w, b: linear(x, w, b, scaling, training))
@@ -146,7 +159,7 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None, scaling: Scaling, tra
 def merged_linear(
     x: Tensor, weights: Sequence[Tensor], bias: Tensor | None, scalings: Sequence[Scaling], training: bool
 ) -> Tensor:
-    """Several layers' outputs side by side, from one GEMM. The weights are alike but for their rows."""
+    """Compute several layers' outputs side by side in one GEMM. The weights may differ only in their rows."""
     return _apply(
         x, weights, bias, scalings[0], tuple(scalings[1:]), training, runs_directly(x, *weights, bias)
     )
@@ -167,28 +180,29 @@ def _apply(
     needs_grad = (False, False, False)
     if torch.is_grad_enabled():
         needs_grad = (x.requires_grad, weight.requires_grad, bias is not None and bias.requires_grad)
-    ahead = take_codes(x, scaling, dtype, needs_grad[1], len(siblings) > 0)
-    how = (
+    prequantized = take_codes(x, scaling, dtype, needs_grad[1], len(siblings) > 0)
+    call = (
         scaling,
         siblings,
         training,
         dtype,
         needs_grad,
         scaling.keeps_codes and not is_already_saved(x),
-        *ahead,
+        *prequantized,
         direct,
     )
     if direct:
-        return _apply_directly(x, bias, how, *weights)
+        return _apply_directly(x, bias, call, *weights)
     if x.ndim == 2:
-        return _LinearFunction.apply(x, bias, how, *weights)
+        return _LinearFunction.apply(x, bias, call, *weights)
     y: Tensor = _LinearFunction.apply(
-        x.unsqueeze(0) if x.ndim == 1 else x.flatten(0, -2), bias, how, *weights
+        x.unsqueeze(0) if x.ndim == 1 else x.flatten(0, -2), bias, call, *weights
     )
     return y.view(*x.shape[:-1], y.shape[1])
 
 
 def output_dtype(x: Tensor, weight: Tensor) -> torch.dtype:
+    """Return the type that PyTorch's own layer would give, under autocast too."""
     if x.dtype not in LAYER_DTYPES or weight.dtype not in LAYER_DTYPES:
         raise TensorError(
             f"A converted layer takes floating-point tensors, but the input is {x.dtype} and the weight "

@@ -32,37 +32,34 @@ class _ConvolutionFunction(torch.autograd.Function):
     ) -> Tensor:
         ctx.shared = (scaling.recipe_json, backend_name(x.device), *form)
         state, keep = scaling.op_state("forward", training, x.is_meta), needs_grad[1] and scaling.keeps_codes
-        y, *kept = convolution_ops.forward(x, weight, bias, *state, *ctx.shared, dtype, keep)
+        y, *saved = convolution_ops.forward(x, weight, bias, *state, *ctx.shared, dtype, keep)
         if not keep:
-            kept = [x.to(scaling.plain_dtype or dtype)] if needs_grad[1] else []
-        ctx.save_for_backward(weight if needs_grad[0] else None, *kept)
+            saved = [x.to(scaling.plain_dtype or dtype)] if needs_grad[1] else []
+        ctx.save_for_backward(weight if needs_grad[0] else None, *saved)
         bias_dtype = bias.dtype if bias is not None and bias.requires_grad else None
-        ctx.state, ctx.wanted = (
-            scaling.op_state("backward", training, x.is_meta),
-            (*needs_grad, bias_dtype is not None),
-        )
+        ctx.state = scaling.op_state("backward", training, x.is_meta)
+        ctx.wanted = *needs_grad, bias_dtype is not None
         ctx.options = (list(x.shape), x.dtype, weight.dtype, bias_dtype, training)
         return y
 
     @staticmethod
     def backward(ctx: Any, g: Tensor) -> tuple[Tensor | None, ...]:
         refuse_second_derivative()
-        weight, *kept = ctx.saved_tensors
-        grads = convolution_ops.backward(g, weight, kept, *ctx.state, *ctx.shared, *ctx.options)
-        return *(grad if wanted else None for grad, wanted in zip(grads, ctx.wanted, strict=True)), *[
-            None
-        ] * 5
+        weight, *saved = ctx.saved_tensors
+        grads = convolution_ops.backward(g, weight, saved, *ctx.state, *ctx.shared, *ctx.options)
+        grads = [grad if wanted else None for grad, wanted in zip(grads, ctx.wanted, strict=True)]
+        return *grads, *[None] * 5
 
 
 def is_linear_map(layer: Any) -> bool:
-    """Whether no two windows share a pixel and all channels meet, as in 1×1 and patch convolutions."""
-    sides = zip(layer.kernel_size, layer.stride, layer.dilation, strict=True)
-    return layer.groups == 1 and all(
-        size == 1 or (size == stride and gap == 1) for size, stride, gap in sides
-    )
+    """Whether the convolution is a plain GEMM, as 1×1 and patch convolutions are: no two windows overlap."""
+    axes = zip(layer.kernel_size, layer.stride, layer.dilation, strict=True)
+    return layer.groups == 1 and all(size == 1 or (size == stride and gap == 1) for size, stride, gap in axes)
 
 
 class ConvolutionForward(RecipeLayer):
+    """The forward pass that `convert` mixes into a convolution."""
+
     bias: Any
 
     def forward(self: Any, input: Tensor) -> Tensor:
@@ -75,7 +72,10 @@ class ConvolutionForward(RecipeLayer):
         channels_last = axes == 2 and (_is_channels_last(input) or _is_channels_last(weight))
         x, padding = _padded(self, input if batched else input.unsqueeze(0))
         window = Window(
-            _two(weight.shape[2:], 1), _two(self.stride, 1), _two(padding, 0), _two(self.dilation, 1)
+            _as_pair(weight.shape[2:], 1),
+            _as_pair(self.stride, 1),
+            _as_pair(padding, 0),
+            _as_pair(self.dilation, 1),
         )
         if axes == 1:
             x, weight = x.unsqueeze(2), weight.unsqueeze(2)
@@ -97,7 +97,7 @@ class ConvolutionForward(RecipeLayer):
         return y if batched else y.squeeze(0)
 
 
-def _two(numbers: Any, height: int) -> tuple[int, int]:
+def _as_pair(numbers: Any, height: int) -> tuple[int, int]:
     return (height, numbers[0]) if len(numbers) == 1 else (numbers[0], numbers[1])
 
 
@@ -106,7 +106,7 @@ def _is_channels_last(x: Tensor) -> bool:
 
 
 def _padded(layer: Any, x: Tensor) -> tuple[Tensor, list[int]]:
-    """The input, and the zeros that the product has yet to imagine on both sides of each axis."""
+    """Return the input, and the zero padding that is left for the GEMM to apply at both ends of each axis."""
     amounts = layer._reversed_padding_repeated_twice
     if layer.padding_mode == "zeros" and amounts[::2] == amounts[1::2] and not is_linear_map(layer):
         return x, list(amounts[::-2])
@@ -115,7 +115,7 @@ def _padded(layer: Any, x: Tensor) -> tuple[Tensor, list[int]]:
 
 
 def _patches(x: Tensor, window: Window) -> Tensor:
-    """[samples, down, across, channels · taps]. No pixel appears twice, so this is no larger than x."""
+    """Return [samples, down, across, channels · taps], in which no pixel appears twice."""
     if window.stride != (1, 1) and _has_symbolic_pixels(x):
         return _gathered_patches(x, window)
     for axis, (size, stride) in enumerate(zip(window.size, window.stride, strict=True)):
@@ -137,7 +137,7 @@ def _has_symbolic_pixels(x: Tensor) -> bool:
 
 
 def _gathered_patches(x: Tensor, window: Window) -> Tensor:
-    """Views would be compiled again for each size that the stride does, or does not, divide."""
+    """Gather the patches by index. Views would recompile whenever the stride stops dividing the size."""
     rows, cols = [
         torch.arange(count, device=x.device)[:, None] * stride + torch.arange(size, device=x.device)
         for count, size, stride in zip(

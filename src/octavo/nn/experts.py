@@ -1,16 +1,16 @@
-"""The experts of transformers' mixtures, which keep all their weights in two 3-D parameters."""
+"""The experts of transformers' mixture-of-experts models, whose weights are two 3-D parameters."""
 
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from octavo.nn.grouped import add_group_bias, grouped_product
+from octavo.nn.grouped import add_group_bias, grouped_matmul
 from octavo.nn.layer import RecipeLayer
 
 
 class ExpertsForward(RecipeLayer):
-    """It replaces the layer's own dispatch, which all layers share through the model's configuration."""
+    """Sorts the tokens by expert and runs grouped GEMMs, in place of the layer's own dispatch."""
 
     @classmethod
     def _linear_maps(cls, layer: nn.Module) -> dict[str, str]:
@@ -26,20 +26,20 @@ class ExpertsForward(RecipeLayer):
         # No index repeats, so backward adds each token's gradients in a fixed order.
         copies = hidden_states[:, None].expand(-1, top_k, -1)
         x = copies[order // top_k, order % top_k].masked_fill_(absent, 0)
-        x = self._through(0, x, sizes, experts)
+        x = self._project(0, x, sizes, experts)
         x = self._apply_gate(x) if getattr(self, "has_gate", True) else self.act_fn(x)
-        x = self._through(1, x, sizes, experts)
+        x = self._project(1, x, sizes, experts)
         if getattr(self, "has_post_expert_norm", False):
             x = self._apply_post_expert_norm(x, experts)
         by_token = torch.empty_like(x).index_copy_(0, order, x).view(tokens, top_k, x.shape[1])
-        shares = top_k_weights.masked_fill(top_k_index >= count, 0)
-        return (by_token * shares[:, :, None]).sum(1).to(hidden_states.dtype)
+        routing_weights = top_k_weights.masked_fill(top_k_index >= count, 0)
+        return (by_token * routing_weights[:, :, None]).sum(1).to(hidden_states.dtype)
 
-    def _through(self, index: int, x: Tensor, sizes: Tensor, experts: Tensor) -> Tensor:
+    def _project(self, index: int, x: Tensor, sizes: Tensor, experts: Tensor) -> Tensor:
         name = list(self._linear_maps(self))[index]
         stored = getattr(self, name)
         weight = stored.mT if self.is_transposed else stored
         if x.dtype != weight.dtype and (x.is_meta or not torch.is_autocast_enabled(x.device.type)):
-            x = x.to(weight.dtype)  # as transformers' own grouped product does
-        y = grouped_product(x, weight, sizes, self._scaling_for(stored, index), self.training)
+            x = x.to(weight.dtype)  # as transformers' own grouped GEMM does
+        y = grouped_matmul(x, weight, sizes, self._scaling_for(stored, index), self.training)
         return add_group_bias(y, getattr(self, f"{name}_bias"), experts) if self.has_bias else y

@@ -1,4 +1,7 @@
-"""The fused ops as functions, with PyTorch's signatures where it has one. They save exact activations."""
+"""The fused ops as functions, with PyTorch's signatures where it has one.
+
+They save their inputs for backward unrounded, and have no second derivative.
+"""
 
 from collections.abc import Sequence
 from typing import Any
@@ -8,8 +11,8 @@ from torch import Tensor
 
 from octavo.core.errors import TensorError, UsageError
 from octavo.nn.fused.activation import activate
-from octavo.nn.fused.attention import Attending, attend
-from octavo.nn.fused.consumers import Feeding, require_floats
+from octavo.nn.fused.attention import AttentionOptions, attend
+from octavo.nn.fused.consumers import Consumers, require_floats
 from octavo.nn.fused.head_loss import Loss, head_loss
 from octavo.nn.fused.norm import NormKind, normalise
 from octavo.nn.fused.softmax import check_mask
@@ -40,9 +43,25 @@ def layer_norm(
     residual: Tensor | None = None,
     zero_centered: bool = False,
 ) -> Any:
-    """With a `residual`, gives the norm of the sum and the sum. A `zero_centered` weight has one added."""
+    """Compute `torch.nn.functional.layer_norm` in one pass, with an optional residual add.
+
+    Args:
+        input: A floating-point tensor whose last axes are `normalized_shape`.
+        normalized_shape: The axes to normalise over.
+        weight: The gain, or None.
+        bias: The shift, or None.
+        eps: Added to the variance.
+        residual: Added to `input` before the norm, in the same pass.
+        zero_centered: Whether the gain is `1 + weight`.
+
+    Returns:
+        The normalised tensor or, with a `residual`, the pair of that and `input + residual`.
+
+    Raises:
+        OctavoError: If a tensor has the wrong shape, type or device.
+    """
     kind = NormKind(_shape(normalized_shape), eps, True, zero_centered)
-    both = normalise(input, residual, weight, bias, kind, Feeding())
+    both = normalise(input, residual, weight, bias, kind, Consumers())
     return both[0] if residual is None else both
 
 
@@ -55,9 +74,24 @@ def rms_norm(
     residual: Tensor | None = None,
     zero_centered: bool = False,
 ) -> Any:
-    """As `layer_norm`, with no mean and no bias."""
+    """Compute `torch.nn.functional.rms_norm` in one pass, with an optional residual add.
+
+    Args:
+        input: A floating-point tensor whose last axes are `normalized_shape`.
+        normalized_shape: The axes to normalise over.
+        weight: The gain, or None.
+        eps: Added to the mean square. None means the epsilon of float32, or of float64 for such an input.
+        residual: Added to `input` before the norm, in the same pass.
+        zero_centered: Whether the gain is `1 + weight`.
+
+    Returns:
+        The normalised tensor or, with a `residual`, the pair of that and `input + residual`.
+
+    Raises:
+        OctavoError: If a tensor has the wrong shape, type or device.
+    """
     kind = NormKind(_shape(normalized_shape), eps, False, zero_centered)
-    both = normalise(input, residual, weight, None, kind, Feeding())
+    both = normalise(input, residual, weight, None, kind, Consumers())
     return both[0] if residual is None else both
 
 
@@ -71,10 +105,23 @@ def softmax(
     mask: Tensor | None = None,
     is_causal: bool = False,
 ) -> Tensor:
-    """The softmax of `input * scale` under a mask. A row that is hidden whole gives zeros.
+    """Compute the softmax of `input * scale` under a mask, in one pass. A row that is all hidden gives zeros.
 
-    A bool `mask` is True where an entry counts; a float one is added. `is_causal` hides what lies above the
-    diagonal of the last two axes.
+    Args:
+        input: A floating-point tensor.
+        dim: The axis to normalise. None means the last.
+        _stacklevel: Unused. It is here to match PyTorch's signature.
+        dtype: The result's type. By default it is the input's, or float32 under CUDA autocast.
+        scale: Multiplies the input.
+        mask: Broadcasts to the input. A bool mask is True where an entry counts, and a float mask is added.
+        is_causal: Whether to hide what lies above the diagonal of the last two axes.
+
+    Returns:
+        The probabilities, in the shape of `input`.
+
+    Raises:
+        OctavoError: If a shape, type or device is wrong, or `is_causal` comes with another axis than the
+            last.
     """
     require_floats("softmax", input)
     axes, dim = max(input.ndim, 1), -1 if dim is None else dim
@@ -95,17 +142,40 @@ def softmax(
 
 
 def activation(input: Tensor, name: str, up: Tensor | None = None, *, bias: Tensor | None = None) -> Tensor:
-    """The named activation of `input + bias`.
+    """Compute an activation of `input + bias` in one pass.
 
-    A gated one multiplies it by `up`, or with no `up` by the second half of the last axis. Its `bias` is the
-    gate's followed by the other's.
+    Args:
+        input: A floating-point tensor. For a gated activation it is the gate or, with no `up`, the gate
+            followed by `up` along the last axis.
+        name: "gelu", "gelu_tanh", "relu", "srelu" or "silu", or the gated "swiglu", "geglu", "geglu_tanh",
+            "reglu" or "sreglu".
+        up: What a gated activation multiplies by, in the shape of `input`.
+        bias: A vector to add first. For a gated activation it is the gate's followed by that of `up`.
+
+    Returns:
+        `f(input + bias)`, or `f(gate + bias) * (up + bias)`.
+
+    Raises:
+        OctavoError: If the name is unknown, or a tensor has the wrong shape, type or device.
     """
-    return activate(input, up, bias, name, Feeding())
+    return activate(input, up, bias, name, Consumers())
 
 
 def swiglu(input: Tensor, up: Tensor | None = None, *, bias: Tensor | None = None) -> Tensor:
-    """`silu(gate) * up`, as `activation` takes them."""
-    return activate(input, up, bias, "swiglu", Feeding())
+    """Compute `silu(gate) * up` in one pass.
+
+    Args:
+        input: The gate or, with no `up`, the gate followed by `up` along the last axis.
+        up: What the gate multiplies, in the shape of `input`.
+        bias: A vector to add first: the gate's followed by that of `up`.
+
+    Returns:
+        A tensor in the shape of the gate.
+
+    Raises:
+        OctavoError: If a tensor has the wrong shape, type or device.
+    """
+    return activate(input, up, bias, "swiglu", Consumers())
 
 
 def linear_cross_entropy(
@@ -119,7 +189,25 @@ def linear_cross_entropy(
     ignore_index: int | None = None,
     label_smoothing: float = 0.0,
 ) -> Tensor:
-    """The cross-entropy of a linear layer's output, a chunk at a time. `input` is [..., features]."""
+    """Compute the cross-entropy of a linear layer's output in chunks, so that the logits never exist whole.
+
+    Args:
+        input: The hidden states, [..., features].
+        linear_weight: The output head's weight, [classes, features].
+        target: The int64 class of each position, or probabilities of shape [..., classes].
+        linear_bias: The output head's bias, [classes].
+        weight: A weight for each class.
+        reduction: "mean", "sum" or "none".
+        ignore_index: A target that adds nothing to the loss. None means -100.
+        label_smoothing: The share of the target that is spread over all classes, from 0 to 1.
+
+    Returns:
+        The loss, in float32 or wider: one number, or one for each position if `reduction` is "none".
+
+    Raises:
+        OctavoError: If a shape, type, device or option is wrong, or on a CPU if a target is out of range. On
+            a GPU such a target gives NaN.
+    """
     loss = Loss(reduction, -100 if ignore_index is None else ignore_index, label_smoothing, weight)
     return head_loss(input, linear_weight, linear_bias, target, loss)
 
@@ -136,9 +224,28 @@ def scaled_dot_product_attention(
     enable_gqa: bool = False,
     fp8: bool = False,
 ) -> Tensor:
-    """PyTorch's, on [batch, heads, tokens, width]. With `fp8`, both products take E4M3 operands."""
+    """Compute PyTorch's function of this name, optionally in FP8.
+
+    Args:
+        query: A tensor of shape [batch, heads, queries, width].
+        key: A tensor of shape [batch, key heads, keys, width].
+        value: A tensor of shape [batch, key heads, keys, value width].
+        attn_mask: Broadcasts to [batch, heads, queries, keys]. A bool mask is True where a query may attend,
+            and a float mask is added to the scores.
+        dropout_p: The dropout probability of the attention weights.
+        is_causal: Whether to hide later keys. It may come with a mask.
+        scale: Multiplies the scores. By default it is 1 / √width.
+        enable_gqa: Whether there may be fewer key heads than query heads.
+        fp8: Whether both GEMMs take E4M3 operands.
+
+    Returns:
+        A tensor of shape [batch, heads, queries, value width].
+
+    Raises:
+        OctavoError: If a shape, type, device or option is wrong.
+    """
     if query.ndim == key.ndim == 4 and key.shape[1] not in (1, query.shape[1]) and not enable_gqa:
         raise TensorError(
             f"There are {query.shape[1]} query heads and {key.shape[1]} key heads; pass enable_gqa=True."
         )
-    return attend(query, key, value, attn_mask, Attending(scale, is_causal, dropout_p, fp8))[0]
+    return attend(query, key, value, attn_mask, AttentionOptions(scale, is_causal, dropout_p, fp8))[0]

@@ -1,4 +1,4 @@
-"""A linear layer with one weight for each group of rows, as the experts of a mixture have."""
+"""A linear layer with one weight for each group of rows, as in a mixture of experts."""
 
 import math
 from collections.abc import Sequence
@@ -36,10 +36,10 @@ class _GroupedFunction(torch.autograd.Function):
     ) -> Tensor:
         ctx.names = (scaling.recipe_json, backend_name(x.device))
         state, keep = scaling.op_state("forward", training, x.is_meta), needs_grad[1] and scaling.keeps_codes
-        y, *kept = grouped_ops.forward(x, weight, sizes, *state, *ctx.names, dtype, keep)
+        y, *saved = grouped_ops.forward(x, weight, sizes, *state, *ctx.names, dtype, keep)
         if not keep:
-            kept = [x.to(scaling.plain_dtype or dtype)] if needs_grad[1] else []
-        ctx.save_for_backward(sizes, weight if needs_grad[0] else None, *kept)
+            saved = [x.to(scaling.plain_dtype or dtype)] if needs_grad[1] else []
+        ctx.save_for_backward(sizes, weight if needs_grad[0] else None, *saved)
         ctx.state, ctx.wanted = scaling.op_state("backward", training, x.is_meta), needs_grad
         ctx.options = (x.shape[1], x.dtype, weight.dtype, training)
         return y
@@ -47,15 +47,14 @@ class _GroupedFunction(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, g: Tensor) -> tuple[Tensor | None, ...]:
         refuse_second_derivative()
-        sizes, weight, *kept = ctx.saved_tensors
-        grads = grouped_ops.backward(g, weight, kept, sizes, *ctx.state, *ctx.names, *ctx.options)
-        return *(grad if wanted else None for grad, wanted in zip(grads, ctx.wanted, strict=True)), *[
-            None
-        ] * 5
+        sizes, weight, *saved = ctx.saved_tensors
+        grads = grouped_ops.backward(g, weight, saved, sizes, *ctx.state, *ctx.names, *ctx.options)
+        grads = [grad if wanted else None for grad, wanted in zip(grads, ctx.wanted, strict=True)]
+        return *grads, *[None] * 5
 
 
-def grouped_product(x: Tensor, weight: Tensor, sizes: Tensor, scaling: Scaling, training: bool) -> Tensor:
-    """`grouped_linear` without a bias, for sizes that are on x's device and known to add up to its rows."""
+def grouped_matmul(x: Tensor, weight: Tensor, sizes: Tensor, scaling: Scaling, training: bool) -> Tensor:
+    """Compute `grouped_linear` with no bias, for sizes that are on x's device and add up to its rows."""
     dtype = output_dtype(x, weight)
     require_dense(x)
     require_one_device(x, weight)
@@ -78,14 +77,14 @@ def grouped_linear(
     scaling: Scaling,
     training: bool,
 ) -> Tensor:
-    """Group `i` is the next `sizes[i]` rows of x, and meets `weight[i]`, [out, in], and `bias[i]`."""
+    """Multiply the next `sizes[i]` rows of x by `weight[i]`, [out, in], and add `bias[i]`, for each i."""
     if bias is not None and (bias.shape != weight.shape[:2] or bias.device != weight.device):
         raise TensorError(
             f"The bias is {tuple(bias.shape)} on {bias.device}, but the weight needs "
             f"{tuple(weight.shape[:2])} on {weight.device}."
         )
     sizes = _checked_sizes(sizes, x, weight.shape[0])
-    y = grouped_product(x, weight, sizes, scaling, training)
+    y = grouped_matmul(x, weight, sizes, scaling, training)
     if bias is None:
         return y
     rows = torch.arange(x.shape[0], device=x.device)
@@ -93,7 +92,7 @@ def grouped_linear(
 
 
 def add_group_bias(y: Tensor, bias: Tensor, group_of_row: Tensor) -> Tensor:
-    """Through float32, in which backward then adds up each group's rows."""
+    """Add each row's bias. It passes through float32, so that backward sums each group's rows in that."""
     wide = bias.to(torch.promote_types(bias.dtype, torch.float32))
     return y + nn.functional.embedding(group_of_row, wide).to(y.dtype)
 
@@ -121,7 +120,7 @@ def _checked_sizes(sizes: Tensor | Sequence[int], x: Tensor, count: int) -> Tens
 
 
 class PlainGroupedLinear(nn.Module):
-    """What `revert` and `skip` make of a `GroupedLinear`: one `F.linear` for each group."""
+    """The unquantised layer that `revert` and `skip` make of a `GroupedLinear`."""
 
     weight: Tensor
 
@@ -146,7 +145,7 @@ class PlainGroupedLinear(nn.Module):
         self.reset_parameters()
 
     def reset_parameters(self) -> None:
-        """Each group as `nn.Linear` draws it."""
+        """Initialise each group as `nn.Linear` would."""
         bound = 1 / math.sqrt(max(self.in_features, 1))
         for parameter in self.parameters(recurse=False):
             nn.init.uniform_(parameter, -bound, bound)
@@ -169,12 +168,40 @@ class GroupedLinearForward(RecipeLayer):
     bias: Any
 
     def forward(self, input: Tensor, sizes: Tensor | Sequence[int]) -> Tensor:
+        """Apply each group's weight and bias to its rows.
+
+        Args:
+            input: A matrix [rows, in_features], with the rows of each group together and the groups in order.
+            sizes: The number of rows in each group. A tensor on the GPU is never read back to the host.
+
+        Returns:
+            A matrix [rows, out_features].
+
+        Raises:
+            OctavoError: If a shape, type or device is wrong, or sizes on the host do not add up to the rows.
+                Wrong sizes on a GPU trigger a device-side assertion.
+        """
         weight = self.weight
         return grouped_linear(input, weight, self.bias, sizes, self._scaling_for(weight), self.training)
 
 
 class GroupedLinear(GroupedLinearForward, PlainGroupedLinear):
-    """`num_groups` linear layers side by side: `layer(x, sizes)` gives each the next `sizes[i]` rows of x."""
+    """Several linear layers of one shape, such as experts, that run as one grouped GEMM under a recipe.
+
+    Call it as `layer(x, sizes)`. The weight is [num_groups, out_features, in_features].
+
+    Args:
+        num_groups: The number of layers.
+        in_features: The width of the input.
+        out_features: The width of the output.
+        bias: Whether each group has a bias.
+        device: Where to create the parameters.
+        dtype: The parameters' type.
+        recipe: A name from `octavo.RECIPES`, or a `Recipe`.
+
+    Raises:
+        OctavoError: If a size or the recipe is invalid.
+    """
 
     _octavo_original = PlainGroupedLinear
 

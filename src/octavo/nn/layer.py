@@ -1,4 +1,4 @@
-"""What every low-precision layer has: a recipe, and state that follows the layer around."""
+"""The base of every low-precision layer, which holds its recipe and keeps its scaling state valid."""
 
 import copy
 from typing import Any, Self
@@ -20,9 +20,9 @@ class RecipeLayer(nn.Module):
 
     @classmethod
     def _linear_maps(cls, layer: nn.Module) -> dict[str, str]:
-        """Names each linear map of a layer, converted or not, and gives the parameter that it reads.
+        """Return the name of each linear map in a layer, converted or not, with that of its weight.
 
-        The name goes into the keys of the scaling state; a layer's only map needs none.
+        The map's name goes into the keys of the scaling state. A layer with only one map leaves it empty.
         """
         return {"": "weight"}
 
@@ -32,22 +32,23 @@ class RecipeLayer(nn.Module):
 
     @property
     def recipe(self) -> Recipe:
+        """The recipe that the layer runs under."""
         return self._scalings[0].recipe
 
     def _attach(self, *scalings: Scaling) -> None:
-        step_hook.unwatch(self)
+        step_hook.unregister(self)
         self._scalings = scalings
         for scaling in scalings:
             scaling.ran = False  # a copy has run no pass of its own
         if scalings[0].follows_steps:
-            step_hook.watch(self)
+            step_hook.register(self)
 
     def _detach(self) -> None:
-        step_hook.unwatch(self)
+        step_hook.unregister(self)
         del self._scalings
 
     def _scaling_for(self, weight: Tensor, index: int = 0) -> Scaling:
-        """The state to cast with in this forward pass. `weight` is the whole parameter of map `index`."""
+        """Return the state to cast with in this pass. `weight` is the whole parameter of map `index`."""
         scaling = self._scalings[index]
         if scaling.tensors:
             # FSDP and Accelerate move parameters without calling `.to()` on the module.
@@ -58,17 +59,17 @@ class RecipeLayer(nn.Module):
             if step_hook.weight_changed(self, weight, index):
                 if not self.training:  # an evaluation, perhaps with borrowed weights, must leave no trace
                     return scaling.without_scales()
-                step_hook.start_afresh(self)
+                step_hook.reset_history(self)
         return scaling
 
-    def _settled_scalings(self) -> tuple[Scaling, ...]:
-        """The state as the next training pass will find it, for saving or copying."""
+    def _current_scalings(self) -> tuple[Scaling, ...]:
+        """Return the state as the next training pass will find it, for saving or copying."""
         if not step_hook.own_weights_changed(self):
             return self._scalings
         scalings = copy.deepcopy(self._scalings)
         for scaling in scalings:
-            scaling.forget()
-            scaling.advance_forward_stream()
+            scaling.clear_history()
+            scaling.advance_forward_rng()
         return scalings
 
     def _follow_weights(self) -> None:
@@ -88,14 +89,14 @@ class RecipeLayer(nn.Module):
         super()._load_from_state_dict(*args, **kwargs)
         self._follow_weights()
         # Even a layer whose own weight is not among those loaded now sees other inputs.
-        step_hook.start_afresh(self)
+        step_hook.reset_history(self)
 
     def __getstate__(self) -> dict[str, Any]:
-        return super().__getstate__() | {"_scalings": self._settled_scalings()}
+        return super().__getstate__() | {"_scalings": self._current_scalings()}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
-        only = vars(self).pop("_scaling", None)  # as the first release pickled it
+        only = vars(self).pop("_scaling", None)  # a pickle may hold one `Scaling` under this name
         self._attach(*self._scalings if only is None else (only,))
 
     def extra_repr(self) -> str:

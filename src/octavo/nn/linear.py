@@ -23,6 +23,11 @@ class LinearForward(RecipeLayer):
     bias: Any  # None, or a Parameter; typed loosely to agree with nn.Linear
 
     def forward(self, input: Tensor) -> Tensor:
+        """Return `input · weightᵀ + bias`, with the shapes and types of `torch.nn.Linear`.
+
+        Raises:
+            OctavoError: If `input` has the wrong width, type or device, or is sparse or nested.
+        """
         if hasattr(input, "_octavo_outputs") and (y := take_output(input, self)) is not None:
             return y
         weight = self.weight
@@ -30,7 +35,19 @@ class LinearForward(RecipeLayer):
 
 
 class Linear(LinearForward, nn.Linear):
-    """`torch.nn.Linear`, with its three products run under `recipe`."""
+    """A `torch.nn.Linear` whose three GEMMs run under a recipe. Its parameters keep their own type.
+
+    Args:
+        in_features: The width of the input.
+        out_features: The width of the output.
+        bias: Whether the layer has a bias.
+        device: Where to create the parameters.
+        dtype: The parameters' type.
+        recipe: A name from `octavo.RECIPES`, or a `Recipe`.
+
+    Raises:
+        OctavoError: If the recipe is unknown.
+    """
 
     def __init__(
         self,
@@ -48,7 +65,10 @@ class Linear(LinearForward, nn.Linear):
 
 
 def seed_from_generator(device: torch.device) -> int:
-    """Differs from layer to layer and follows `manual_seed`, yet draws nothing that `nn.Linear` would not."""
+    """Return a seed for stochastic rounding that follows `manual_seed` and differs for each layer.
+
+    It only reads the generator's state, so the weights that later layers draw stay as they would be.
+    """
     if device.type == "meta":  # nothing was drawn, so the generator is the same for every layer
         return next(_meta_layers)
     state = torch.cuda.get_rng_state(device) if device.type == "cuda" else torch.get_rng_state()

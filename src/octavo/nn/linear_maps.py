@@ -1,4 +1,4 @@
-"""Other libraries' and users' layers that are one linear map, written in their own way."""
+"""Forward passes for other libraries' and users' layers that compute one linear map in their own way."""
 
 from typing import Any
 
@@ -9,7 +9,7 @@ from octavo.nn.layer import RecipeLayer
 
 
 class TransposedLinearForward(RecipeLayer):
-    """GPT-2's `Conv1D`, whose weight is [in, out]."""
+    """The forward pass of GPT-2's `Conv1D`, whose weight is [in, out]."""
 
     bias: Any
 
@@ -19,7 +19,7 @@ class TransposedLinearForward(RecipeLayer):
 
 
 class SubclassLinearForward(RecipeLayer):
-    """A subclass of `nn.Linear` that spells out the same map. It may call its one argument anything."""
+    """The forward pass of a subclass of `nn.Linear` that computes the same, under any argument name."""
 
     bias: Any
 
@@ -30,7 +30,7 @@ class SubclassLinearForward(RecipeLayer):
 
 
 class CastingLinearForward(RecipeLayer):
-    """A subclass of `nn.Linear` that first gives its weight the dtype of its input."""
+    """The forward pass of a subclass of `nn.Linear` that first converts its weight to the input's type."""
 
     bias: Any
 

@@ -1,4 +1,4 @@
-"""`octavo.matmul`: a product under a recipe, for users' own layers."""
+"""`octavo.matmul`: a matrix multiplication under a recipe, for users' own layers."""
 
 import dataclasses
 import functools
@@ -14,7 +14,7 @@ from octavo.core.errors import TensorError
 from octavo.core.operand_plan import plan_for
 from octavo.core.recipe import Product, Recipe
 from octavo.nn.autograd import linear
-from octavo.nn.grouped import grouped_product
+from octavo.nn.grouped import grouped_matmul
 from octavo.nn.scaling.state import Scaling
 
 _PARTS = (Recipe, Product, Cast, Delayed)
@@ -22,12 +22,24 @@ _FIELDS = {part: [field.name for field in dataclasses.fields(part)] for part in 
 
 
 def matmul(a: Tensor, b: Tensor, recipe: str | Recipe = "fp8") -> Tensor:
-    """`torch.matmul` and its gradients under `recipe`, with `a` cast as an activation and `b` as a weight.
+    """Compute `torch.matmul`, and its gradients, under a recipe.
 
-    It keeps no state: a delayed cast takes the current amax, and random bits follow PyTorch's generator.
+    It keeps no state: a delayed cast uses the tensor's own amax, and stochastic rounding draws its seed from
+    PyTorch's generator.
+
+    Args:
+        a: The left operand, [..., m, k], which is cast as an activation.
+        b: The right operand, [..., k, n], which is cast as a weight.
+        recipe: A name from `octavo.RECIPES`, or a `Recipe`.
+
+    Returns:
+        A tensor with the shape and type that `torch.matmul` gives.
+
+    Raises:
+        OctavoError: If the recipe is unknown, or the operands do not fit in shape, type or device.
     """
     _check(a, b)
-    scaling = _OneCall(recipe, a.device)
+    scaling = _StatelessScaling(recipe, a.device)
     if b.ndim == 1:
         return linear(a, b.unsqueeze(0), None, scaling, False).squeeze(-1)
     if b.ndim == 2:
@@ -38,7 +50,7 @@ def matmul(a: Tensor, b: Tensor, recipe: str | Recipe = "fp8") -> Tensor:
     if weight.shape[0] == 0:
         y = linear(x, weight.sum(0), None, scaling, False)
     else:
-        y = grouped_product(x, weight, torch.full(weight.shape[:1], m, device=a.device), scaling, False)
+        y = grouped_matmul(x, weight, torch.full(weight.shape[:1], m, device=a.device), scaling, False)
     return y.view(*batch, n) if a.ndim == 1 else y.view(*batch, m, n)
 
 
@@ -57,47 +69,49 @@ def _check(a: Tensor, b: Tensor) -> None:
         )
 
 
-class _OneCall(Scaling):
-    """No history, and a fresh seed. Unlike a layer's state, torch.compile can trace its making."""
+class _StatelessScaling(Scaling):
+    """Scaling state with no history and a new seed. Unlike a layer's, torch.compile can trace its making."""
 
     def __init__(self, recipe: str | Recipe, device: torch.device) -> None:
-        self.recipe_json, self.plain_dtype, self.keeps_codes, stochastic = _facts(_spelled_out(recipe))
+        self.recipe_json, self.plain_dtype, self.keeps_codes, stochastic = _recipe_constants(
+            _as_constants(recipe)
+        )
         self.tensors = {}
         if stochastic:
-            stream = torch.randint(2**31, (2,), device=device)
-            self.tensors = {"forward_stream": stream, "backward_stream": stream.clone()}
+            rng = torch.randint(2**31, (2,), device=device)
+            self.tensors = {"forward_stream": rng, "backward_stream": rng.clone()}
 
 
-def _spelled_out(part: Any) -> Any:
-    """A recipe as nested constants, which is all that PyTorch 2.11's compiler can hand to `_facts`."""
+def _as_constants(part: Any) -> Any:
+    """Return a recipe as nested constants, which is all that torch 2.11's compiler can pass to a function."""
     if not torch.compiler.is_compiling():
         return part
     if isinstance(part, tuple):
-        return tuple([_spelled_out(each) for each in part])
+        return tuple([_as_constants(each) for each in part])
     if not isinstance(part, _PARTS):  # under dynamic shapes a number is a symbol, until it is an index
         return operator.index(part) if isinstance(part, int) and not isinstance(part, bool) else part
-    fields = [(name, _spelled_out(getattr(part, name))) for name in _FIELDS[type(part)]]
+    fields = [(name, _as_constants(getattr(part, name))) for name in _FIELDS[type(part)]]
     return {"part": _PARTS.index(type(part)), **dict(fields)}
 
 
-def _put_together(part: Any) -> Any:
+def _from_constants(part: Any) -> Any:
     if not isinstance(part, dict) or "part" not in part:
         return part
     return _PARTS[part["part"]](
-        **{name: _put_together(each) for name, each in part.items() if name != "part"}
+        **{name: _from_constants(each) for name, each in part.items() if name != "part"}
     )
 
 
-def _facts(recipe: Any) -> tuple[Any, ...]:
-    return _derived_facts(presets.recipe(_put_together(recipe)))
+def _recipe_constants(recipe: Any) -> tuple[Any, ...]:
+    return _derive(presets.recipe(_from_constants(recipe)))
 
 
 # As `torch.compiler.assume_constant_result` would, without importing the compiler.
-_facts._dynamo_marked_constant = True  # type: ignore[attr-defined]
+_recipe_constants._dynamo_marked_constant = True  # type: ignore[attr-defined]
 
 
 @functools.cache
-def _derived_facts(recipe: Recipe) -> tuple[Any, ...]:
+def _derive(recipe: Recipe) -> tuple[Any, ...]:
     text = recipe.to_json()
     plan = plan_for(text)
     return text, plan.dtype, plan.x_for_weight.cast is not None, plan.random_forward or plan.random_backward

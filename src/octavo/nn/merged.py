@@ -1,4 +1,7 @@
-"""Sibling linear layers as one GEMM. Each layer still gets called, and then finds its output ready."""
+"""Runs layers that share an input, such as q, k and v, as one GEMM.
+
+Each layer is still called afterwards, so that its hooks run, and finds its output ready.
+"""
 
 from collections.abc import Sequence
 from typing import Any
@@ -7,15 +10,16 @@ import torch
 from torch import Tensor, nn
 
 from octavo.nn.autograd import merged_linear
-from octavo.nn.fused.consumers import is_hooked_before, is_plain
+from octavo.nn.fused.consumers import has_pre_hook, is_plain
 from octavo.nn.linear import LinearForward
 from octavo.nn.prequantized_input import attach_outputs
 
 
 def why_not_merged(layers: Sequence[Any]) -> str | None:
+    """Return the reason why these layers cannot be one GEMM, or None if they can."""
     if not all(isinstance(layer, LinearForward) and "weight" in layer._parameters for layer in layers):
         return "not all of them are converted nn.Linear layers"
-    if any(is_hooked_before(layer) for layer in layers):
+    if any(has_pre_hook(layer) for layer in layers):
         return "a hook runs before one of them"
     first, *others = [_kind(layer) for layer in layers]
     if any(kind != first for kind in others):
@@ -31,8 +35,8 @@ def _kind(layer: Any) -> tuple[Any, ...]:
     return scaling.recipe_json, weight.shape[1:], weight.dtype, weight.device, layer.training, *saving
 
 
-def side_by_side(x: Tensor, layers: Sequence[Any]) -> Tensor | None:
-    """[..., the sum of the layers' widths], or None if each must run by itself."""
+def merged_output(x: Tensor, layers: Sequence[Any]) -> Tensor | None:
+    """Return the layers' outputs side by side along the last axis, or None if each must run by itself."""
     if why_not_merged(layers):
         return None
     weights, biases = [layer.weight for layer in layers], [layer.bias for layer in layers]
@@ -50,9 +54,9 @@ def side_by_side(x: Tensor, layers: Sequence[Any]) -> Tensor | None:
     return merged_linear(x, weights, bias, scalings, layers[0].training)
 
 
-def with_outputs(x: Tensor, layers: Sequence[nn.Module]) -> Tensor | None:
-    """An alias of `x` on which the layers' outputs ride."""
-    y = side_by_side(x, layers)
+def with_merged_outputs(x: Tensor, layers: Sequence[nn.Module]) -> Tensor | None:
+    """Return an alias of `x` that carries the layers' outputs, or None if each must run by itself."""
+    y = merged_output(x, layers)
     if y is None:
         return None
     weights: list[Any] = [layer.weight for layer in layers]

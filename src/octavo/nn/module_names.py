@@ -11,7 +11,7 @@ _WRAPPER_NAMES = ("_orig_mod", "_checkpoint_wrapped_module", "_fsdp_wrapped_modu
 
 
 def named_modules(model: nn.Module) -> list[tuple[str, nn.Module]]:
-    """Every path to every module, named as if the model were not wrapped."""
+    """Return every path to every module, named as if the model were not wrapped."""
     if not isinstance(model, nn.Module):
         raise UsageError(f"The model must be a torch.nn.Module, not {type(model).__name__}.")
     while (
@@ -26,10 +26,10 @@ def named_modules(model: nn.Module) -> list[tuple[str, nn.Module]]:
 
 
 def first_names(model: nn.Module) -> dict[nn.Module, str]:
-    """Each module once, the last first."""
+    """Return each module once, with its first name. The modules come in reverse order."""
     return {module: name for name, module in reversed(named_modules(model))}
 
 
 def without_peft_wrapper(name: str) -> str:
-    """The name that a layer had before PEFT put it inside one of its own."""
+    """Return the name that a layer had before PEFT put it inside one of its own."""
     return re.sub(r"(\.(base_layer|original_module|modules_to_save\.\w+))+$", "", name)

@@ -13,7 +13,10 @@ from octavo.nn.layer import RecipeLayer
 
 
 class MultiheadAttentionForward(RecipeLayer, nn.MultiheadAttention):
-    """It calls `out_proj`, which PyTorch only reads, so that is converted as a layer of its own."""
+    """The forward pass that `convert` mixes into `nn.MultiheadAttention`.
+
+    It calls `out_proj`, whose weight PyTorch only reads, so that layer is converted by itself.
+    """
 
     @classmethod
     def _linear_maps(cls, layer: nn.Module) -> dict[str, str]:
@@ -44,24 +47,24 @@ class MultiheadAttentionForward(RecipeLayer, nn.MultiheadAttention):
         k, v = self._extended(k, self.bias_k), self._extended(v, self.bias_v)
         if mask is not None and (self.bias_k is not None or self.add_zero_attn):
             mask = pad(mask, (0, k.shape[2] - mask.shape[-1]))
-        chance, weights = self.dropout if self.training else 0.0, None
+        dropout_p, weights = self.dropout if self.training else 0.0, None
         if need_weights:
             scores = (q * math.sqrt(1 / self.head_dim)) @ k.mT
-            weights = dropout((scores if mask is None else scores + mask).softmax(-1), chance)
-            mixed = weights @ v
+            weights = dropout((scores if mask is None else scores + mask).softmax(-1), dropout_p)
+            attended = weights @ v
             weights = weights.mean(1) if average_attn_weights else weights
             weights = weights if query.ndim == 3 else weights.squeeze(0)
         else:
             causal = is_causal and key_padding_mask is None
-            mixed = scaled_dot_product_attention(q, k, v, None if causal else mask, chance, causal)
+            attended = scaled_dot_product_attention(q, k, v, None if causal else mask, dropout_p, causal)
         if query.ndim == 2:
-            return self.out_proj(mixed.squeeze(0).transpose(0, 1).flatten(1)), weights
+            return self.out_proj(attended.squeeze(0).transpose(0, 1).flatten(1)), weights
         # The result lies as PyTorch's does, length first, so a dropout after it draws the same mask.
-        y = self.out_proj(mixed.permute(2, 0, 1, 3).flatten(2))
+        y = self.out_proj(attended.permute(2, 0, 1, 3).flatten(2))
         return y.transpose(0, 1) if self.batch_first else y, weights
 
     def _project(self, query: Tensor, key: Tensor, value: Tensor) -> list[Tensor]:
-        """Neighbours with one input and one packed weight are one product, under the first one's scales."""
+        """Return q, k and v. Those with one input and one weight are one GEMM, under the first's scales."""
         packed = self._qkv_same_embed_dim
         if packed and key is value:
             runs = [(query, 0, 3)] if query is key else [(query, 0, 1), (key, 1, 2)]
@@ -78,11 +81,12 @@ class MultiheadAttentionForward(RecipeLayer, nn.MultiheadAttention):
         return projected
 
     def _split_heads(self, x: Tensor) -> Tensor:
-        """[batch, heads, length, head size]."""
+        """Return x as [batch, heads, length, head size]."""
         x = x.unsqueeze(0) if x.ndim == 2 else x if self.batch_first else x.transpose(0, 1)
         return x.unflatten(2, (self.num_heads, self.head_dim)).transpose(1, 2)
 
     def _extended(self, x: Tensor, learned: Any) -> Tensor:
+        """Append the learned key or value and the zero one, if the layer has them."""
         if learned is not None:
             last = learned.to(x.dtype).view(1, self.num_heads, 1, self.head_dim)
             x = torch.cat((x, last.expand(x.shape[0], -1, -1, -1)), 2)
@@ -91,7 +95,7 @@ class MultiheadAttentionForward(RecipeLayer, nn.MultiheadAttention):
     def _joined_mask(
         self, by_pair: Tensor | None, by_key: Tensor | None, q: Tensor, k: Tensor, batched: bool
     ) -> Tensor | None:
-        """What is added to the scores."""
+        """Return both masks as one tensor to add to the scores."""
         (batch, heads, queries, _), keys, mask = q.shape, k.shape[2], None
         if by_pair is not None:
             shape = (queries, keys) if by_pair.ndim == 2 else (batch * heads, queries, keys)

@@ -1,4 +1,4 @@
-"""The norm layers."""
+"""LayerNorm and RMSNorm as modules."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from octavo.core.errors import require_choice
-from octavo.nn.fused.consumers import Feeding, exposed, is_unwatched
+from octavo.nn.fused.consumers import Consumers, behind_other_code, runs_own_forward
 from octavo.nn.fused.norm import NormKind, normalise
 
 Device = torch.device | str | int | None
@@ -29,12 +29,23 @@ class FusedNorm(nn.Module):
             nn.init.zeros_(self.weight)
 
     def forward(
-        self, input: Tensor, residual: Tensor | None = None, *, _feeding: Feeding | None = None
+        self, input: Tensor, residual: Tensor | None = None, *, _consumers: Consumers | None = None
     ) -> Any:
-        """With a `residual`, gives the norm of the sum and the sum."""
+        """Normalise `input` over its last axes.
+
+        Args:
+            input: A floating-point tensor that ends in `normalized_shape`.
+            residual: Added to `input` before the norm, in the same pass.
+
+        Returns:
+            The normalised tensor or, with a `residual`, the pair of that and `input + residual`.
+
+        Raises:
+            OctavoError: If a tensor has the wrong shape, type or device.
+        """
         kind = NormKind(self.normalized_shape, self.eps, self._centred, self.zero_centered)
-        feeding = _feeding or Feeding(compact=not self.exact_activations)
-        both = normalise(input, residual, self.weight, getattr(self, "bias", None), kind, feeding)
+        consumers = _consumers or Consumers(save_fp8=not self.exact_activations)
+        both = normalise(input, residual, self.weight, getattr(self, "bias", None), kind, consumers)
         return both[0] if residual is None else both
 
     def extra_repr(self) -> str:
@@ -42,7 +53,19 @@ class FusedNorm(nn.Module):
 
 
 class LayerNorm(FusedNorm, nn.LayerNorm):
-    """`torch.nn.LayerNorm` in one pass. A `zero_centered` weight starts at zero and has one added."""
+    """A `torch.nn.LayerNorm` that takes one pass over memory, and can add a residual on the way.
+
+    Args:
+        normalized_shape: The last axes of the input, which are normalised together.
+        eps: Added to the variance.
+        elementwise_affine: Whether the layer has a weight.
+        bias: Whether it also has a bias.
+        device: Where to create the parameters.
+        dtype: The parameters' type.
+        zero_centered: Whether the gain is `1 + weight`, with a weight that starts at zero.
+        exact_activations: Whether to save the input for backward. If False, the normalised values are saved
+            in E4M3 instead.
+    """
 
     _centred = True
 
@@ -63,7 +86,18 @@ class LayerNorm(FusedNorm, nn.LayerNorm):
 
 
 class RMSNorm(FusedNorm, nn.RMSNorm):
-    """`torch.nn.RMSNorm` in one pass, with `LayerNorm`'s options."""
+    """A `torch.nn.RMSNorm` that takes one pass over memory, and can add a residual on the way.
+
+    Args:
+        normalized_shape: The last axes of the input, which are normalised together.
+        eps: Added to the mean square. None means the epsilon of float32, or of float64 for such an input.
+        elementwise_affine: Whether the layer has a weight.
+        device: Where to create the parameters.
+        dtype: The parameters' type.
+        zero_centered: Whether the gain is `1 + weight`, with a weight that starts at zero.
+        exact_activations: Whether to save the input for backward. If False, the normalised values are saved
+            in E4M3 instead.
+    """
 
     _centred = False
 
@@ -89,10 +123,14 @@ def named_norm(name: str, width: int, eps: float, bias: bool, zero_centered: boo
     return LayerNorm(width, eps, bias=bias, zero_centered=zero_centered, **place)
 
 
-def norm_into(norm: nn.Module, x: Tensor, residual: Tensor | None, feeding: Feeding) -> tuple[Tensor, Tensor]:
-    """The norm of `x + residual` for the layers of `feeding`, and that sum. `norm` may have been replaced."""
+def norm_into(
+    norm: nn.Module, x: Tensor, residual: Tensor | None, consumers: Consumers
+) -> tuple[Tensor, Tensor]:
+    """Return the norm of `x + residual`, cast for `consumers`, and that sum. `norm` may be any module."""
     if type(norm).forward is not FusedNorm.forward or "forward" in vars(norm):
         total = x if residual is None else x + residual
         return norm(total), total
-    result = norm(x, residual, _feeding=feeding if is_unwatched(norm) else exposed(feeding, True))
+    result = norm(
+        x, residual, _consumers=consumers if runs_own_forward(norm) else behind_other_code(consumers, True)
+    )
     return (result, x) if residual is None else result

@@ -1,4 +1,4 @@
-"""What converted layers require of their tensors."""
+"""Checks of the tensors that converted layers are given."""
 
 import torch
 from torch import Tensor

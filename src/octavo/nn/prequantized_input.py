@@ -1,4 +1,7 @@
-"""Codes or outputs that were made ahead of the layers that read a tensor. They ride on it until taken."""
+"""Codes or outputs that were computed for a tensor before the layers that consume it are called.
+
+They travel as attributes of the tensor until the layers take them, so the model's own code stays as it is.
+"""
 
 from dataclasses import dataclass
 
@@ -10,12 +13,14 @@ from octavo.nn.scaling.state import Scaling
 
 
 @dataclass
-class InputCodes:
+class PrequantizedInput:
+    """One cast of a tensor, for all the layers that consume it."""
+
     parts: tuple[Tensor, ...]
     made_for: tuple[str, str, torch.dtype]  # recipe, back end and the layers' dtype
-    kept: bool  # whether the weight gradient's operand is among the parts
-    caster: Scaling  # whose scales made them, and whose amax saw the tensor
-    readers: int
+    has_columnwise: bool  # whether the weight gradient's operand is among the parts
+    cast_by: Scaling  # the layer whose scales made the codes, and which recorded the amax
+    consumers_left: int
     version: int | None = None
 
 
@@ -23,8 +28,8 @@ def _version(x: Tensor) -> int | None:
     return None if torch.compiler.is_compiling() or x.is_inference() else x._version
 
 
-def attach_codes(x: Tensor, codes: InputCodes) -> Tensor:
-    """`x` must be a tensor object that only the caller has seen."""
+def attach_codes(x: Tensor, codes: PrequantizedInput) -> Tensor:
+    """Attach codes to `x`, which must be a tensor object that only the caller has seen."""
     codes.version = _version(x)
     x._octavo_codes = codes  # type: ignore[attr-defined]
     return x
@@ -37,46 +42,47 @@ def has_codes(x: Tensor) -> bool:
 def take_codes(
     x: Tensor, scaling: Scaling, dtype: torch.dtype, keep: bool, merged: bool
 ) -> tuple[Tensor | None, tuple[Tensor, ...] | None]:
-    """The amax that a sibling recorded for `x`, and the codes, if there are any that suit this layer."""
-    codes: InputCodes | None = getattr(x, "_octavo_codes", None)
+    """Return the amax that another layer recorded for `x`, and the codes, if there are any for this layer."""
+    codes: PrequantizedInput | None = getattr(x, "_octavo_codes", None)
     if codes is None or codes.made_for != (scaling.recipe_json, backend_name(x.device), dtype):
         return None, None
     changed = codes.version is not None and _version(x) not in (None, codes.version)
-    if changed or (keep and scaling.keeps_codes and not codes.kept):
+    if changed or (keep and scaling.keeps_codes and not codes.has_columnwise):
         return None, None
-    codes.readers = 0 if merged else codes.readers - 1
-    if codes.readers == 0:  # something else may keep the tensor until backward
+    codes.consumers_left = 0 if merged else codes.consumers_left - 1
+    if codes.consumers_left == 0:  # something else may keep the tensor until backward
         x._octavo_codes = None  # type: ignore[attr-defined]
     amax = (
         None
-        if (codes.caster is scaling and not merged) or x.is_meta
-        else codes.caster.tensors.get("forward_amax")
+        if (codes.cast_by is scaling and not merged) or x.is_meta
+        else codes.cast_by.tensors.get("forward_amax")
     )
     return amax, codes.parts
 
 
-def _circumstances(x: Tensor) -> tuple[object, ...]:
+def _context(x: Tensor) -> tuple[object, ...]:
+    """Return what must not change between computing a layer's output and taking it."""
     kind = x.device.type
     autocast = kind != "meta" and torch.is_autocast_enabled(kind) and torch.get_autocast_dtype(kind)
     return _version(x), torch.is_grad_enabled(), autocast
 
 
 def attach_outputs(x: Tensor, outputs: list[tuple[nn.Module, Tensor]]) -> Tensor:
-    """`x` must be a tensor object that only the caller has seen."""
-    x._octavo_outputs = outputs, _circumstances(x)  # type: ignore[attr-defined]
+    """Attach layers' outputs to `x`, which must be a tensor object that only the caller has seen."""
+    x._octavo_outputs = outputs, _context(x)  # type: ignore[attr-defined]
     return x
 
 
 def take_output(x: Tensor, layer: nn.Module) -> Tensor | None:
-    """What `layer` gives for `x`, if a merged GEMM has computed it and nothing has changed since."""
-    outputs, circumstances = x._octavo_outputs  # type: ignore[attr-defined]
+    """Return the output of `layer` for `x`, if a merged GEMM has computed it and nothing has changed."""
+    outputs, context = x._octavo_outputs  # type: ignore[attr-defined]
     own = [y for owner, y in outputs if owner is layer]
-    x._octavo_outputs = [pair for pair in outputs if pair[0] is not layer], circumstances  # type: ignore[attr-defined]
-    return own[0] if len(own) > 0 and circumstances == _circumstances(x) else None
+    x._octavo_outputs = [pair for pair in outputs if pair[0] is not layer], context  # type: ignore[attr-defined]
+    return own[0] if len(own) > 0 and context == _context(x) else None
 
 
 def already_saved(x: Tensor) -> Tensor:
-    """Tells a layer that backward has `x` anyway, so it should cast it again then and keep no codes."""
+    """Mark `x` as saved for backward anyway, so that a layer casts it again then and saves no codes."""
     x._octavo_saved = True  # type: ignore[attr-defined]
     return x
 

@@ -1,4 +1,4 @@
-"""A parameter may be a DTensor. Kernels work on the part of it that this rank holds."""
+"""Helpers for parameters that are DTensors. Kernels work on the shard that this rank holds."""
 
 import sys
 from typing import Any
@@ -7,7 +7,7 @@ from torch import Tensor, nn
 
 
 def is_dtensor(tensor: Tensor) -> bool:
-    """Importing DTensor is slow, and whoever has one has done it."""
+    """Whether `tensor` is a DTensor. That module is slow to import, and is loaded if any DTensor exists."""
     if type(tensor) in (Tensor, nn.Parameter):
         return False
     module = sys.modules.get("torch.distributed.tensor")
@@ -15,7 +15,7 @@ def is_dtensor(tensor: Tensor) -> bool:
 
 
 def local_part(tensor: Any, like: Any) -> Tensor:
-    """What this rank holds of `tensor`, once it is laid out as the parameter `like`."""
+    """Return what this rank holds of `tensor`, once it is laid out as the parameter `like`."""
     if not is_dtensor(like):
         return tensor.full_tensor() if is_dtensor(tensor) else tensor
     if not is_dtensor(tensor):
@@ -28,7 +28,7 @@ def local_part(tensor: Any, like: Any) -> Tensor:
 
 
 def laid_out_as(local: Tensor, like: Any) -> Tensor:
-    """The inverse of `local_part`."""
+    """Undo `local_part`."""
     if not is_dtensor(like):
         return local
     return sys.modules["torch.distributed.tensor"].DTensor.from_local(

@@ -12,7 +12,7 @@ from octavo.nn.shards import is_dtensor
 def sharded_linear(
     x: Any, weight: Any, bias: Any, local_linear: Callable[[Tensor, Tensor, Tensor | None], Tensor]
 ) -> Tensor:
-    """The result is laid out as `torch.nn.functional.linear` would lay it out."""
+    """Return a DTensor that is laid out as `torch.nn.functional.linear` would lay it out."""
     operands = [x, weight] if bias is None else [x, weight, bias]
     if not all(is_dtensor(each) and each.device_mesh == weight.device_mesh for each in operands):
         raise TensorError(
@@ -26,6 +26,7 @@ def sharded_linear(
     # For each axis of the mesh: the layouts of x, its gradient, w, its gradient, the bias, its gradient, y.
     layouts: list[tuple[Any, ...]] = []
     for x_layout, w_layout in zip(x.placements, weight.placements, strict=True):
+        # Column parallel, row parallel, sequence parallel, and replicated, in that order.
         if w_layout == dt.Shard(0):
             layouts.append((whole, summed, w_layout, w_layout, w_layout, w_layout, dt.Shard(last)))
         elif w_layout == dt.Shard(1):

@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from octavo.kernels.common.adamw import Kind, Settings, Trained
+from octavo.kernels.common.adamw import Formats, Hyperparameters, ParameterState
 from octavo.kernels.reference import adamw as definition
 from octavo.kernels.runtime import registry
 from octavo.kernels.runtime.backends import backend_name, kernels_of
@@ -16,14 +16,14 @@ from octavo.kernels.runtime.backends import backend_name, kernels_of
 _CHECK_LENGTHS = (2085, 1, 77)
 
 
-def update(batch: Sequence[Trained], kind: Kind, settings: Settings) -> None:
-    """The tensors are all on one device."""
+def update(batch: Sequence[ParameterState], kind: Formats, settings: Hyperparameters) -> None:
+    """Update all parameters of `batch` in place. Their tensors must be on one device."""
     device = batch[0].weight.device
     _plan(backend_name(device), kind, device)(batch, kind, settings)
 
 
 @registry.planner
-def _plan(backend: str, kind: Kind, device: torch.device) -> registry.Kernel:
+def _plan(backend: str, kind: Formats, device: torch.device) -> registry.Kernel:
     def describe() -> registry.Entry:
         variant = f"{backend}, {kind.state_format}, {kind.weight_dtype}/{kind.grad_dtype}".replace(
             "torch.", ""
@@ -36,7 +36,8 @@ def _plan(backend: str, kind: Kind, device: torch.device) -> registry.Kernel:
     return kernel.plan(kind, device) if hasattr(kernel, "plan") else kernel
 
 
-def _sample(length: int, kind: Kind, device: torch.device) -> Trained:
+def _sample(length: int, kind: Formats, device: torch.device) -> ParameterState:
+    """Make a parameter for the self-check, with a wide range, a block of zeros, a NaN and an infinity."""
     generator = torch.Generator("cpu").manual_seed(length)
     weight, grad, first, root, spread = torch.randn(
         5, length, generator=generator, device="cpu", dtype=torch.float32
@@ -47,12 +48,12 @@ def _sample(length: int, kind: Kind, device: torch.device) -> Trained:
     moments = definition.compress(first * size, (root * size).square(), kind.state_format)
     step = weight.new_full((), length - 1)
     tensors = (weight.to(kind.weight_dtype), (grad * size).to(kind.grad_dtype), *moments, step)
-    return Trained(*(tensor.to(device, copy=True) for tensor in tensors), seed=length)  # type: ignore[misc, arg-type]
+    return ParameterState(*(tensor.to(device, copy=True) for tensor in tensors), seed=length)  # type: ignore[misc, arg-type]
 
 
-def _check(kind: Kind, device: torch.device, kernel: registry.Kernel) -> None:
+def _check(kind: Formats, device: torch.device, kernel: registry.Kernel) -> None:
     number = functools.partial(torch.full, (), dtype=torch.float32, device=device)
-    plain = Settings(0.01, 0.9, 0.999, 1e-8, 0.1)
+    plain = Hyperparameters(0.01, 0.9, 0.999, 1e-8, 0.1)
     scaled = plain._replace(lr=number(0.02), maximize=True, grad_scale=number(3), found_inf=number(0))
     actual = [_sample(length, kind, device) for length in _CHECK_LENGTHS]
     expected = copy.deepcopy(actual)

@@ -1,4 +1,4 @@
-"""The op that advances delayed scales."""
+"""The op that updates amax histories and delayed scales after a step."""
 
 import copy
 import functools
@@ -21,7 +21,7 @@ _CHECK_SLOTS = (
 
 
 def advance_scales(layers: Sequence[DelayedScales], device: torch.device) -> None:
-    """The layers' tensors are all on `device`."""
+    """Update the histories and scales of `layers`, whose tensors must all be on `device`."""
     backend = backend_name(device)
     algorithms = {
         slot.cast.delayed.algorithm for layer in layers for slot in layer.slots if slot.cast.delayed

@@ -1,4 +1,4 @@
-"""FP8 attention's registered ops: casting an operand, reading one back, and the two passes."""
+"""The registered ops of FP8 attention. `kernels/reference/attention.py` has the formula."""
 
 import math
 from typing import Any
@@ -18,7 +18,7 @@ from octavo.ops.casts import as_source
 from octavo.ops.fused import run
 from octavo.ops.library import Arguments, register
 from octavo.ops.quantize import cast_matrix, dequantize_matrix
-from octavo.ops.self_check import noise
+from octavo.ops.self_check import random_like
 from octavo.ops.softmax import spread_mask
 
 # A scale must be constant along the summed axis: the width for queries and keys, and tokens for values.
@@ -26,6 +26,7 @@ _CASTS = {True: Cast("e4m3", block=(1, -1)), False: Cast("e4m3")}
 
 
 def _cast(x: Tensor, by_row: bool, backend: str) -> tuple[Tensor, Tensor]:
+    """Return the E4M3 codes of `x` and their scales: one for each row, or one for the tensor."""
     rows, spec = as_source(x).flatten(0, -2), codes_spec(_CASTS[by_row], 1)
     (matrix,), _ = cast_matrix(backend, rows, CastRequest((spec,), rows.dtype, rows.dtype), CastState())
     codes, scales, _ = matrix.parts
@@ -46,6 +47,7 @@ def _values(codes: Tensor, scales: Tensor, dtype: torch.dtype, backend: str) -> 
 def _forward(
     parts: list[Tensor], mask: Tensor | None, scale: float, causal: bool, dtype: torch.dtype, backend: str
 ) -> Tensor:
+    """Return [batch, queries, heads, width]. `parts` are the codes and scales of q, k and v."""
     (q, k, v), matrices = parts[::2], map(_matrix, parts[::2], parts[1::2])
     if 0 in (q.numel(), k.numel(), v.numel()):
         return _empty_output(parts, dtype).zero_()
@@ -76,10 +78,10 @@ def _check(kernel: Kernel, fallback: Kernel, arguments: tuple[Any, ...]) -> None
     *given, mask, _, _, causal, dtype = arguments
     tokens, matrices = 70, []
     for salt, (matrix, heads) in enumerate(zip(given, (2, 1, 1), strict=True)):
-        values = noise(matrix.scales, heads * tokens, matrix.shape[1], salt=salt)
+        values = random_like(matrix.scales, heads * tokens, matrix.shape[1], salt=salt)
         matrices.append(reference.quantize(values, codes_spec(matrix.cast, 1), CastState()))
     scale = 0.5 / math.sqrt(given[0].shape[1])
-    sample = (*matrices, noise(mask, 1, 2, tokens, tokens), (1, 2, 1), scale, causal, dtype)
+    sample = (*matrices, random_like(mask, 1, 2, tokens, tokens), (1, 2, 1), scale, causal, dtype)
     actual, expected = kernel(*sample).float(), fallback(*sample).float()
     # Tensor cores add with about 14 bits, which tips some probabilities to the next code.
     if not (actual - expected).norm() <= 0.01 * expected.norm() or not (actual - expected).abs().max() <= 0.3:

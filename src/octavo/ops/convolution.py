@@ -1,4 +1,4 @@
-"""The three GEMMs of a 2-D convolution, as two registered ops; `linear.py` says why they are opaque."""
+"""The three GEMMs of a 2-D convolution, as two registered ops. `linear.py` says why each pass is one op."""
 
 import functools
 import math
@@ -12,8 +12,8 @@ from torch import Tensor
 from octavo.core.operand_plan import OperandPlan, OperandSpec, plan_for
 from octavo.kernels.common.convolution import (
     OPERANDS,
+    ConvolutionGemm,
     Geometry,
-    Task,
     Window,
     empty_result,
     pixel_matrix,
@@ -29,11 +29,11 @@ from octavo.ops.casts import (
     as_source,
     cast_state,
     count_backward,
-    filled,
+    empty_as_none,
     flat_parts,
     made_contiguous,
+    none_as_empty,
     source_dtype,
-    unfilled,
 )
 from octavo.ops.library import Arguments, register
 from octavo.ops.quantize import cast_matrix
@@ -41,35 +41,36 @@ from octavo.ops.weight_cache import is_reusable, reused
 
 
 def convolution_backend(name: str) -> Any:
-    """The module with `adapted` and `describe`."""
+    """Return the back end's convolution module, which has `adapted` and `describe`."""
     return op_module(name, "convolution")
 
 
-def convolve(backend: str, task: Task, lhs: Operand, rhs: Operand, bias: Tensor | None) -> Tensor:
-    device, geometry = lhs.device, task.geometry
+def convolve(backend: str, gemm: ConvolutionGemm, lhs: Operand, rhs: Operand, bias: Tensor | None) -> Tensor:
+    """Run one GEMM with the registry's kernel for it."""
+    device, geometry = lhs.device, gemm.geometry
     if 0 in geometry.x or 0 in geometry.g:
-        zeros = task.empty_result(device).zero_()
+        zeros = gemm.empty_result(device).zero_()
         return zeros if bias is None else zeros.add_(bias[:, None, None])
     channels = tuple(
         [_check_channels(count // geometry.groups) for count in (geometry.x[1], geometry.out_channels)]
     )
     bias_dtype = None if bias is None else bias.dtype
-    subject = (task.product, geometry.window, channels, *task[3:], bias_dtype)
+    subject = (gemm.role, geometry.window, channels, *gemm[3:], bias_dtype)
 
     def describe() -> Entry:
         fallback = functools.partial(definition.convolve, load_backend(backend).values)
-        sample = task._replace(geometry=_check_geometry(geometry, *channels))
+        sample = gemm._replace(geometry=_check_geometry(geometry, *channels))
         check = functools.partial(_check, backend, sample, bias_dtype, device)
-        fast = ", fast" * task.specs[0].product.fast_accumulate
-        variant = f"{backend}, {subject}, {task.specs[0]} by {task.specs[1]}{fast}"
-        kernels = kernels_of(backend, "convolution", task, device)
+        fast = ", fast" * gemm.specs[0].product.fast_accumulate
+        variant = f"{backend}, {subject}, {gemm.specs[0]} by {gemm.specs[1]}{fast}"
+        kernels = kernels_of(backend, "convolution", gemm, device)
         return Entry("convolution", variant, "any size", device, kernels, fallback, check, False)
 
-    return registry.run((convolve, backend, task.specs, subject, device), describe, task, lhs, rhs, bias)
+    return registry.run((convolve, backend, gemm.specs, subject, device), describe, gemm, lhs, rhs, bias)
 
 
 def _check_channels(count: int) -> int:
-    """A small number that takes the same path through a kernel."""
+    """Return a small number of channels that takes the same path through a kernel as `count`."""
     return count if count <= 32 else 64 + math.gcd(count, 16)
 
 
@@ -83,30 +84,31 @@ def _check_geometry(geometry: Geometry, in_channels: int, out_channels: int) -> 
 
 
 def _check(
-    backend: str, task: Task, bias_dtype: torch.dtype | None, device: torch.device, kernel: Kernel
+    backend: str, gemm: ConvolutionGemm, bias_dtype: torch.dtype | None, device: torch.device, kernel: Kernel
 ) -> None:
     ops, operands = load_backend(backend), []
-    for name, spec in zip(OPERANDS[task.product], task.specs, strict=True):
-        rows, cols = task.geometry.matrix_shape(name)
+    for name, spec in zip(OPERANDS[gemm.role], gemm.specs, strict=True):
+        rows, cols = gemm.geometry.matrix_shape(name)
         # A self-check's first 32 columns start with zeros, which could be all of a small weight.
         matrix = self_check.check_matrix(rows, cols + 32, torch.float32, device, spread=1)[
             :, 32:
         ].contiguous()
-        request = CastRequest((spec,), torch.float32, task.plain)
+        request = CastRequest((spec,), torch.float32, gemm.plain)
         operands += ops.reference_cast(matrix, request, self_check.check_state(0.0, device))[0]
     bias = None
     if bias_dtype is not None:
-        bias = self_check.check_matrix(33, task.geometry.out_channels, bias_dtype, device)[-1].clone()
-    a, b = (tensor.cpu() for tensor in definition.rounded_tensors(ops.values, task, *operands))
+        bias = self_check.check_matrix(33, gemm.geometry.out_channels, bias_dtype, device)[-1].clone()
+    a, b = (tensor.cpu() for tensor in definition.rounded_tensors(ops.values, gemm, *operands))
     addend = None if bias is None else bias.cpu()
-    expected = definition.float32_convolution(task, a, b, addend)
-    size = definition.float32_convolution(task, a.abs(), b.abs(), None if addend is None else addend.abs())
+    expected = definition.float32_convolution(gemm, a, b, addend)
+    size = definition.float32_convolution(gemm, a.abs(), b.abs(), None if addend is None else addend.abs())
     # Tensor cores add 8-bit GEMMs with about 14 bits.
-    allowed = size * 2**-9 + expected.abs() * torch.finfo(task.dtype).eps + torch.finfo(task.dtype).tiny
-    self_check.require_close("sums", kernel(task, *operands, bias).cpu().float(), expected, allowed)
+    allowed = size * 2**-9 + expected.abs() * torch.finfo(gemm.dtype).eps + torch.finfo(gemm.dtype).tiny
+    self_check.require_close("sums", kernel(gemm, *operands, bias).cpu().float(), expected, allowed)
 
 
 def _geometry(x_shape: Any, out_channels: int, options: Sequence[int]) -> Geometry:
+    """Read `options`: the window's size, stride, padding and dilation, two numbers each, and the groups."""
     window = Window(*[(options[index], options[index + 1]) for index in (0, 2, 4, 6)])
     return Geometry(tuple(x_shape), out_channels, options[8], window)
 
@@ -150,19 +152,19 @@ class _Pass:
             return self.cast(saved[0], (spec,))[0][0]
         shape, (spec,) = self.geometry.matrix_shape("x"), self._adapted(spec)
         restore = load_backend(self.backend).restorer(shape, spec, self._plain, self.device)
-        return restore(*made_contiguous(unfilled(saved)))
+        return restore(*made_contiguous(empty_as_none(saved)))
 
     def convolve(
         self,
-        product: str,
+        role: str,
         operands: tuple[Operand, Operand],
         specs: tuple[OperandSpec, OperandSpec],
         dtype: torch.dtype,
         bias: Tensor | None = None,
     ) -> Tensor:
-        channels_last = self.channels_last and product != "grad_weight"
-        task = Task(product, self._adapted(*specs), self.geometry, self._plain, dtype, channels_last)
-        return convolve(self.backend, task, *operands, bias)
+        channels_last = self.channels_last and role != "grad_weight"
+        gemm = ConvolutionGemm(role, self._adapted(*specs), self.geometry, self._plain, dtype, channels_last)
+        return convolve(self.backend, gemm, *operands, bias)
 
 
 def _forward(
@@ -179,12 +181,13 @@ def _forward(
     dtype: torch.dtype,
     keep: bool,
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    """Return y and, with `keep`, the codes, scales and tensor scale of x for the weight gradient."""
     plan, geometry = plan_for(recipe), _geometry(x.shape, len(w), options)
     run = _Pass(plan, backend, dtype, cast_state(scales, amax, rng), geometry, channels_last, x.device)
     x_cast, _ = run.cast(x, (plan.x_forward, plan.x_for_weight) if keep else (plan.x_forward,))
     operands = (x_cast[0], run.cast_weight(w, plan.w_forward))
     y = run.convolve("forward", operands, (plan.x_forward, plan.w_forward), dtype, bias)
-    return filled((y, *(flat_parts(x_cast[1].parts) if keep else (None,) * 3)), x)
+    return none_as_empty((y, *(flat_parts(x_cast[1].parts) if keep else (None,) * 3)), x)
 
 
 def _backward(
@@ -204,12 +207,16 @@ def _backward(
     bias_dtype: torch.dtype | None,
     training: bool,
 ) -> tuple[Tensor, Tensor, Tensor]:
+    """Return the gradients of x, w and the bias.
+
+    Each is computed only if `w`, `saved` (x or its codes) or `bias_dtype` is given, in that order.
+    """
     plan, geometry = plan_for(recipe), _geometry(x_shape, g.shape[1], options)
     run = _Pass(plan, backend, g.dtype, cast_state(scales, amax, rng), geometry, channels_last, g.device)
     g_specs = (plan.g_for_input,) * (w is not None) + (plan.g_for_weight,) * bool(saved)
     g_cast, grad_bias = run.cast(g, g_specs, sums=bias_dtype)
     grad_x = grad_w = None
-    if saved:  # first, so that its operand is gone before the input's gradient takes room
+    if saved:  # first, so that its operand is gone before the input's gradient is allocated
         operands = (g_cast.pop(), run.restore(saved, plan.x_for_weight))
         grad_w = run.convolve("grad_weight", operands, (plan.g_for_weight, plan.x_for_weight), w_dtype)
     if w is not None:
@@ -217,7 +224,7 @@ def _backward(
         grad_x = run.convolve("grad_input", operands, (plan.g_for_input, plan.w_for_input), x_dtype)
     if training:
         count_backward(run.state)
-    return filled((grad_x, grad_w, grad_bias), g)
+    return none_as_empty((grad_x, grad_w, grad_bias), g)
 
 
 def _forward_shapes(op: Arguments) -> Any:
@@ -226,14 +233,16 @@ def _forward_shapes(op: Arguments) -> Any:
     if op.keep:
         spec = convolution_backend(op.backend).adapted(plan_for(op.recipe).x_for_weight, x.device)
         parts = load_backend(op.backend).empty_saved(geometry.matrix_shape("x"), spec, x.device)
-    return empty_result(geometry.g, op.dtype, x.device, op.channels_last), *filled(parts or (None,) * 3, x)
+    return empty_result(geometry.g, op.dtype, x.device, op.channels_last), *none_as_empty(
+        parts or (None,) * 3, x
+    )
 
 
 def _backward_shapes(op: Arguments) -> Any:
     g, geometry = op.g, _geometry(op.x_shape, op.g.shape[1], op.options)
     grad_x = None if op.w is None else empty_result(geometry.x, op.x_dtype, g.device, op.channels_last)
     grad_w = g.new_empty(geometry.w, dtype=op.w_dtype) if op.saved else None
-    return filled((grad_x, grad_w, op.bias_dtype and g.new_empty(g.shape[1], dtype=op.bias_dtype)), g)
+    return none_as_empty((grad_x, grad_w, op.bias_dtype and g.new_empty(g.shape[1], dtype=op.bias_dtype)), g)
 
 
 forward = register("convolution_forward_v3", _forward, _forward_shapes, ("amax",))

@@ -1,7 +1,7 @@
-"""An output head and its cross-entropy as one registered op, a chunk of tokens at a time.
+"""An output head and its cross-entropy as one registered op, which takes a chunk of tokens at a time.
 
-The gradients are worked out while a chunk's logits exist, so no GEMM is done twice. They are those of
-the summed loss; backward only scales them.
+The gradients are computed while a chunk's logits exist, so no GEMM is done twice. They are those of the
+summed loss, and backward only scales them.
 """
 
 from typing import Any
@@ -10,25 +10,31 @@ import torch
 from torch import Tensor
 
 from octavo.core.operand_plan import plan_for
-from octavo.kernels.common.fused import Targets
+from octavo.kernels.common.fused import LossOptions
 from octavo.kernels.common.operands import CastState
 from octavo.kernels.common.precision import has_bf16_instructions
 from octavo.kernels.runtime.registry import Kernel
-from octavo.ops.casts import filled, flat_parts
+from octavo.ops.casts import flat_parts, none_as_empty
 from octavo.ops.fused import run
 from octavo.ops.library import Arguments, register
 from octavo.ops.linear import LinearProblem, can_keep_weight_cast, plan_linear
-from octavo.ops.self_check import check_row_width, noise, require_alike
+from octavo.ops.self_check import check_row_width, random_like, require_alike
 
 _SMALL_CHUNK = 1 << 21  # logits; fewer are not worth dividing
 
 
 def chunk_rows(tokens: int, classes: int, width: int) -> int:
-    """A chunk passes over the weight's gradient, so it may be as large, up to a quarter of the logits."""
+    """Return the tokens in a chunk.
+
+    Each chunk passes over the weight's gradient, so its logits may be as large as that, up to a quarter of
+    all.
+    """
     return max(1, min(width, -(-tokens // 4)), _SMALL_CHUNK // max(classes, 1))
 
 
 class _PlainHead:
+    """The GEMMs of an `nn.Linear` head."""
+
     def __init__(self, x: Tensor, weight: Tensor, bias: Tensor | None, dtype: torch.dtype, step: int) -> None:
         self._dtype = dtype = _gemm_dtype(x, dtype)
         self._w, self._bias = weight.to(dtype), None if bias is None else bias.to(dtype)
@@ -48,16 +54,16 @@ class _PlainHead:
 
 
 class _ConvertedHead:
-    """The weight is cast once for all chunks.
+    """The GEMMs of a converted head, whose weight is cast once for all chunks.
 
-    The gradient is that of the summed loss, which no history describes, so it takes its current amax.
+    No amax history describes the gradient of the summed loss, so its cast uses current scaling.
     """
 
     def __init__(self, problem: LinearProblem, weight: Tensor, bias: Tensor | None, state: CastState) -> None:
         self._problem, self._bias, self._state = problem, bias, state
         self._w, self._w_for_input = plan_linear(*problem).cast_weight_for_both([weight], state)
         # A summed loss's gradient may be too large for float16.
-        self._share_dtype = weight.dtype if weight.dtype == torch.bfloat16 else torch.float32
+        self._partial_dtype = weight.dtype if weight.dtype == torch.bfloat16 else torch.float32
 
     def logits(self, rows: Tensor) -> Tensor:
         plan = self._plan = plan_linear(*self._problem._replace(tokens=len(rows)))
@@ -72,7 +78,7 @@ class _ConvertedHead:
             grad_x.copy_(plan.grad_input_gemm(operands[0], self._w_for_input, None))
         if grad_w is not None:
             x = plan.columnwise_input(self._saved, CastState())
-            grad_w += plan.plan_grad_weight_gemm(self._share_dtype)(operands[-1], x, None)
+            grad_w += plan.plan_grad_weight_gemm(self._partial_dtype)(operands[-1], x, None)
 
 
 def _head_loss(
@@ -89,9 +95,9 @@ def _head_loss(
     wanted: list[bool],
     backend: str,
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-    """Each token's loss, and the gradients of x, the weight and the bias that are wanted."""
+    """Return each token's loss, and the gradients of x, the weight and the bias that are `wanted`."""
     losses, grad_x, grad_w, grad_bias = _buffers(x, weight, dtype, wanted)
-    how, step = Targets(ignore_index, smoothing, any(wanted)), chunk_rows(len(x), *weight.shape)
+    options, step = LossOptions(ignore_index, smoothing, any(wanted)), chunk_rows(len(x), *weight.shape)
     head: _PlainHead | _ConvertedHead
     if recipe is None:
         head = _PlainHead(x, weight, bias, dtype, step)
@@ -102,23 +108,23 @@ def _head_loss(
         needs_grad = wanted[0], wanted[1], False
         problem = LinearProblem._make((recipe, backend, x.device, *sizes, *dtypes, needs_grad, *keeps))
         head = _ConvertedHead(problem, weight, bias, CastState(scales, amax))
-    target, variant = target.contiguous(), (smoothing != 0, how.gradient)
+    target, variant = target.contiguous(), (smoothing != 0, options.gradient)
     for start in range(0, len(x), step):
         chunk = slice(start, start + step)
         logits = head.logits(x[chunk])
         # The kernel leaves the gradient where the logits were.
         losses[chunk] = run(
-            ("cross_entropy", "forward"), backend, logits, variant, _check, logits, target[chunk], how
+            ("cross_entropy", "forward"), backend, logits, variant, _check, logits, target[chunk], options
         )
         head.backward(logits, None if grad_x is None else grad_x[chunk], grad_w)
         if grad_bias is not None:
             grad_bias += logits.sum(0, dtype=grad_bias.dtype)
         del logits
-    return filled((losses, grad_x, grad_w, grad_bias), x)
+    return none_as_empty((losses, grad_x, grad_w, grad_bias), x)
 
 
 def _gemm_dtype(x: Tensor, dtype: torch.dtype) -> torch.dtype:
-    """Without instructions for them, a CPU's 16-bit GEMMs are many times slower than float32 ones."""
+    """Return the type to multiply in. A CPU without 16-bit instructions is many times faster in float32."""
     slow = x.is_cpu and (dtype == torch.float16 or (dtype == torch.bfloat16 and not has_bf16_instructions()))
     return torch.float32 if slow else dtype
 
@@ -143,17 +149,17 @@ def _buffers(x: Tensor, weight: Tensor, dtype: torch.dtype, wanted: list[bool]) 
 
 
 def _check(kernel: Kernel, fallback: Kernel, arguments: tuple[Any, ...]) -> None:
-    like, _, how = arguments
+    like, _, options = arguments
     cols = check_row_width(like.shape[1])
     target = torch.tensor([0, -7, cols - 1, cols // 2], device=like.device)
-    actual, expected = noise(like, 4, cols), noise(like, 4, cols)
-    how = how._replace(ignore_index=-7)
-    require_alike(kernel(actual, target, how), fallback(expected, target, how))
+    actual, expected = random_like(like, 4, cols), random_like(like, 4, cols)
+    options = options._replace(ignore_index=-7)
+    require_alike(kernel(actual, target, options), fallback(expected, target, options))
     require_alike(actual, expected)
 
 
 def _shapes(op: Arguments) -> Any:
-    return filled(_buffers(op.x, op.weight, op.dtype, op.wanted), op.x)
+    return none_as_empty(_buffers(op.x, op.weight, op.dtype, op.wanted), op.x)
 
 
 head_loss = register("head_loss_v3", _head_loss, _shapes, ("amax",))

@@ -1,6 +1,8 @@
-"""A weight that is cast in pieces, sent as codes, and made into a stand-in that casts as the whole does.
+"""The casts of FSDP2's low-precision all-gather.
 
-So a layer needs no second way to receive its weight, and any layout that a GEMM wants is still open.
+Each rank casts its shard of a weight and sends the codes. The receiver expands them into a gathered weight,
+which casts to the same codes again. So a layer needs no second way to get its weight, and each GEMM can still
+have the layout that it wants.
 """
 
 import functools
@@ -22,28 +24,28 @@ from octavo.ops.self_check import check_width
 
 
 def can_gather_codes(cast: Cast) -> bool:
-    """Stochastic rounding would round the stand-in anew."""
+    """Whether one set of codes serves both passes, and casting the gathered weight reproduces it."""
     return cast.transposable and not cast.stochastic and (cast.block is None or cast.block[0] % 16 == 0)
 
 
 def piece_amaxes(piece: Tensor, first_row: int, rows: int, cast: Cast) -> Tensor:
-    """Of each block of a matrix of `rows` rows, as far as this run of its rows shows; zero elsewhere."""
+    """Return each block's amax within one shard of a matrix of `rows` rows, and zero outside the shard."""
     if cast.block is None:
         amax = torch.stack(torch.aminmax(piece)).abs().amax() if piece.numel() else piece.new_zeros(())
         return amax.view(1, 1)
-    side, cols = cast.block[0], piece.shape[1]
-    grid = piece.new_zeros(ceil_div(rows, side), ceil_div(cols, side))
+    size, cols = cast.block[0], piece.shape[1]
+    grid = piece.new_zeros(ceil_div(rows, size), ceil_div(cols, size))
     if piece.numel():
-        padded = pad(piece.abs(), (0, -cols % side, first_row % side, -(first_row + len(piece)) % side))
-        found = padded.view(-1, side, grid.shape[1], side).amax((1, 3))
-        grid[first_row // side : first_row // side + len(found)] = found
+        padded = pad(piece.abs(), (0, -cols % size, first_row % size, -(first_row + len(piece)) % size))
+        amaxes = padded.view(-1, size, grid.shape[1], size).amax((1, 3))
+        grid[first_row // size : first_row // size + len(amaxes)] = amaxes
     return grid
 
 
 def block_factors(amax: Tensor, known_scale: Tensor | None, cast: Cast) -> Tensor:
-    """[4, *amax.shape]: what multiplies a block's values, then the three that `fill_gathered_weight` reads.
+    """Return [4, *amax.shape]: each block's multiplier, scale, largest code and amax.
 
-    `known_scale` is a delayed cast's, and zero while its history is empty.
+    `known_scale` is a delayed cast's multiplier, and is zero while its history is empty.
     """
     multiplier = torch.ones_like(amax) if cast.scale == "none" else block_scales(amax, cast)[0]
     if cast.delayed and known_scale is not None:
@@ -53,20 +55,21 @@ def block_factors(amax: Tensor, known_scale: Tensor | None, cast: Cast) -> Tenso
         multiplier = torch.where(unusable, multiplier, known_scale)
     void = multiplier.isnan()
     multiplier, unit = (torch.where(void, 0.0, each) for each in (multiplier, divide(1.0, multiplier)))
-    top = decode(encode(amax * multiplier, cast.element), cast.element)
-    return torch.stack((multiplier, unit, torch.where(amax < math.inf, top, 0.0), amax))
+    largest_code = decode(encode(amax * multiplier, cast.element), cast.element)
+    return torch.stack((multiplier, unit, torch.where(amax < math.inf, largest_code, 0.0), amax))
 
 
 def piece_codes(piece: Tensor, first_row: int, multiplier: Tensor, cast: Cast) -> Tensor:
+    """Return the codes of one shard, which starts at `first_row` of the matrix."""
     if cast.block is not None:
-        side, (rows, cols) = cast.block[0], piece.shape
-        block_rows = torch.arange(first_row, first_row + rows, device=piece.device) // side
-        multiplier = multiplier[block_rows].repeat_interleave(side, 1)[:, :cols]
+        size, (rows, cols) = cast.block[0], piece.shape
+        block_rows = torch.arange(first_row, first_row + rows, device=piece.device) // size
+        multiplier = multiplier[block_rows].repeat_interleave(size, 1)[:, :cols]
     return quantize((piece * multiplier).float(), Cast(cast.format, scale="none")).codes.view(torch.uint8)
 
 
 def fill_gathered_weight(out: Tensor, codes: Tensor, blocks: Tensor, cast: Cast) -> None:
-    """`blocks` is the last three of `block_factors`. `codes` may have more rows than `out`."""
+    """Expand `codes`, which may have spare rows, into `out`. `blocks` is `block_factors(...)[1:]`."""
     if out.dtype not in (torch.float32, torch.bfloat16):
         wide = torch.empty_like(out, dtype=torch.float32)
         fill_gathered_weight(wide, codes, blocks, cast)
@@ -79,7 +82,9 @@ def fill_gathered_weight(out: Tensor, codes: Tensor, blocks: Tensor, cast: Cast)
         variant = f"{backend}, {str(dtype).removeprefix('torch.')}, aligned to {width - 128}, {cast}"
         kernels = kernels_of(backend, "fsdp_gather")
         check = functools.partial(_check, cast, width, dtype, device)
-        return registry.Entry("stand-in", variant, "any size", device, kernels, definition.fill, check, True)
+        return registry.Entry(
+            "gathered weight", variant, "any size", device, kernels, definition.fill, check, True
+        )
 
     key = (fill_gathered_weight, backend, cast, dtype, device, width)
     registry.run(key, describe, out, codes, blocks.contiguous(), cast)

@@ -1,4 +1,4 @@
-"""Plans a fused op around its kernel, which is checked against `reference` before its first use."""
+"""Plans and runs the fused ops. Each kernel is checked against the reference before its first use."""
 
 import functools
 from collections.abc import Callable, Hashable, Sequence
@@ -7,14 +7,21 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from octavo.kernels.common.fused import Fused, Problem
+from octavo.kernels.common.fused import FusedProblem, FusedResult
 from octavo.kernels.common.operands import CastRequest, CastState
 from octavo.kernels.common.precision import autocast_disabled
 from octavo.kernels.runtime import registry
 from octavo.kernels.runtime.backends import load_backend, op_module
 from octavo.kernels.runtime.registry import Entry, Kernel, dtype_names
 from octavo.ops.quantize import plan_cast
-from octavo.ops.self_check import ALIGNED_ROWS, check_row_width, check_state, histories, noise, require_alike
+from octavo.ops.self_check import (
+    ALIGNED_ROWS,
+    check_row_width,
+    check_state,
+    histories,
+    random_like,
+    require_alike,
+)
 
 Check = Callable[[Kernel, Kernel, tuple[Any, ...]], None]
 
@@ -27,24 +34,24 @@ def _function(backend: str, op: str, direction: str) -> Kernel:
 
 
 class FusedOp(NamedTuple):
-    """An op whose outputs may be cast for the next GEMMs."""
+    """Describes an op whose kernel may also cast its outputs for the GEMMs that follow."""
 
-    name: tuple[str, str]  # its file, and its function there; a GPU's plan is the class of that name
-    adapt: Callable[[Kernel, Problem], Kernel]  # makes a plan of the `cpu` or `reference` function
-    shrink: Callable[[Problem, int], Problem]  # to so many rows, for the self-check
-    sample: Callable[[Problem], tuple[Any, ...]]  # repeatable tensors for a problem
+    name: tuple[str, str]  # its file and function; in `cuda`, the plan is the class of that name
+    adapt: Callable[[Kernel, FusedProblem], Kernel]  # wraps a `cpu` or `reference` function as a plan
+    shrink: Callable[[FusedProblem, int], FusedProblem]  # gives a problem of so many rows for the self-check
+    sample: Callable[[FusedProblem], tuple[Any, ...]]  # repeatable tensors for a problem
     outliers: float = 0.0  # the share of saved codes that may differ
 
 
 class FusedPlan:
-    """`plan(tensors, states)` gives a `Fused` with its casts, whichever kernel makes them."""
+    """Runs a fused op as `plan(tensors, states)`, and casts its outputs afterwards if the kernel did not."""
 
-    def __init__(self, op: FusedOp, backend: str, problem: Problem) -> None:
+    def __init__(self, op: FusedOp, backend: str, problem: FusedProblem) -> None:
         self._backend, self._request = backend, problem.request
         self._kernel = _planner(op, backend, problem)(problem)
         self._cast: Any = None
 
-    def __call__(self, tensors: tuple[Any, ...], states: tuple[CastState, ...] = ()) -> Fused:
+    def __call__(self, tensors: tuple[Any, ...], states: tuple[CastState, ...] = ()) -> FusedResult:
         done = self._kernel(tensors, states)
         if done.casts is not None or self._request is None:
             return done
@@ -52,15 +59,15 @@ class FusedPlan:
             y = done.outputs[0]
             self._cast = plan_cast(self._backend, self._request, (len(y),), y.shape[1], y.device, y.dtype)
         casts = [self._cast(y, state, done.amax) for y, state in zip(done.outputs, states, strict=True)]
-        return Fused(done.outputs, done.extras, casts)
+        return FusedResult(done.outputs, done.extras, casts)
 
 
 @registry.planner
-def plan_fused(op: FusedOp, backend: str, problem: Problem) -> FusedPlan:
+def plan_fused(op: FusedOp, backend: str, problem: FusedProblem) -> FusedPlan:
     return FusedPlan(op, backend, problem)
 
 
-def _planner(op: FusedOp, backend: str, problem: Problem) -> Kernel:
+def _planner(op: FusedOp, backend: str, problem: FusedProblem) -> Kernel:
     definition = functools.partial(op.adapt, _function("reference", *op.name))
     if backend == "reference" or torch.float64 in problem.dtypes or 0 in problem.shape:
         return definition
@@ -74,7 +81,7 @@ def _planner(op: FusedOp, backend: str, problem: Problem) -> Kernel:
         variant = f"{backend}, {dtype_names(*small.dtypes)}, rows like {small.shape[1]}, {small.options}"
         if request := small.request:
             specs = " and ".join(f"{spec} for {spec.product}" for spec in request.specs)
-            variant += f", {'and ' * small.real}codes of {dtype_names(*request[1:])}: {specs}"
+            variant += f", {'and ' * small.materialize}codes of {dtype_names(*request[1:])}: {specs}"
         sizes = [small, op.shrink(problem, ALIGNED_ROWS)] if backend == "cuda" else [small]
         check = functools.partial(_check_plan, op, backend, sizes, definition)
         kernels = {_KERNEL_NAMES[backend]: kernel}
@@ -86,11 +93,11 @@ def _planner(op: FusedOp, backend: str, problem: Problem) -> Kernel:
 
 
 def _check_plan(
-    op: FusedOp, backend: str, problems: list[Problem], definition: Kernel, kernel: Kernel
+    op: FusedOp, backend: str, problems: list[FusedProblem], definition: Kernel, kernel: Kernel
 ) -> None:
     with torch.no_grad(), autocast_disabled():
         for problem in problems:
-            plain = problem._replace(request=None, real=True)
+            plain = problem._replace(request=None, materialize=True)
             actual, expected = (planner(plain)(op.sample(plain), ()) for planner in (kernel, definition))
             pairs = zip((*actual.outputs, *actual.extras), (*expected.outputs, *expected.extras), strict=True)
             for own, other in pairs:
@@ -103,8 +110,10 @@ def _check_plan(
                 )
 
 
-def _check_casts(plan: Kernel, sample: Kernel, request: CastRequest, backend: str, plain: Fused) -> None:
-    """The codes that a kernel writes must be those of the plain cast of its own output."""
+def _check_casts(
+    plan: Kernel, sample: Kernel, request: CastRequest, backend: str, plain: FusedResult
+) -> None:
+    """Check that the codes that a kernel writes are those of a plain cast of its own output."""
     ops, device = load_backend(backend), plain.outputs[0].device
     for known_scale, steady in histories(request, 97.0):
         states = tuple([check_state(known_scale, device, steady) for _ in plain.outputs])
@@ -128,10 +137,10 @@ def _check_casts(plan: Kernel, sample: Kernel, request: CastRequest, backend: st
             require_alike(state.amax, expected_state.amax)
 
 
-def sample_of(problem: Problem, index: int, *shape: int) -> Any:
-    """Repeatable values for one of a problem's tensors, or None if it is left out."""
+def sample_of(problem: FusedProblem, index: int, *shape: int) -> Any:
+    """Return repeatable values for one of a problem's tensors, or None if that tensor is left out."""
     dtype = problem.dtypes[index]
-    return dtype and noise(torch.empty(0, dtype=dtype, device=problem.device), *shape, salt=index)
+    return dtype and random_like(torch.empty(0, dtype=dtype, device=problem.device), *shape, salt=index)
 
 
 def dtypes_of(tensors: Sequence[Tensor | None]) -> tuple[torch.dtype | None, ...]:
@@ -141,10 +150,10 @@ def dtypes_of(tensors: Sequence[Tensor | None]) -> tuple[torch.dtype | None, ...
 def run(
     name: tuple[str, str], backend: str, main: Tensor, variant: Hashable, check: Check, *arguments: Any
 ) -> Any:
-    """For an op that no cast follows. `name` is its file and function.
+    """Run an op whose output is not cast. `name` is its file and function.
 
-    `variant` and `main`'s dtype and width settle the kernel.
-    `check` gets the kernel, its reference, and the arguments to model a small self-check on.
+    The kernel is picked by `variant` and by the type and width of `main`. `check` gets the kernel, its
+    reference, and this call's arguments, on which it models a small self-check.
     """
     if backend == "reference" or main.dtype == torch.float64 or main.numel() == 0:
         return _function("reference", *name)(*arguments)

@@ -1,6 +1,8 @@
-"""The three GEMMs of a grouped linear layer, as two registered ops; `linear.py` says why they are opaque.
+"""The three GEMMs of a grouped linear layer, as two registered ops. `linear.py` says why each pass is one op.
 
-x is [rows, in] in consecutive groups, w is [groups, out, in] and g is [rows, out].
+x is [rows, in] in consecutive groups, w is [groups, out, in] and g is [rows, out]. A pass pads each group,
+casts the padded matrix as a whole, and runs one GEMM for all groups. Each `plan_*` function takes one call's
+arguments, and its result serves all calls with the same shapes and types.
 """
 
 import functools
@@ -16,7 +18,7 @@ from octavo.core.cast import Cast
 from octavo.core.errors import TensorError
 from octavo.core.operand_plan import OperandPlan, OperandSpec, plan_for
 from octavo.kernels import reference
-from octavo.kernels.common.grouped import GroupedOperand, Groups, Task, padded_height
+from octavo.kernels.common.grouped import GroupedGemm, GroupedOperand, Groups, padded_height
 from octavo.kernels.common.operands import HADAMARD_SIZE, CastRequest, CastState, round_up
 from octavo.kernels.reference import grouped as definition
 from octavo.kernels.runtime import registry
@@ -28,10 +30,10 @@ from octavo.ops.casts import (
     as_source,
     cast_state,
     count_backward,
-    filled,
+    empty_as_none,
     made_contiguous,
+    none_as_empty,
     source_dtype,
-    unfilled,
 )
 from octavo.ops.library import Arguments, register
 from octavo.ops.quantize import plan_cast
@@ -53,10 +55,8 @@ def plan_padding(backend: str, x: Tensor, groups: Groups) -> Kernel:
     subject = (x.dtype, groups.multiple, _check_width(x.shape[1]))
 
     def describe() -> Entry:
-        check, kernels = (
-            functools.partial(_check_pad, *subject, x.device),
-            kernels_of(backend, "grouped", "pad"),
-        )
+        check = functools.partial(_check_pad, *subject, x.device)
+        kernels = kernels_of(backend, "grouped", "pad")
         variant = f"{backend}, {subject}"
         return Entry("pad groups", variant, "any size", x.device, kernels, definition.pad_groups, check, True)
 
@@ -79,23 +79,23 @@ def plan_scaling(backend: str, padded: Tensor, groups: Groups, cast: Cast) -> Ke
     return _planned((plan_scaling, backend, subject, cast, device), describe, padded, groups, cast)
 
 
-def plan_matmul(backend: str, task: Task, lhs: GroupedOperand, rhs: GroupedOperand) -> Kernel:
+def plan_matmul(backend: str, gemm: GroupedGemm, lhs: GroupedOperand, rhs: GroupedOperand) -> Kernel:
     device = lhs.matrix.device
-    if 0 in (task.groups.rows, task.out_features, task.in_features):
-        return lambda task, *_: torch.zeros(task.result_shape, dtype=task.dtype, device=device)
-    widths = (_check_width(task.out_features), _check_width(task.in_features))
+    if 0 in (gemm.groups.rows, gemm.out_features, gemm.in_features):
+        return lambda gemm, *_: torch.zeros(gemm.result_shape, dtype=gemm.dtype, device=device)
+    widths = (_check_width(gemm.out_features), _check_width(gemm.in_features))
     scaled = (lhs.scales is not None, rhs.scales is not None)
-    subject = (task.product, task.rotated, task.plain, task.dtype, task.groups.multiple, widths, scaled)
+    subject = (gemm.role, gemm.hadamard, gemm.plain, gemm.dtype, gemm.groups.multiple, widths, scaled)
 
     def describe() -> Entry:
         fallback = functools.partial(definition.matmul, load_backend(backend).values)
-        check = functools.partial(_check_matmul, backend, task, widths, scaled, device)
-        fast = ", fast" * task.specs[0].product.fast_accumulate
-        variant = f"{backend}, {subject}, {task.specs[0]} by {task.specs[1]}{fast}"
-        kernels = kernels_of(backend, "grouped", "matmul", task, device)
-        return Entry("grouped product", variant, "any size", device, kernels, fallback, check, False)
+        check = functools.partial(_check_matmul, backend, gemm, widths, scaled, device)
+        fast = ", fast" * gemm.specs[0].product.fast_accumulate
+        variant = f"{backend}, {subject}, {gemm.specs[0]} by {gemm.specs[1]}{fast}"
+        kernels = kernels_of(backend, "grouped", "matmul", gemm, device)
+        return Entry("grouped GEMM", variant, "any size", device, kernels, fallback, check, False)
 
-    return _planned((plan_matmul, backend, task.specs, subject, device), describe, task, lhs, rhs)
+    return _planned((plan_matmul, backend, gemm.specs, subject, device), describe, gemm, lhs, rhs)
 
 
 def _check_width(width: int) -> int:
@@ -126,15 +126,15 @@ def _check_scale(
 
 def _check_matmul(
     backend: str,
-    task: Task,
+    gemm: GroupedGemm,
     widths: tuple[int, int],
     scaled: tuple[bool, bool],
     device: torch.device,
     kernel: Kernel,
 ) -> None:
-    ops, (outs, ins), groups = load_backend(backend), widths, _check_groups(task.groups.multiple, device)
+    ops, (outs, ins), groups = load_backend(backend), widths, _check_groups(gemm.groups.multiple, device)
     count, pitch = len(_CHECK_SIZES), round_up(outs, 128)
-    task = task._replace(groups=groups, out_features=outs, in_features=ins, pitch=pitch)
+    gemm = gemm._replace(groups=groups, out_features=outs, in_features=ins, pitch=pitch)
 
     def matrix(rows: int, cols: int) -> Tensor:
         return self_check.check_matrix(rows, cols, torch.float32, device, spread=1)
@@ -143,17 +143,17 @@ def _check_matmul(
     w = torch.nn.functional.pad(matrix(count * outs, ins).view(count, outs, ins), (0, 0, 0, pitch - outs))
     sources = {"forward": (x, w.flatten(0, 1)), "grad_input": (g, w.flatten(0, 1)), "grad_weight": (g, x)}
     operands = []
-    for source, spec, has_scales in zip(sources[task.product], task.specs, scaled, strict=True):
-        request = CastRequest((spec,), torch.float32, task.plain)
+    for source, spec, has_scales in zip(sources[gemm.role], gemm.specs, scaled, strict=True):
+        request = CastRequest((spec,), torch.float32, gemm.plain)
         (operand,), _ = ops.reference_cast(source, request, self_check.check_state(0.0, device))
         scales = matrix(35, source.shape[1])[-count:].abs() if has_scales else None
         operands.append(GroupedOperand(operand, scales))
-    exact = task._replace(dtype=torch.float32)
+    exact = gemm._replace(dtype=torch.float32)
     expected = definition.matmul(ops.values, exact, *operands)
     size = definition.matmul(lambda operand: ops.values(operand).abs(), exact, *operands)
     # Tensor cores add 8-bit GEMMs with about 14 bits.
-    allowed = size * 2**-9 + expected.abs() * torch.finfo(task.dtype).eps
-    self_check.require_close("sums", kernel(task, *operands).float(), expected, allowed)
+    allowed = size * 2**-9 + expected.abs() * torch.finfo(gemm.dtype).eps
+    self_check.require_close("sums", kernel(gemm, *operands).float(), expected, allowed)
 
 
 _TILE_ROWS = 128
@@ -161,8 +161,11 @@ _TILE_ROWS = 128
 
 @dataclass(frozen=True)
 class _GroupedRecipe:
+    """A recipe's operand plan as a grouped layer runs it, and the multiples that it pads to."""
+
     plan: OperandPlan
-    # No padding can restart a block that spans all rows. Such a spec only rounds; its cast here scales first.
+    # Padding cannot restart a block that spans a whole column. So such an operand is scaled group by group,
+    # under the cast given here, and its spec only rounds.
     column_casts: dict[OperandSpec, Cast]
     row_multiple: int
     weight_multiple: int
@@ -193,6 +196,7 @@ def _grouped_recipe(recipe: str, backend: str) -> _GroupedRecipe:
 
 
 def _multiple(specs: tuple[OperandSpec, ...], backend: str) -> int:
+    """Return the number of rows that each group must be padded to a multiple of."""
     heights = [abs(spec.cast.block[1 - spec.axis]) for spec in specs if spec.cast and spec.cast.block]
     heights += [HADAMARD_SIZE for spec in specs if spec.product.rotate and spec.axis == 0]
     # A GPU's tile must lie in one group. Random bits depend on the index, so there all back ends pad alike.
@@ -201,7 +205,7 @@ def _multiple(specs: tuple[OperandSpec, ...], backend: str) -> int:
     return math.lcm(*heights)
 
 
-class _Problem(NamedTuple):
+class _LayerProblem(NamedTuple):
     recipe: str
     backend: str
     device: torch.device
@@ -212,8 +216,8 @@ class _Problem(NamedTuple):
     dtype: torch.dtype  # of y and g
 
 
-class _Step:
-    """`run` is planned from its first call's arguments."""
+class _Lazy:
+    """An op that is planned from the arguments of its first call."""
 
     def __init__(self, planner: Callable[..., Kernel], *leading: Any) -> None:
         self._planner = functools.partial(planner, *leading)
@@ -225,14 +229,12 @@ class _Step:
 
 
 class _Pass:
-    """What the casts and GEMMs of one direction share."""
+    """The recipe and sizes that the casts and GEMMs of one pass share."""
 
-    def __init__(self, problem: _Problem) -> None:
+    def __init__(self, problem: _LayerProblem) -> None:
         self.problem, self.backend = problem, problem.backend
-        self.grouped, self.original = (
-            _grouped_recipe(problem.recipe, problem.backend),
-            plan_for(problem.recipe),
-        )
+        self.grouped = _grouped_recipe(problem.recipe, problem.backend)
+        self.original = plan_for(problem.recipe)
         self.specs = self.grouped.plan
         self.plain = self.specs.dtype or source_dtype(problem.dtype)
         self.pitch = round_up(problem.out_features, self.grouped.weight_multiple)
@@ -241,40 +243,40 @@ class _Pass:
         request = CastRequest(specs, x.dtype, self.plain)
         return plan_cast(self.backend, request, (len(x),), x.shape[1], x.device, x.dtype)
 
-    def plan_gemm(self, product: str, names: tuple[str, str], dtype: torch.dtype) -> Kernel:
+    def plan_gemm(self, role: str, names: tuple[str, str], dtype: torch.dtype) -> Kernel:
         specs = (getattr(self.specs, names[0]), getattr(self.specs, names[1]))
-        rotated = getattr(self.original, names[0]).product.rotate
+        hadamard = getattr(self.original, names[0]).product.rotate
         shared = (self.problem.out_features, self.problem.in_features, self.pitch, self.plain, dtype)
-        matmul = _Step(plan_matmul, self.backend)
-        return lambda groups, lhs, rhs: matmul.run(Task(product, specs, rotated, groups, *shared), lhs, rhs)
+        matmul = _Lazy(plan_matmul, self.backend)
+        return lambda groups, lhs, rhs: matmul.run(
+            GroupedGemm(role, specs, hadamard, groups, *shared), lhs, rhs
+        )
 
 
 class _ColumnCast:
-    """Gives each group its own scale for each column."""
+    """Casts a matrix with a scale for each column of each group."""
 
     def __init__(self, shared: _Pass, spec: OperandSpec, rotate: bool) -> None:
-        self._scales_as, self._rotate = shared.grouped.column_casts[spec], rotate
-        self._scale = _Step(plan_scaling, shared.backend)
-        self._round = _Step(shared.plan_cast, (spec,))
+        self._scales_as, self._hadamard = shared.grouped.column_casts[spec], rotate
+        self._scale = _Lazy(plan_scaling, shared.backend)
+        self._round = _Lazy(shared.plan_cast, (spec,))
 
     def __call__(self, padded: Tensor, groups: Groups, state: CastState) -> GroupedOperand:
-        source = reference.hadamard(padded, 0) if self._rotate else padded
+        source = reference.hadamard(padded, 0) if self._hadamard else padded
         scaled, scales = self._scale.run(source, groups, self._scales_as)
         return GroupedOperand(self._round.run(scaled, state)[0][0], scales)
 
 
 class _RowsCast:
-    """Only the last spec, that of the weight gradient, can have scales by column."""
+    """Pads and casts x or g. Only its last spec, the weight gradient's, can have column scales."""
 
     def __init__(self, shared: _Pass, specs: tuple[OperandSpec, ...]) -> None:
         self._by_column = None
         if specs and specs[-1] in shared.grouped.column_casts:
             self._by_column = _ColumnCast(shared, specs[-1], shared.original.x_for_weight.product.rotate)
             specs = specs[:-1]
-        self._pad, self._cast = (
-            _Step(plan_padding, shared.backend),
-            _Step(shared.plan_cast, specs),
-        )
+        self._pad = _Lazy(plan_padding, shared.backend)
+        self._cast = _Lazy(shared.plan_cast, specs)
 
     def __call__(self, x: Tensor, groups: Groups, state: CastState) -> list[GroupedOperand]:
         padded = self._pad.run(as_source(x), groups)
@@ -283,9 +285,11 @@ class _RowsCast:
 
 
 class _WeightCast:
+    """Stacks and casts the groups' weights."""
+
     def __init__(self, shared: _Pass, spec: OperandSpec, dtype: torch.dtype) -> None:
         self._pitch, self._multiple = shared.pitch, shared.grouped.weight_multiple
-        self._cast, self._by_column = _Step(shared.plan_cast, (spec,)), None
+        self._cast, self._by_column = _Lazy(shared.plan_cast, (spec,)), None
         request = CastRequest((spec,), source_dtype(dtype), shared.plain)
         self._purpose = (shared.backend, request) if is_reusable(request) else None
         if spec in shared.grouped.column_casts:
@@ -308,18 +312,18 @@ class _WeightCast:
 
 @registry.planner
 def _plan_forward(fields: tuple[Any, ...], x_dtype: torch.dtype, w_dtype: torch.dtype, keep: bool) -> Kernel:
-    """`fields` are a `_Problem`'s. The steps learn `x_dtype` from their first call."""
-    shared = _Pass(problem := _Problem(*fields))
+    """Plan the forward pass. `fields` are a `_LayerProblem`'s, and `x_dtype` only keys the cache."""
+    shared = _Pass(problem := _LayerProblem(*fields))
     cast_input = _RowsCast(shared, (shared.specs.x_forward, shared.specs.x_for_weight)[: 1 + keep])
     cast_weight = _WeightCast(shared, shared.specs.w_forward, w_dtype)
-    gemm = shared.plan_gemm("forward", ("x_forward", "w_forward"), problem.dtype)
+    forward_gemm = shared.plan_gemm("forward", ("x_forward", "w_forward"), problem.dtype)
 
     def forward(x: Tensor, w: Tensor, sizes: Tensor, state: CastState) -> tuple[Tensor, ...]:
         groups = Groups(sizes, problem.rows, shared.grouped.row_multiple)
         x_cast = cast_input(x, groups, state)
-        y = gemm(groups, x_cast[0], cast_weight(w, groups, state))
+        y = forward_gemm(groups, x_cast[0], cast_weight(w, groups, state))
         parts, by_column = (x_cast[1].matrix.parts, x_cast[1].scales) if keep else (None, None)
-        return y, *as_saved(parts, x), *filled([by_column], x)
+        return y, *as_saved(parts, x), *none_as_empty([by_column], x)
 
     return forward
 
@@ -331,8 +335,8 @@ def _plan_backward(
     w_dtype: torch.dtype,
     saved_dtype: torch.dtype | None,
 ) -> Kernel:
-    """With no `x_dtype`, x needs no gradient. With no `saved_dtype`, that of x or its codes, w needs none."""
-    shared = _Pass(problem := _Problem(*fields))
+    """Plan backward. x needs no gradient if `x_dtype` is None, and w none if `saved_dtype` is."""
+    shared = _Pass(problem := _LayerProblem(*fields))
     specs, multiple = shared.specs, shared.grouped.row_multiple
     cast_gradient = _RowsCast(
         shared, (specs.g_for_input,) * bool(x_dtype) + (specs.g_for_weight,) * bool(saved_dtype)
@@ -354,7 +358,7 @@ def _plan_backward(
 
 
 def _plan_restoring(shared: _Pass) -> Kernel:
-    """Gives the weight gradient's operand, from what forward saved of x."""
+    """Return a function that makes the weight gradient's operand from what forward saved of x."""
     spec, problem = shared.specs.x_for_weight, shared.problem
     if spec.cast is None:
         cast = _RowsCast(shared, (spec,))
@@ -363,7 +367,7 @@ def _plan_restoring(shared: _Pass) -> Kernel:
     restore = load_backend(shared.backend).restorer(shape, spec, shared.plain, problem.device)
     by_column = spec in shared.grouped.column_casts
     return lambda saved, *_: GroupedOperand(
-        restore(*made_contiguous(unfilled(saved[:3]))), saved[3].contiguous() if by_column else None
+        restore(*made_contiguous(empty_as_none(saved[:3]))), saved[3].contiguous() if by_column else None
     )
 
 
@@ -379,6 +383,7 @@ def _forward(
     dtype: torch.dtype,
     keep: bool,
 ) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor]:
+    """Return y and, with `keep`, x's codes, scales, tensor scale and column scales for backward."""
     if sizes.is_cpu:
         require_sizes(sizes.tolist(), len(x))
     plan = _plan_forward((recipe, backend, x.device, x.shape[0], *w.shape, dtype), x.dtype, w.dtype, keep)
@@ -400,12 +405,13 @@ def _backward(
     w_dtype: torch.dtype,
     training: bool,
 ) -> tuple[Tensor, Tensor]:
+    """Return the gradient of x if `w` is given, and that of w if `saved` holds x or its codes."""
     fields = (recipe, backend, g.device, g.shape[0], sizes.shape[0], g.shape[1], in_features, g.dtype)
     plan = _plan_backward(fields, None if w is None else x_dtype, w_dtype, saved[0].dtype if saved else None)
     grads = plan(g, w, saved, sizes.contiguous(), state := cast_state(scales, amax, rng))
     if training:
         count_backward(state)
-    return filled(grads, g)
+    return none_as_empty(grads, g)
 
 
 def require_sizes(sizes: list[int], rows: int) -> None:
@@ -422,14 +428,16 @@ def _forward_shapes(op: Arguments) -> Any:
     parts = load_backend(op.backend).empty_saved((height, x.shape[1]), spec, x.device) if op.keep else None
     by_column = op.keep and spec in grouped.column_casts
     scales = x.new_empty((w.shape[0], x.shape[1]), dtype=torch.float32) if by_column else None
-    return filled((x.new_empty((x.shape[0], w.shape[1]), dtype=op.dtype), *(parts or (None,) * 3), scales), x)
+    return none_as_empty(
+        (x.new_empty((x.shape[0], w.shape[1]), dtype=op.dtype), *(parts or (None,) * 3), scales), x
+    )
 
 
 def _backward_shapes(op: Arguments) -> Any:
     g, cols = op.g, op.in_features
     grad_x = None if op.w is None else g.new_empty((g.shape[0], cols), dtype=op.x_dtype)
     grad_w = g.new_empty((op.sizes.shape[0], g.shape[1], cols), dtype=op.w_dtype) if op.saved else None
-    return filled((grad_x, grad_w), g)
+    return none_as_empty((grad_x, grad_w), g)
 
 
 forward = register("grouped_forward_v3", _forward, _forward_shapes, ("amax",))

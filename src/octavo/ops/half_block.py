@@ -1,13 +1,13 @@
-"""A pre-norm transformer layer as two planned ops, one on each side of attention.
+"""A pre-norm transformer layer as two planned ops, or half blocks: one before attention and one after it.
 
     q, k, v = rope(norm(x) · [Wq; Wk; Wv]ᵀ)
-    h = x + mixed · Woᵀ
+    h = x + attended · Woᵀ
     y = h + (f(norm(h) · Wgateᵀ) ⊙ (norm(h) · Wupᵀ)) · Wdownᵀ
 
 The kernels and rounding points are those of the separate ops, so the bits are too. What changes is that each
-gradient is cast by the kernel that makes it, and that the residual's sums are part of the norms.
+gradient is cast by the kernel that computes it, and that the norms' kernels add the residuals.
 
-Every method takes and gives flat sequences of tensors, so that it can run as one op for a dispatch mode.
+Every method takes and returns flat sequences of tensors, so that a dispatch mode can see it as one op.
 """
 
 from collections.abc import Sequence
@@ -17,7 +17,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from octavo.kernels.common.fused import Activation, ActivationGradient, Norm, NormGradient, Problem, Rope
+from octavo.kernels.common.fused import Activation, ActivationGradient, FusedProblem, Norm, NormGradient, Rope
 from octavo.kernels.common.operands import CastRequest, CastResult, CastState, Operand
 from octavo.kernels.runtime.registry import Kernel
 from octavo.ops import activation, norm, rotary
@@ -37,22 +37,22 @@ class NormProblem(NamedTuple):
 
 
 class Pass(NamedTuple):
-    """The state of one layer's GEMMs in one direction, in the order in which forward runs them."""
+    """The scaling state of a half block's GEMMs for one pass, in the order in which forward runs them."""
 
     states: Sequence[CastState]
-    amaxes: Sequence[Tensor | None]  # the workspaces of their weights
+    amaxes: Sequence[Tensor | None]  # the amax workspaces of their weights
     training: bool
     input_state: Any = None  # of the cast that the siblings after the norm share
 
 
 class Siblings:
-    """The GEMMs that read one input: a GEMM for each layer, or one for all."""
+    """Layers that read one input, such as q, k and v. They run as one GEMM each, or merged into one."""
 
     def __init__(self, plans: Sequence[LinearPlan]) -> None:
         self.plans, self.first = plans, plans[0]
         self.heights = tuple([height for plan in plans for height in plan.problem.heights])
         self.merged = len(plans) < len(self.heights)
-        # How many of the tensors that were saved are the input's, and how many each GEMM's weight's.
+        # How many of the saved tensors belong to the input, and how many to each GEMM's weight.
         self.saved_input = 3 if self.first.keeps_codes else int(self.first.weight_grad)
         self._per_weight = 3 if self.first.keeps_weight_cast else len(self.first.problem.heights)
         self.saved_weights = self._per_weight * len(plans)
@@ -60,15 +60,15 @@ class Siblings:
     def forward(
         self, x: Operand, weights: Tensors, biases: Tensors, states: Sequence[CastState], amaxes: Tensors
     ) -> tuple[list[Tensor], list[Any]]:
-        """Each GEMM's output, and the weights' codes if they are kept."""
+        """Return each GEMM's output, and the weights' codes if those are saved for backward."""
         outputs: list[Tensor] = []
-        kept: list[Any] = []
+        weight_codes: list[Any] = []
         for index, plan in enumerate(self.plans):
             own = weights if self.merged else weights[index : index + 1]
             y, codes = plan.forward(x, own, biases[index], states[index], amaxes[index])
             outputs.append(y)
-            kept += codes
-        return outputs, kept
+            weight_codes += codes
+        return outputs, weight_codes
 
     def backward(
         self,
@@ -78,7 +78,10 @@ class Siblings:
         amaxes: Tensors,
         input_amax: Tensor | None = None,
     ) -> tuple[list[Tensor], list[Any]]:
-        """The input's gradient from each GEMM, the last first as autograd adds them; then the parameters'."""
+        """Return the input's gradient from each GEMM, and the gradients of the weights and biases.
+
+        The former come last first, which is the order in which autograd would add them.
+        """
         x, count = saved[: self.saved_input], self._per_weight
         for_input, for_biases = [], []
         for_weights: Any = []
@@ -95,19 +98,20 @@ class Siblings:
 
 
 def _columnwise(operands: list[Operand]) -> Tensors:
+    """Return the parts of the weight gradient's operand, if the cast made one."""
     return flat_parts(operands[1].parts) if len(operands) > 1 else ()
 
 
 class _HalfBlock:
-    def __init__(self, norm_problem: NormProblem, consumers: Siblings, stream_dtype: torch.dtype) -> None:
-        self._norm_problem, self.consumers, self._stream_dtype = norm_problem, consumers, stream_dtype
+    def __init__(self, norm_problem: NormProblem, consumers: Siblings, hidden_dtype: torch.dtype) -> None:
+        self._norm_problem, self.consumers, self._hidden_dtype = norm_problem, consumers, hidden_dtype
         self._linear = problem = consumers.first.problem
-        self.shape, self.compact = (problem.tokens, problem.in_features), norm_problem.options.compact
+        self.shape, self.save_fp8 = (problem.tokens, problem.in_features), norm_problem.options.save_fp8
 
     def _plan(
         self, op: FusedOp, cols: int, dtypes: tuple[Any, ...], options: Any, request: CastRequest | None
     ) -> FusedPlan:
-        problem = Problem(
+        problem = FusedProblem(
             (self.shape[0], cols), self._linear.device, dtypes, options, request, request is None
         )
         return plan_fused(op, self._linear.backend, problem)
@@ -116,74 +120,78 @@ class _HalfBlock:
         options, dtypes, _ = self._norm_problem
         request = self.consumers.first.input_request
         return self._plan(
-            norm.FORWARD, self.shape[1], (self._stream_dtype, residual_dtype, *dtypes), options, request
+            norm.FORWARD, self.shape[1], (self._hidden_dtype, residual_dtype, *dtypes), options, request
         )
 
     def _plan_norm_backward(self, request: CastRequest | None) -> FusedPlan:
-        (options, (weight_dtype, _), grad_dtypes), stream = self._norm_problem, self._stream_dtype
+        (options, (weight_dtype, _), grad_dtypes), hidden = self._norm_problem, self._hidden_dtype
         incoming = [options.dtype] * len(self.consumers.plans)
-        dtypes = (stream, torch.uint8 if self.compact else stream, torch.float32, weight_dtype, *incoming)
-        gradient = NormGradient(options._replace(dtype=stream), *grad_dtypes, rounds_first=True)
-        problem = Problem(self.shape, self._linear.device, dtypes, gradient, request)
+        dtypes = (hidden, torch.uint8 if self.save_fp8 else hidden, torch.float32, weight_dtype, *incoming)
+        gradient = NormGradient(options._replace(dtype=hidden), *grad_dtypes, rounds_first=True)
+        problem = FusedProblem(self.shape, self._linear.device, dtypes, gradient, request)
         return plan_fused(norm.BACKWARD, self._linear.backend, problem)
 
 
 class BeforeAttention(_HalfBlock):
-    """From the layer's input to q, k and v. Without `rope`, the caller adds the positions."""
+    """The half block from the layer's input to q, k and v. Without `rope`, the caller applies RoPE."""
 
     def __init__(
         self,
         norm_problem: NormProblem,
         qkv: Siblings,
-        stream_dtype: torch.dtype,
+        hidden_dtype: torch.dtype,
         rope: tuple[int, int, torch.dtype] | None,
     ) -> None:
-        """`rope` is the head size, and the width and type of the tables."""
-        super().__init__(norm_problem, qkv, stream_dtype)
+        """`rope` is the head size, and the width and type of the cosine and sine tables."""
+        super().__init__(norm_problem, qkv, hidden_dtype)
         head_size, table_width, table_dtype = rope or (0, 0, None)
-        rotated, widths = 2 * bool(rope), qkv.heights
+        rope_count, widths = 2 * bool(rope), qkv.heights
         self._tables = table_dtype, table_dtype
-        self._ropes = [Rope(widths, rotated, head_size, table_width)]
+        self._ropes = [Rope(widths, rope_count, head_size, table_width)]
         if not qkv.merged:
-            self._ropes = [Rope((width,), 1, head_size, table_width) for width in widths[:rotated]]
+            self._ropes = [Rope((width,), 1, head_size, table_width) for width in widths[:rope_count]]
 
     def forward(
         self, run: Pass, x: Tensor, gain: Any, shift: Any, cos: Any, sin: Any, *parameters: Any
     ) -> Tensors:
-        """Gives q, k and v, then the norm's moments and codes, then the GEMMs' saved codes."""
+        """Return q, k and v, the norm's moments and saved codes, and the codes that the GEMMs save.
+
+        `gain` and `shift` are the norm's parameters. `parameters` are the three weights and each GEMM's bias.
+        """
         normed = self._norm((x, None, gain, shift), (run.input_state,))
         operands = normed.casts[0][0]  # type: ignore[index]
-        outputs, kept = self.consumers.forward(
+        outputs, weight_codes = self.consumers.forward(
             operands[0], parameters[:3], parameters[3:], run.states, run.amaxes
         )
         if cos is None and self.consumers.merged:  # views would keep q and k alive beside their copies
             outputs = [part.contiguous() for part in outputs[0].split_with_sizes(self.consumers.heights, 1)]
         elif cos is not None:
-            turned = [
+            with_rope = [
                 part
                 for plan, y in zip(self._rope, outputs, strict=False)
                 for part in plan((cos, sin, y)).outputs
             ]
-            outputs = turned + outputs[len(turned) :]
-        return *outputs, *normed.extras[1:], *_columnwise(operands), *kept
+            outputs = with_rope + outputs[len(with_rope) :]
+        return *outputs, *normed.extras[1:], *_columnwise(operands), *weight_codes
 
     def backward(self, run: Pass, g_skip: Tensor, dq: Tensor, dk: Tensor, dv: Tensor, *saved: Any) -> Tensors:
-        """`saved` is the norm's input or codes, its moments and weight, the tables, and then the GEMMs'.
+        """Return the gradients of x, the norm's weight and bias, the three weights and each GEMM's bias.
 
-        Gives the gradients of x, the norm's weight and bias, the three weights and each GEMM's bias.
+        `g_skip` is the gradient along the residual path. `saved` is the norm's input or codes, its moments
+        and weight, the two RoPE tables, and then what the GEMMs saved.
         """
         qkv, tables, grads = self.consumers, saved[3:5], (dq.contiguous(), dk.contiguous(), dv.contiguous())
         if qkv.merged:
             casts = self._rope_backward[0]((*tables, *grads), (run.states[0],)).casts
         else:
-            turned = zip(self._rope_backward, grads, run.states, strict=False)
-            casts = [plan((*tables, g), (state,)).casts[0] for plan, g, state in turned]  # type: ignore[index]
+            with_rope = zip(self._rope_backward, grads, run.states, strict=False)
+            casts = [plan((*tables, g), (state,)).casts[0] for plan, g, state in with_rope]  # type: ignore[index]
             for index in range(len(casts), 3):
                 casts.append(qkv.plans[index].cast_gradient(grads[index], run.states[index]))
         incoming, for_parameters = qkv.backward(casts, saved[5:], run.states, run.amaxes)  # type: ignore[arg-type]
         del casts
         done = self._norm_backward((g_skip.contiguous(), *made_contiguous(saved[:3]), *incoming))
-        _count(run)
+        _advance_rng(run)
         return *done.outputs, *done.extras, *for_parameters
 
     @cached_property
@@ -214,54 +222,67 @@ class BeforeAttention(_HalfBlock):
 
 
 class AfterAttention(_HalfBlock):
-    """From attention's output to the layer's. Its GEMMs are o, then gate and up, then down."""
+    """The half block from attention's output to the layer's. Its GEMMs are o, gate and up, and down."""
 
     def __init__(
         self,
         norm_problem: NormProblem,
         gemms: tuple[Siblings, Siblings, Siblings],
-        stream_dtype: torch.dtype,
-        how: Activation,
+        hidden_dtype: torch.dtype,
+        kind: Activation,
     ) -> None:
         self.o, gate_up, self.down = gemms
-        super().__init__(norm_problem, gate_up, stream_dtype)
-        self.how, self._ffn = how, gate_up.heights[0]
+        super().__init__(norm_problem, gate_up, hidden_dtype)
+        self.kind, self._ffn = kind, gate_up.heights[0]
 
     def forward(
-        self, run: Pass, shape: torch.Size, mixed: Tensor, x: Tensor, gain: Any, shift: Any, *parameters: Any
+        self,
+        run: Pass,
+        shape: torch.Size,
+        attended: Tensor,
+        x: Tensor,
+        gain: Any,
+        shift: Any,
+        *parameters: Any,
     ) -> Tensors:
-        """`parameters` are the four weights and each GEMM's bias.
+        """Return the layer's output in `shape`, and then what backward needs.
 
-        Gives the layer's output in `shape`, the amax workspace of `mixed`, the norm's sum or codes and its
-        moments, the activation's two saved tensors, and then the codes that the three kinds of GEMM save.
+        That is the amax workspace of `attended`, the norm's input or codes and its moments, the activation's
+        two saved tensors, and the codes that the GEMMs save. `parameters` are the four weights and each
+        GEMM's bias.
         """
         o, gate_up, down, states, amaxes = self.o, self.consumers, self.down, run.states, run.amaxes
         cast = o.first.cast_input
-        amax = cast.find_amax(mixed) if self._casts_mixed_twice else None  # type: ignore[attr-defined]
-        operands, _ = cast(mixed, states[0], amax)
-        (y,), kept = o.forward(operands[0], parameters[:1], parameters[4:5], states, amaxes)
-        codes = [*_columnwise(operands), *kept]
+        amax = cast.find_amax(attended) if self._casts_attended_twice else None  # type: ignore[attr-defined]
+        operands, _ = cast(attended, states[0], amax)
+        (y,), weight_codes = o.forward(operands[0], parameters[:1], parameters[4:5], states, amaxes)
+        codes = [*_columnwise(operands), *weight_codes]
 
         normed = self._norm((x, y, gain, shift), (run.input_state,))
         (total, moments, saved), operands = normed.extras, normed.casts[0][0]  # type: ignore[index]
-        outputs, kept = gate_up.forward(operands[0], parameters[1:3], parameters[5:], states[1:], amaxes[1:])
-        codes += *_columnwise(operands), *kept
+        outputs, weight_codes = gate_up.forward(
+            operands[0], parameters[1:3], parameters[5:], states[1:], amaxes[1:]
+        )
+        codes += *_columnwise(operands), *weight_codes
 
         inputs = (outputs[0], None) if gate_up.merged else outputs
         del y, normed, operands, outputs
         active = self._activation((*inputs, None), (states[-1],))
-        for_activation, operands = active.extras if self.how.compact else inputs, active.casts[0][0]  # type: ignore[index]
+        for_activation, operands = active.extras if self.kind.save_fp8 else inputs, active.casts[0][0]  # type: ignore[index]
         del inputs, active
-        (y,), kept = down.forward(operands[0], parameters[3:4], parameters[-1:], states[-1:], amaxes[-1:])
-        codes += *_columnwise(operands), *kept
+        (y,), weight_codes = down.forward(
+            operands[0], parameters[3:4], parameters[-1:], states[-1:], amaxes[-1:]
+        )
+        codes += *_columnwise(operands), *weight_codes
         y = y.add_(total) if y.dtype == total.dtype else total + y
         y.resize_(*shape)  # a view that an autograd function makes could not be changed in place
-        return y, amax, saved if self.compact else total, moments, *for_activation, *codes
+        return y, amax, saved if self.save_fp8 else total, moments, *for_activation, *codes
 
-    def backward(self, run: Pass, mixed_amax: Any, g: Tensor, *saved: Any) -> Tensors:
-        """`saved` is the norm's sum or codes, its moments and weight, the activation's two, then the GEMMs'.
+    def backward(self, run: Pass, attended_amax: Any, g: Tensor, *saved: Any) -> Tensors:
+        """Return the gradients of `attended`, x, the norm's parameters, the four weights and the biases.
 
-        Gives the gradients of `mixed`, x, the norm's weight and bias, the four weights and each GEMM's bias.
+        `saved` is the norm's input or codes, its moments and weight, the activation's two tensors, and then
+        what the GEMMs saved.
         """
         o, gate_up, down, states, amaxes = self.o, self.consumers, self.down, run.states, run.amaxes
         middle, last = 5 + o.saved_input + o.saved_weights, -(down.saved_input + down.saved_weights)
@@ -276,24 +297,22 @@ class AfterAttention(_HalfBlock):
 
         del casts
         done = self._norm_backward((g, *made_contiguous(saved[:3]), *incoming), (states[0],))
-        incoming, for_o = o.backward(done.casts, saved[5:middle], states, amaxes, mixed_amax)  # type: ignore[arg-type]
-        _count(run)
-        for_weights, for_biases = (
-            (for_o[0], *for_gate_up[:2], for_down[0]),
-            (for_o[1], *for_gate_up[2:], for_down[1]),
-        )
+        incoming, for_o = o.backward(done.casts, saved[5:middle], states, amaxes, attended_amax)  # type: ignore[arg-type]
+        _advance_rng(run)
+        for_weights = for_o[0], *for_gate_up[:2], for_down[0]
+        for_biases = for_o[1], *for_gate_up[2:], for_down[1]
         return *incoming, *done.outputs, *done.extras, *for_weights, *for_biases
 
     @cached_property
-    def _casts_mixed_twice(self) -> bool:
-        """Attention saves its output anyway, so backward casts that again, with the amax that is known."""
+    def _casts_attended_twice(self) -> bool:
+        """Attention saves its output anyway, so backward casts it again with forward's amax."""
         return self.o.saved_input == 1 and getattr(self.o.first.cast_input, "takes_amax", False)
 
     @cached_property
     def _cast_gradient(self) -> Kernel:
-        """The residual stream may be wider than the GEMMs' outputs."""
+        """The cast of the layer's output gradient, whose type may be wider than the GEMMs' outputs."""
         plan = self.down.first
-        return plan.plan_activation_cast(plan.gradient_request, self.shape[1], self._stream_dtype)
+        return plan.plan_activation_cast(plan.gradient_request, self.shape[1], self._hidden_dtype)
 
     @cached_property
     def _norm(self) -> FusedPlan:
@@ -306,24 +325,24 @@ class AfterAttention(_HalfBlock):
     @cached_property
     def _activation(self) -> FusedPlan:
         dtypes = (self._linear.dtype, None if self.consumers.merged else self._linear.dtype, None)
-        return self._plan(activation.FORWARD, self._ffn, dtypes, self.how, self.down.first.input_request)
+        return self._plan(activation.FORWARD, self._ffn, dtypes, self.kind, self.down.first.input_request)
 
     @cached_property
     def _activation_backward(self) -> FusedPlan:
         dtype, merged = self._linear.dtype, self.consumers.merged
-        saved = (torch.uint8,) * 2 if self.how.compact else (dtype, None if merged else dtype)
-        options, request = ActivationGradient(self.how, merged), self.consumers.first.gradient_request
+        saved = (torch.uint8,) * 2 if self.kind.save_fp8 else (dtype, None if merged else dtype)
+        options, request = ActivationGradient(self.kind, merged), self.consumers.first.gradient_request
         return self._plan(activation.BACKWARD, self._ffn, (dtype, *saved, None), options, request)
 
 
-def _count(run: Pass) -> None:
+def _advance_rng(run: Pass) -> None:
     if run.training and run.states[0].rng is not None:
         for state in run.states:
             count_backward(state)
 
 
 class LayerPlan:
-    """Both halves, and the one launch that finds the amaxes of all their weights."""
+    """Both half blocks of a layer, and the one launch that finds the amaxes of all their weights."""
 
     def __init__(self, before: BeforeAttention, after: AfterAttention) -> None:
         self.before, self.after = before, after

@@ -1,6 +1,8 @@
-"""Registers Octavo's ops with PyTorch. The compiler and dispatch modes see those; eager code calls past them.
+"""Registers Octavo's ops with PyTorch.
 
-The compiler's disk cache knows an op only by name, so a name's number must rise when its shapes change.
+torch.compile and dispatch modes see the registered ops, while eager code calls their functions directly. The
+compiler's disk cache knows an op only by name, so the number in a name must rise when its schema or its
+output shapes change.
 """
 
 import inspect
@@ -36,6 +38,7 @@ def are_plain(*arguments: Any) -> bool:
 
 
 def runs_directly(*arguments: Any) -> bool:
+    """Whether an op may skip the dispatcher: nothing traces or transforms it, and its tensors are plain."""
     if torch.compiler.is_compiling() or in_dispatch_mode():
         return False
     return are_plain(*arguments) and not in_functorch_transform()
@@ -93,10 +96,10 @@ def _with_fresh_amax(op: Kernel, arguments: dict[str, Any]) -> Any:
 def as_one_op(
     function: Callable[..., Sequence[Tensor | None]], unchecked: Sequence[Tensor], *tensors: Tensor | None
 ) -> Sequence[Any]:
-    """`function(*tensors)`, which a dispatch mode sees as one op, since it cannot see the kernels inside.
+    """Call `function(*tensors)` so that a dispatch mode, which cannot see its kernels, sees one op.
 
-    Selective checkpointing would otherwise replay a buffer that a kernel has changed in place. All
-    tensors but those in `unchecked` are known to be plain.
+    Selective checkpointing would otherwise replay a buffer that a kernel has changed in place. All tensors
+    but those in `unchecked` are known to be plain.
     """
     if not in_dispatch_mode() and (not unchecked or are_plain(*unchecked)):
         return function(*tensors)
@@ -111,6 +114,7 @@ def as_one_op(
 def _run_pending(tensors: list[Tensor | None], ticket: int) -> list[Tensor]:
     if ticket not in _pending:
         raise OctavoError("A fused layer's op cannot be replayed from a trace; use torch.compile instead.")
+    # A list of tensors cannot hold None, and no real result is boolean.
     absent = torch.empty(0, dtype=torch.bool)
     return [absent if result is None else result for result in _pending[ticket](*tensors)]
 

@@ -1,9 +1,14 @@
-"""The three GEMMs of a linear layer: x is [tokens, in], w is [out, in] and g is [tokens, out].
+"""The three GEMMs of a linear layer, for x [tokens, in], w [out, in] and g [tokens, out].
 
-`w` may be several weights, each under the last, which then are one layer with one set of scales.
+    forward:      y  = x · wᵀ + bias
+    grad_input:   dx = g · w
+    grad_weight:  dw = gᵀ · x
 
-For the compiler each pass is one opaque op. So it cannot merge backward's weight cast with forward's and save
-it, which would undo FSDP's resharding, and a back end is free to pick its operands' layouts.
+`w` may be several weights stacked row-wise, which then act as one layer with one set of scales.
+
+To torch.compile each pass is one opaque op. So the compiler cannot merge backward's weight cast with
+forward's and save it, which would undo FSDP's resharding, and a back end is free to pick its operands'
+layouts.
 """
 
 from collections.abc import Sequence
@@ -21,11 +26,11 @@ from octavo.kernels.runtime.registry import Kernel
 from octavo.ops.casts import (
     cast_state,
     count_backward,
-    filled,
+    empty_as_none,
     flat_parts,
     made_contiguous,
+    none_as_empty,
     source_dtype,
-    unfilled,
 )
 from octavo.ops.library import Arguments, register
 from octavo.ops.matmul import plan_gemm
@@ -36,6 +41,8 @@ Saved = Sequence[Any]  # a matrix's codes, scales and tensor scale, or else the 
 
 
 class LinearProblem(NamedTuple):
+    """Everything that a linear layer's plan depends on."""
+
     recipe: str
     backend: str
     device: torch.device
@@ -52,13 +59,13 @@ class LinearProblem(NamedTuple):
 
 
 def can_keep_weight_cast(recipe: str) -> bool:
-    """Stochastic rounding draws its bits in backward."""
+    """Whether forward can make backward's weight codes. Stochastic rounding must wait for backward."""
     cast = plan_for(recipe).w_for_input.cast
     return cast is not None and not cast.stochastic
 
 
 class LinearPlan:
-    """Each cast and GEMM is planned at its first use, and is a plain attribute from then on."""
+    """A linear layer's casts and GEMMs. Each is planned at its first use, and is a plain attribute after."""
 
     def __init__(self, problem: LinearProblem) -> None:
         self.problem, self.specs = problem, plan_for(problem.recipe)
@@ -79,7 +86,7 @@ class LinearPlan:
     def forward(
         self, x: Operand, weights: Sequence[Tensor], bias: Tensor | None, state: CastState, amax: Any = None
     ) -> tuple[Tensor, Saved]:
-        """y, and with `keeps_weight_cast` the weight's codes. `amax` is the weight's workspace."""
+        """Return y and, with `keeps_weight_cast`, the weight's codes. `amax` is the weight's workspace."""
         w = self.cast_weight(weights, state, amax)
         # [tokens, in] · [out, in]ᵀ
         return self.forward_gemm(x, w[0], bias), flat_parts(w[1].parts) if self.keeps_weight_cast else ()
@@ -96,31 +103,33 @@ class LinearPlan:
         return self._grad_weight_gemm(g, self.columnwise_input(x, state, amax), None)
 
     def columnwise_input(self, x: Saved, state: CastState, amax: Any = None) -> Operand:
+        """Return x as the weight gradient's operand, from its saved codes or by casting it now."""
         if self.keeps_codes:
             return self._restore_input(*made_contiguous(x))
         return self._cast_input_again(x[0].contiguous(), state, amax)[0][0]
 
     def cast_weight_for_both(self, weights: Sequence[Tensor], state: CastState) -> tuple[Operand, Any]:
-        """The weight for forward, and for the input's gradient if that is needed."""
-        w, *kept = self.cast_weight(weights, state)
-        if kept:
-            return w, self._restore_weight(*flat_parts(kept[0].parts))
+        """Return the weight's operand for forward, and for the input's gradient if that is needed."""
+        w, *columnwise = self.cast_weight(weights, state)
+        if columnwise:
+            return w, self._restore_weight(*flat_parts(columnwise[0].parts))
         return w, self.cast_weight_again(weights, state)[0] if self.input_grad else None
 
     def backward(
         self, g: Tensor, w: Saved, x: Saved, state: CastState, amax: Any = None
     ) -> tuple[Any, Any, Any]:
-        """The gradients of x, w and the bias, or None for each that is not needed."""
+        """Return the gradients of x, w and the bias, or None for each that is not needed."""
         operands, grad_bias = self.cast_gradient(g.contiguous(), state)
         grad_x = self.grad_input(operands[0], w, state, amax) if self.input_grad else None
         return grad_x, self.grad_weight(operands[-1], x, state) if self.weight_grad else None, grad_bias
 
     def find_weight_amax(self, weights: Sequence[Tensor]) -> Tensor | None:
-        """A workspace for both of the weight's casts, unless they are reused across micro-batches anyway."""
+        """Return an amax workspace for both of the weight's casts, unless those are reused anyway."""
         return None if is_reusing() else self.cast_weight.cast.find_amax(_source(weights))  # type: ignore[attr-defined]
 
     @cached_property
     def casts_weight_twice(self) -> bool:
+        """Whether both passes cast the weight and need its amax, so that one amax pass can serve both."""
         again = self.input_grad and not self.keeps_weight_cast
         return again and self.cast_weight.takes_amax and self.cast_weight_again.takes_amax
 
@@ -193,6 +202,8 @@ class LinearPlan:
 
 
 class _WeightCast:
+    """Casts a layer's weights, or finds their cast from an earlier micro-batch."""
+
     def __init__(self, plan: LinearPlan, specs: tuple[OperandSpec, ...]) -> None:
         backend, device, _, cols, heights, _, dtype = plan.problem[1:8]
         request = CastRequest(specs, source_dtype(dtype), plan.plain)
@@ -212,7 +223,7 @@ def _source(weights: Sequence[Tensor]) -> Any:
 
 @registry.planner
 def plan_linear(*fields: Any) -> LinearPlan:
-    """Takes a `LinearProblem`'s fields. All layers of one kind share the plan."""
+    """Return the plan for a `LinearProblem`'s fields. All layers of one kind share it."""
     return LinearPlan(LinearProblem(*fields))
 
 
@@ -232,21 +243,24 @@ def _forward(
     keep: bool,
     keep_weight: bool,
 ) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, Tensor]:
+    """Return y, the three parts of x's codes with `keep`, and those of the weight's with `keep_weight`.
 
+    `codes` holds the three parts of x if it was quantised already, and is empty otherwise.
+    """
     sizes = (*x.shape, tuple([len(w) for w in weights]))
     dtypes = (x.dtype, weights[0].dtype, None if bias is None else bias.dtype, dtype)
     needs_grad = keep_weight, keep, False
     plan = plan_linear(recipe, backend, x.device, *sizes, *dtypes, needs_grad, keep, keep_weight)
     state = cast_state(scales, amax, rng, sibling_amaxes, sibling_scales)
     if codes:
-        operands = [plan.restore_rowwise_input(*unfilled(codes))]
+        operands = [plan.restore_rowwise_input(*empty_as_none(codes))]
     else:
         operands, _ = plan.cast_input(x.contiguous(), state)
     y, saved_weight = plan.forward(operands[0], weights, bias, state)
     if is_reusing():  # the compiler may write over an op's output
         saved_weight = [None if part is None else part.clone() for part in saved_weight]
     saved_input = flat_parts(operands[1].parts) if keep else (None,) * 3
-    return filled((y, *saved_input, *(saved_weight or (None,) * 3)), x)
+    return none_as_empty((y, *saved_input, *(saved_weight or (None,) * 3)), x)
 
 
 def _backward(
@@ -268,15 +282,19 @@ def _backward(
     keep_weight: bool,
     training: bool,
 ) -> tuple[Tensor, Tensor, Tensor]:
+    """Return the gradients of x, w and the bias.
 
+    Each is computed only if `w` (the weights or their codes), `x` (the input or its codes) or `bias_dtype` is
+    given, in that order.
+    """
     sizes, dtypes = (len(g), in_features, tuple(heights)), (x_dtype, w_dtype, bias_dtype, g.dtype)
     needs_grad = (bool(w), bool(x), bias_dtype is not None)
     plan = plan_linear(recipe, backend, g.device, *sizes, *dtypes, needs_grad, len(x) == 3, keep_weight)
     state = cast_state(scales, amax, rng, sibling_amaxes, sibling_scales)
-    grads = plan.backward(g, unfilled(w) if keep_weight else w, unfilled(x), state)
+    grads = plan.backward(g, empty_as_none(w) if keep_weight else w, empty_as_none(x), state)
     if training:
         count_backward(state)
-    return filled(grads, g)
+    return none_as_empty(grads, g)
 
 
 def _forward_shapes(op: Arguments) -> Any:
@@ -286,14 +304,16 @@ def _forward_shapes(op: Arguments) -> Any:
     saved_weight = (
         empty_saved(w_shape, as_saved_spec(specs.w_for_input), x.device) if op.keep_weight else absent
     )
-    return filled((x.new_empty((x.shape[0], w_shape[0]), dtype=op.dtype), *saved_input, *saved_weight), x)
+    return none_as_empty(
+        (x.new_empty((x.shape[0], w_shape[0]), dtype=op.dtype), *saved_input, *saved_weight), x
+    )
 
 
 def _backward_shapes(op: Arguments) -> Any:
     g = op.g
     grad_x = g.new_empty((g.shape[0], op.in_features), dtype=op.x_dtype) if op.w else None
     grad_w = g.new_empty((g.shape[1], op.in_features), dtype=op.w_dtype) if op.x else None
-    return filled((grad_x, grad_w, op.bias_dtype and g.new_empty(g.shape[1], dtype=op.bias_dtype)), g)
+    return none_as_empty((grad_x, grad_w, op.bias_dtype and g.new_empty(g.shape[1], dtype=op.bias_dtype)), g)
 
 
 linear_forward = register("linear_forward_v3", _forward, _forward_shapes, ("amax", "sibling_amaxes"))

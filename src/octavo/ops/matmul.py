@@ -30,7 +30,7 @@ def matmul(
     plain: torch.dtype,
     dtype: torch.dtype,
 ) -> Tensor:
-    """Sum two operands along their axes, in float32: [the first's other axis, the second's other axis]."""
+    """Sum two operands along their axes, in float32. The result is [lhs's other axis, rhs's other axis]."""
     lhs, rhs = operands
     shapes: Any = tuple(
         [own.shape[:: 1 if own.axis == spec.axis else -1] for own, spec in zip(operands, specs, strict=True)]
@@ -47,7 +47,7 @@ def plan_gemm(
     dtypes: tuple[torch.dtype, torch.dtype, torch.dtype | None],
     device: torch.device,
 ) -> Kernel:
-    """Gives `gemm(lhs, rhs, bias)`. `shapes` are those of the matrices that were cast.
+    """Return `gemm(lhs, rhs, bias)`. `shapes` are those of the matrices before they were cast.
 
     `dtypes` are those of unquantised operands, of the result and of the bias.
     """
@@ -64,8 +64,7 @@ def plan_gemm(
         variant = f"{backend}, {dtype_names(*dtypes)}, aligned to {width - 128}, {operands}"
         kernels = kernels_of(backend, "matmul", product, plain, dtype, device)
         check = functools.partial(_check_gemm, ops, specs, dtypes, width, device)
-        # Stored tuning plans know the op by this name.
-        return Entry("product", variant, size_name(size), device, kernels, ops.reference_gemm, check, False)
+        return Entry("GEMM", variant, size_name(size), device, kernels, ops.reference_gemm, check, False)
 
     kernel: Any = registry.lookup((backend, specs, dtypes, device, size, width), describe)
     if hasattr(kernel, "plan"):
@@ -88,7 +87,7 @@ def _check_gemm(
     device: torch.device,
     kernel: Kernel,
 ) -> None:
-    """`dtypes` are those of unquantised operands, of the result and of the bias."""
+    """Compare a kernel with the float64 GEMM of its operands' values."""
     plain, dtype, bias_dtype = dtypes
     operands = []
     for spec, rows in zip(specs, (self_check.ROWS, cols), strict=True):

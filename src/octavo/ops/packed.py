@@ -1,4 +1,4 @@
-"""A linear layer whose weight is codes, its input's gradient and a lookup of its rows, as registered ops."""
+"""The ops of a packed weight: the forward GEMM, the input's gradient, and a lookup of rows."""
 
 import functools
 from collections.abc import Hashable
@@ -22,7 +22,7 @@ from octavo.ops import self_check
 from octavo.ops.library import register
 from octavo.ops.matmul import matmul
 from octavo.ops.quantize import cast_matrix, dequantize_matrix
-from octavo.ops.self_check import noise
+from octavo.ops.self_check import random_like
 
 _CPU = torch.device("cpu")
 
@@ -40,7 +40,7 @@ def packed_linear(
     input_scale: Tensor | None,
     plan: OperandPlan,
 ) -> Tensor:
-    """x is a contiguous matrix, and the result has its type. `input_scale` is a static one."""
+    """Return x · wᵀ + bias in the type of the contiguous matrix `x`. `input_scale` is x's static scale."""
     if x.dtype == torch.float64:
         return packed_linear(backend, x.float(), weight, bias, input_scale, plan).double()
     if plan.x_forward.cast is None or x.numel() == 0:
@@ -67,12 +67,13 @@ def packed_linear(
 
 
 def _with_amax(x: Tensor, amax: Tensor) -> Tensor:
-    """NVFP4's cast takes its tensor scale from the amax, so a last row sets that and none exceeds it."""
+    """Clip `x` to `amax` and add a row that reaches it, so that NVFP4's cast finds a static tensor scale."""
     bound = amax.to(x.dtype)
     return torch.cat([torch.where(x.isfinite(), x.clamp(-bound, bound), x), bound.expand(1, x.shape[1])])
 
 
 def _gemm(backend: str, x: Tensor, weight: Quantized, bias: Tensor | None, plan: OperandPlan) -> Tensor:
+    """Multiply unquantised values by the packed weight, with the registry's kernel."""
     tokens, cols = x.shape
     if tokens == 0 or 0 in weight.shape:
         return definition.linear(x, weight, bias, plan)
@@ -88,7 +89,7 @@ def _gemm(backend: str, x: Tensor, weight: Quantized, bias: Tensor | None, plan:
         check = functools.partial(_check, plan, x.new_empty((min(2**size, 5), width)), bias)
         shape = f"up to {2**size} tokens by {weight.shape[0]}x{cols}"
         return Entry(
-            "packed product",
+            "packed GEMM",
             variant.replace("torch.", ""),
             shape,
             device,
@@ -106,10 +107,11 @@ def _key(backend: str, x: Tensor, weight: Quantized, bias: Tensor | None, plan: 
     return backend, plan, x.device, x.dtype, None if bias is None else bias.dtype, size, weight.shape
 
 
-class Repeat(NamedTuple):
-    """A GEMM that has just run on a CPU, to run again with nothing but its input changed.
+class CachedGemm(NamedTuple):
+    """A GEMM that has just run on a CPU, ready to run again with only its input changed.
 
-    Between two weights the interpreter's own code has left the cache, so in decoding every line of it shows.
+    Reading a weight pushes the interpreter's own code out of the cache, so in decoding every line of Python
+    counts.
     """
 
     shape: torch.Size
@@ -120,7 +122,7 @@ class Repeat(NamedTuple):
     call: Kernel
 
     def __call__(self, x: Tensor, codes: Tensor, bias: Tensor | None) -> Tensor | None:
-        """None if anything else has changed."""
+        """Return the result, or None if anything but the input's values has changed."""
         same_input = x.shape == self.shape and x.dtype is torch.float32 and x.is_cpu and x.is_contiguous()
         same_layer = codes.data_ptr() == self.codes_address and (bias is not None) == self.has_bias
         same_kernel = registry.resolved(self.key) is self.kernel and backend_name(_CPU) == "cpu"
@@ -133,7 +135,9 @@ def _is_plain_vector(bias: Tensor) -> bool:
     return bias.dtype is torch.float32 and bias.is_cpu and bias.is_contiguous()
 
 
-def repeat_for(x: Tensor, weight: Quantized, bias: Tensor | None, plan: OperandPlan) -> Repeat | None:
+def cached_gemm_for(
+    x: Tensor, weight: Quantized, bias: Tensor | None, plan: OperandPlan
+) -> CachedGemm | None:
     if plan.x_forward.cast is not None or x.numel() == 0 or x.dtype != torch.float32:
         return None
     key = _key("cpu", x, weight, bias, _weights_only(plan))
@@ -141,17 +145,19 @@ def repeat_for(x: Tensor, weight: Quantized, bias: Tensor | None, plan: OperandP
     if kernel is None or not hasattr(kernel, "prepared"):
         return None
     has_bias = bias is not None
-    return Repeat(
+    return CachedGemm(
         x.shape, key, kernel, weight.codes.data_ptr(), has_bias, kernel.prepared(x, weight, has_bias)
     )
 
 
 def _check(plan: OperandPlan, like: Tensor, bias: Tensor | None, kernel: Kernel) -> None:
     assert plan.w_forward.cast is not None
-    x, rows = noise(like, *like.shape), 133
-    values = noise(like, rows, like.shape[1], salt=1).float() * noise(like, rows, 1, salt=2).float()
+    x, rows = random_like(like, *like.shape), 133
+    values = (
+        random_like(like, rows, like.shape[1], salt=1).float() * random_like(like, rows, 1, salt=2).float()
+    )
     weight = reference.quantize(values, codes_spec(plan.w_forward.cast, 1), CastState())
-    sample = (x, weight, noise(bias, rows, salt=3), plan)
+    sample = (x, weight, random_like(bias, rows, salt=3), plan)
     actual, expected = kernel(*sample).float(), definition.linear(*sample).float()
     allowed = (values.norm(dim=1) * 2 + expected.abs()) * max(
         1e-3 * like.is_cuda, 1e-5, 4 * torch.finfo(x.dtype).eps
@@ -188,7 +194,7 @@ def _input_gradient(
     recipe: str,
     backend: str,
 ) -> Tensor:
-    """Through the weight's values, and straight through any cast of the input."""
+    """Return g · w from the weight's values. Any cast of the input counts as the identity."""
     total = g.new_zeros((len(g), cols), dtype=torch.float32)
     dtype = g.dtype if g.is_cuda else torch.float32
     with autocast_disabled():
@@ -206,6 +212,7 @@ def _rows(
     recipe: str,
     backend: str,
 ) -> Tensor:
+    """Return the float32 values of some rows of the weight, as an embedding looks them up."""
     cast = plan_for(recipe).w_forward.cast
     assert cast is not None
     chosen = codes.index_select(0, indices)

@@ -1,4 +1,4 @@
-"""`quantize` and `dequantize` for tensors of any shape."""
+"""The cast op, and `quantize` and `dequantize` for tensors of any shape."""
 
 import functools
 import itertools
@@ -30,10 +30,23 @@ from octavo.ops import self_check
 
 
 def quantize(x: Tensor, cast: str | Cast, *, seed: int | None = None) -> Quantized:
-    """Cast `x`, with blocks along its last axis. The other axes count as the rows of one matrix.
+    """Quantise a tensor, with blocks along its last axis. The other axes count as the rows of one matrix.
 
-    Ties go to even, finite values saturate, and a NaN or infinity gives a NaN element or scale.
-    Stochastic rounding repeats for the same `seed`, which by default comes from PyTorch's generator.
+    Ties go to even, finite values saturate, and a NaN or infinity gives a NaN element or scale. No gradient
+    flows through it.
+
+    Args:
+        x: A dense float32, bfloat16 or float16 tensor.
+        cast: A `Cast`, or one of "e4m3", "e5m2", "int8", "mxfp8", "mxfp6", "mxfp4" and "nvfp4". A delayed
+            cast has no history here, and uses the tensor's own amax.
+        seed: Makes stochastic rounding repeatable. By default it is drawn from PyTorch's generator.
+
+    Returns:
+        The codes and scales, on the device of `x`.
+
+    Raises:
+        OctavoError: If the cast is unknown, the seed is out of range, or `x` has another type or no memory of
+            its own, as a DTensor has not.
     """
     cast = named_cast(cast)
     if not isinstance(x, Tensor) or x.dtype not in DTYPES.values() or x.layout != torch.strided:
@@ -110,7 +123,7 @@ def _as_expected(name: str, part: Tensor | None, like: Tensor | None, device: to
 
 
 def cast_matrix(backend: str, x: Tensor, request: CastRequest, state: CastState) -> CastResult:
-    """The contiguous matrix `x` for each spec, in the form that the back end multiplies fastest."""
+    """Cast the contiguous matrix `x` for each spec, into the layout that the back end multiplies fastest."""
     rows, cols = x.shape
     return plan_cast(backend, request, (rows,), cols, x.device, x.dtype)(x, state)
 
@@ -124,11 +137,11 @@ def plan_cast(
     device: torch.device,
     dtype: torch.dtype,
 ) -> Kernel:
-    """Gives `cast(source, state, amax=None)`, for a contiguous source of `dtype`.
+    """Return `cast(source, state, amax=None)`, for a contiguous source of `dtype`.
 
-    With several `heights`, the source is a tuple of matrices that are cast as one, each under the last. One
-    that is wider than the request's source type is rounded to that first. If the plan has `takes_amax`
-    set, `amax` may be a workspace that holds the source's amax.
+    With several `heights`, the source is a tuple of matrices that are cast as one, stacked row-wise. A source
+    that is wider than the request's source type is rounded to that first. If the plan has `takes_amax` set,
+    `amax` may be a workspace that holds the source's amax.
     """
     rows, ops = sum(heights), load_backend(backend)
     size, width = size_class(rows, cols), self_check.check_width(cols)
@@ -181,7 +194,7 @@ def _check_cast(
     device: torch.device,
     kernel: Kernel,
 ) -> None:
-    """`source` is the number of matrices that the kernel stacks, and their type."""
+    """Compare a kernel with the reference cast. `source` is the number of stacked matrices and their type."""
     parts, dtype = source or (1, request.source_dtype)
     clean = self_check.check_matrix(self_check.ROWS, cols, dtype, device)
     broken = clean.clone()
@@ -190,10 +203,8 @@ def _check_cast(
     for given, (known_scale, steady) in itertools.product(
         (clean, broken, *aligned), self_check.histories(request, 23.0)
     ):
-        state, expected_state = (
-            self_check.check_state(known_scale, device, steady),
-            self_check.check_state(known_scale, device),
-        )
+        state = self_check.check_state(known_scale, device, steady)
+        expected_state = self_check.check_state(known_scale, device)
         stacked = tuple([part.clone() for part in given.tensor_split(parts)])
         operands, sums = kernel(stacked if parts > 1 else given, request, state)
         x = given.to(request.source_dtype)

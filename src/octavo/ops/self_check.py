@@ -1,4 +1,4 @@
-"""Checks of a kernel against its plain PyTorch reference, on small inputs that reach the edge cases."""
+"""The inputs and comparisons with which ops check a kernel against its reference before its first use."""
 
 import math
 from typing import Any
@@ -14,11 +14,12 @@ ALIGNED_ROWS = 128  # a GPU has kernels of its own for whole tiles
 
 
 def check_width(width: int) -> int:
-    """A small width that is as well aligned as `width`, and so takes the same path through a kernel."""
+    """Return a small width that is as well aligned as `width`, and so takes the same kernel path."""
     return 128 + math.gcd(width, 128)
 
 
 def check_matrix(rows: int, cols: int, dtype: torch.dtype, device: torch.device, spread: int = 4) -> Tensor:
+    """Return repeatable values whose rows and columns differ in scale, with a corner of zeros."""
     generator = torch.Generator("cpu").manual_seed(rows * cols)
     x = torch.randn(rows, cols, generator=generator, device="cpu", dtype=torch.float32)
     for shape in ((rows, 1), (1, cols)):
@@ -28,13 +29,14 @@ def check_matrix(rows: int, cols: int, dtype: torch.dtype, device: torch.device,
 
 
 def check_state(known_scale: float, device: torch.device, steady: bool = False) -> CastState:
+    """Return scaling state for a check. With `steady`, the host knows that the scales are set."""
     scales = torch.full((6,), known_scale, dtype=torch.float32, device=device)
     setattr(scales, FILLED_SLOTS, -1 if steady else 0)
     return CastState(scales, torch.zeros_like(scales), torch.tensor([11, 5], device=device), rank=1)
 
 
 def histories(request: CastRequest, clipping_scale: float) -> list[tuple[float, bool]]:
-    """Each known scale to check a cast with, and whether the host knows that it is set."""
+    """Return the delayed scales to check a cast with, each with whether the host knows that it is set."""
     delayed = any(spec.slot is not None for spec in request.specs)
     return [(0.0, False), (clipping_scale, False), (clipping_scale, True)][: 3 if delayed else 1]
 
@@ -50,13 +52,13 @@ def require_close(what: str, actual: Tensor, expected: Tensor, allowed: Tensor) 
 
 
 def check_row_width(width: int) -> int:
-    """A width in the same power of two and as well aligned, which so takes the same path through a kernel."""
+    """Return a width in the same power of two and as well aligned, for kernels that hold a whole row."""
     bound, alignment = min(1 << (width - 1).bit_length(), 2 * _WIDEST_CHECK), math.gcd(width, 32)
     return width if width <= 64 else bound - alignment % 32
 
 
-def noise(like: Tensor | None, *shape: int, salt: int = 0) -> Any:
-    """Repeatable values with the dtype and device of `like`, which leave the user's generator alone."""
+def random_like(like: Tensor | None, *shape: int, salt: int = 0) -> Any:
+    """Return repeatable values with the type and device of `like`, leaving the user's generator alone."""
     if like is None:
         return None
     generator = torch.Generator("cpu").manual_seed(salt)
@@ -65,7 +67,10 @@ def noise(like: Tensor | None, *shape: int, salt: int = 0) -> Any:
 
 
 def require_alike(actual: Tensor | None, expected: Tensor | None, *, outliers: float = 0.0) -> None:
-    """Equal to rounding, but for a share of `outliers`: sums in another order can tip a code."""
+    """Raise unless the tensors agree to rounding.
+
+    A share of `outliers` may differ, since a sum in another order can tip a value to the next code.
+    """
     if actual is None or expected is None:
         if actual is not expected:
             raise AssertionError("an output is missing")

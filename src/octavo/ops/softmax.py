@@ -1,4 +1,4 @@
-"""Scaled, masked softmax of [batch, heads, queries, keys], as two registered ops."""
+"""The fused softmax, as two registered ops. `kernels/reference/softmax.py` has the formula."""
 
 from typing import Any
 
@@ -8,11 +8,11 @@ from torch import Tensor
 from octavo.kernels.runtime.registry import Kernel
 from octavo.ops.fused import run
 from octavo.ops.library import register
-from octavo.ops.self_check import check_row_width, noise, require_alike
+from octavo.ops.self_check import check_row_width, random_like, require_alike
 
 
 def spread_mask(mask: Tensor | None, shape: tuple[int, ...]) -> Tensor | None:
-    """Kernels step through a mask's first three axes by their strides, and read its rows whole."""
+    """Broadcast a mask to `shape` with contiguous rows. Kernels follow the strides of its other axes."""
     if mask is None:
         return None
     if mask.dtype == torch.float64:
@@ -40,14 +40,14 @@ def _check_shape(like: Tensor) -> tuple[int, ...]:
 
 def _check_forward(kernel: Kernel, fallback: Kernel, arguments: tuple[Any, ...]) -> None:
     x, mask, _, *options = arguments
-    sample = (noise(x, *_check_shape(x)), noise(mask, *_check_shape(x), salt=1), 0.7, *options)
+    sample = (random_like(x, *_check_shape(x)), random_like(mask, *_check_shape(x), salt=1), 0.7, *options)
     require_alike(kernel(*sample), fallback(*sample))
 
 
 def _check_backward(kernel: Kernel, fallback: Kernel, arguments: tuple[Any, ...]) -> None:
     g, _, _, causal, dtype = arguments
-    shares = noise(g, *_check_shape(g), salt=1).abs() / 64
-    sample = (noise(g, *_check_shape(g)), shares.tril() if causal else shares, 0.7, causal, dtype)
+    probs = random_like(g, *_check_shape(g), salt=1).abs() / 64
+    sample = (random_like(g, *_check_shape(g)), probs.tril() if causal else probs, 0.7, causal, dtype)
     require_alike(kernel(*sample), fallback(*sample))
 
 

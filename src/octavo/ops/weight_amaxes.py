@@ -14,9 +14,9 @@ from octavo.ops.self_check import check_matrix, require_close
 def plan_weight_amaxes(
     backend: str, lengths: tuple[tuple[int, ...], ...], dtype: torch.dtype, device: torch.device
 ) -> Kernel:
-    """`lengths` has, for each GEMM, the elements of each of its weights.
+    """Return a function from all the weights to each GEMM's amax workspace, or to None for each.
 
-    Gives a function of all the weights, which gives each GEMM's amax workspace or None.
+    `lengths` has, for each GEMM, the number of elements in each of its weights.
     """
 
     def describe() -> Entry:

@@ -21,10 +21,10 @@ _scopes_lock = threading.Lock()
 
 @contextlib.contextmanager
 def reuse_weight_casts() -> Iterator[None]:
-    """Cast each weight once inside the block, however many micro-batches pass through it.
+    """Cast each weight once inside a `with` block, however many micro-batches pass through it.
 
-    The casts are kept until the block or an optimizer step ends. Do not write to weights through `.data`
-    inside it: nothing can see such a write. It holds for all threads.
+    The casts are kept until the block or an optimizer step ends, and they serve all threads. Do not write to
+    weights through `.data` inside the block, since nothing can see such a write.
     """
     global _casts
     thread = threading.get_ident()
@@ -44,7 +44,7 @@ def reuse_weight_casts() -> Iterator[None]:
 
 
 def drop_weight_casts() -> None:
-    """The table is replaced and not cleared, as another thread may be reading it."""
+    """Forget all kept casts. The table is replaced, not cleared, as another thread may be reading it."""
     global _casts
     if _casts is not None:
         with _scopes_lock:
@@ -56,7 +56,7 @@ def is_reusing() -> bool:
 
 
 def reused(purpose: Hashable, weights: Sequence[Tensor], state: CastState, make: Callable[[], Made]) -> Made:
-    """What `make` derives from some weights; inside the scope, what it gave for them before."""
+    """Return `make()`, which derives something from `weights`. Inside the scope, it is called only once."""
     casts = _casts
     if casts is None:
         return make()
@@ -72,4 +72,5 @@ def reused(purpose: Hashable, weights: Sequence[Tensor], state: CastState, make:
 
 
 def is_reusable(request: CastRequest) -> bool:
+    """Whether the cast gives the same codes each time, which stochastic rounding does not."""
     return not any(spec.cast and spec.cast.stochastic for spec in request.specs)

@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
 from octavo.core.errors import TensorError, UsageError, require_choice, require_flag
-from octavo.kernels.common.adamw import STATE_DTYPES, Kind, Settings, Trained, moment_shape
+from octavo.kernels.common.adamw import STATE_DTYPES, Formats, Hyperparameters, ParameterState, moment_shape
 from octavo.nn.shards import is_dtensor, local_part
 from octavo.ops.adamw import update
 from octavo.optim.stored import STATE_VERSION, State, initial_state, loaded_state, portable_state
@@ -65,7 +65,7 @@ class AdamW(torch.optim.Optimizer):
 
     def _take_step(self) -> None:
         """Everything is checked before anything is written."""
-        launches: list[tuple[list[Trained], Kind, Settings]] = []
+        launches: list[tuple[list[ParameterState], Formats, Hyperparameters]] = []
         states: list[tuple[Tensor, State]] = []
         strided: list[tuple[Tensor, Tensor]] = []
         empty_counts: list[Tensor] = []
@@ -100,9 +100,9 @@ class AdamW(torch.optim.Optimizer):
                     position,
                 )
                 # Without the constructor, which is a Python function.
-                batches[weight.device, weight.dtype, grad.dtype].append(tuple.__new__(Trained, fields))
+                batches[weight.device, weight.dtype, grad.dtype].append(tuple.__new__(ParameterState, fields))
             for (device, *dtypes), batch in batches.items():
-                launches.append((batch, Kind(state_format, *dtypes), self._settings(group, device)))
+                launches.append((batch, Formats(state_format, *dtypes), self._settings(group, device)))
 
         self.state.update(states)
         for batch, kind, settings in launches:
@@ -123,9 +123,9 @@ class AdamW(torch.optim.Optimizer):
             return initial_state(weight, state_format)
         return loaded_state(state, weight, state_format, f"parameter {position}")
 
-    def _settings(self, group: dict[str, Any], device: torch.device) -> Settings:
+    def _settings(self, group: dict[str, Any], device: torch.device) -> Hyperparameters:
         lr, (beta1, beta2) = group["lr"], group["betas"]
-        return Settings(
+        return Hyperparameters(
             lr.to(device, torch.float32) if isinstance(lr, Tensor) and not lr.is_cpu else float(lr),
             float(beta1),
             float(beta2),

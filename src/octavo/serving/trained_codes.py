@@ -28,7 +28,7 @@ def _as_codes(spec: OperandSpec) -> OperandSpec:
 def scalings_of(target: Target) -> dict[str, Scaling]:
     """Maps the name of each of the layer's weights to its scaling state."""
     module: Any = target.layer.module
-    return dict(zip(module._linear_maps(module).values(), module._settled_scalings(), strict=True))
+    return dict(zip(module._linear_maps(module).values(), module._current_scalings(), strict=True))
 
 
 def forward_codes(target: Target) -> dict[Matrix, Quantized]:

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from octavo.core.errors import TensorError, UsageError, require_choice
-from octavo.nn.fused.attention import Attending, attend
+from octavo.nn.fused.attention import AttentionOptions, attend
 from octavo.te.arguments import ordered
 from octavo.te.context import checkpoint, region
 from octavo.te.module import Module
@@ -135,13 +135,13 @@ class DotProductAttention(Module):
         if (bias := self._bias(core_attention_bias_type, core_attention_bias)) is not None:
             mask = bias if mask is None else torch.where(mask, bias, -math.inf)
         dropout = self.attention_dropout if self.training else 0.0
-        how = Attending(self.softmax_scale, causal, dropout, region().fp8_attention)
+        options = AttentionOptions(self.softmax_scale, causal, dropout, region().fp8_attention)
         run = (
             functools.partial(checkpoint, attend, use_reentrant=False)
             if checkpoint_core_attention
             else attend
         )
-        mixed = run(q, k, v, mask, how)[0]
+        mixed = run(q, k, v, mask, options)[0]
         return (
             (mixed.permute(2, 0, 1, 3) if layout == "sbhd" else mixed.transpose(1, 2)).flatten(2).contiguous()
         )

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from octavo.core.errors import UsageError, require_choice, require_integer
 from octavo.nn.fused.activation import GATED, activate
-from octavo.nn.fused.consumers import Feeding, shared
+from octavo.nn.fused.consumers import Consumers, prequantized
 from octavo.nn.fused.norm import NormKind, normalise
 from octavo.nn.grouped import grouped_linear
 from octavo.nn.norm import Device
@@ -79,9 +79,9 @@ class _NormFirst(ProductModule):
         else:
             self.layer_norm_bias = None
 
-    def _normed(self, x: Tensor, feeding: Feeding) -> Tensor:
+    def _normed(self, x: Tensor, consumers: Consumers) -> Tensor:
         parameters = self.layer_norm_weight, self.layer_norm_bias
-        return normalise(in_activation_dtype(x), None, *parameters, self._norm, feeding)[0]
+        return normalise(in_activation_dtype(x), None, *parameters, self._norm, consumers)[0]
 
 
 class Linear(_Projection):
@@ -111,7 +111,7 @@ class Linear(_Projection):
     def forward(self, inp: Tensor) -> Any:
         if self.save_original_input:
             return _results(*self._project(already_saved(inp.view_as(inp)), self.return_bias))
-        x = shared(inp, self._feeding(range(len(self.weight_names)), real=True))
+        x = prequantized(inp, self._consumers(range(len(self.weight_names)), real=True))
         return _results(*self._project(x, self.return_bias))
 
 
@@ -145,7 +145,9 @@ class LayerNormLinear(_NormFirst, _Projection):
 
     @ordered("inp is_first_microbatch fp8_output fp8_grad")
     def forward(self, inp: Tensor) -> Any:
-        normed = self._normed(inp, self._feeding(range(len(self.weight_names)), self.return_layernorm_output))
+        normed = self._normed(
+            inp, self._consumers(range(len(self.weight_names)), self.return_layernorm_output)
+        )
         return _results(
             *self._project(normed, self.return_bias), normed if self.return_layernorm_output else None
         )
@@ -197,9 +199,9 @@ class LayerNormMLP(_NormFirst):
         return recomputed(self._run, inp, use_reentrant=False) if self.checkpoint else self._run(inp)
 
     def _run(self, inp: Tensor) -> Any:
-        normed = self._normed(inp, self._feeding([0], self.return_layernorm_output))
+        normed = self._normed(inp, self._consumers([0], self.return_layernorm_output))
         inner = self._product(normed, 0, self.fc1_bias)
-        active = activate(inner, None, None, ACTIVATIONS[self.activation], self._feeding([1]))
+        active = activate(inner, None, None, ACTIVATIONS[self.activation], self._consumers([1]))
         y = self._product(active, 1, None if self.return_bias else self.fc2_bias)
         bias = self.fc2_bias.to(y.dtype) if self.return_bias else None
         return _results(y, bias, normed if self.return_layernorm_output else None)

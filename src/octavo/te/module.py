@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from octavo.core import presets
 from octavo.nn.autograd import linear, output_dtype
-from octavo.nn.fused.consumers import Feeding, Reader, quantises
+from octavo.nn.fused.consumers import Consumer, Consumers, quantises
 from octavo.nn.layer import RecipeLayer
 from octavo.nn.linear import seed_from_generator
 from octavo.nn.norm import Device
@@ -102,11 +102,11 @@ class ProductModule(Module, RecipeLayer):
             self._use(recipe)
         return recipe is not None
 
-    def _feeding(self, indices: Sequence[int], real: bool = False) -> Feeding:
+    def _consumers(self, indices: Sequence[int], real: bool = False) -> Consumers:
         if not self._follow_region():
-            return Feeding()
-        readers = [Reader(self, getattr(self, self.weight_names[index]), index) for index in indices]
-        return Feeding(readers, quantises(self), real)
+            return Consumers()
+        maps = [Consumer(self, getattr(self, self.weight_names[index]), index) for index in indices]
+        return Consumers(maps, quantises(self), real)
 
     def _product(self, x: Tensor, index: int, bias: Tensor | None) -> Tensor:
         weight = getattr(self, self.weight_names[index])

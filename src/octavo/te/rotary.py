@@ -4,7 +4,7 @@ import torch
 from torch import Tensor, nn
 
 from octavo.core.errors import TensorError
-from octavo.nn.fused.rotary import rotate
+from octavo.nn.fused.rotary import apply_rope
 from octavo.te.module import place
 
 
@@ -43,5 +43,5 @@ def turned(x: Tensor, angles: Tensor, interleaved: bool) -> Tensor:
     part, table = x[..., :width], angles[:tokens].float().reshape(1, tokens, width).to(x.device)
     if interleaved:
         part, table = (torch.cat([own[..., ::2], own[..., 1::2]], -1) for own in (part, table))
-    y = rotate(part, table.cos(), table.sin())
+    y = apply_rope(part, table.cos(), table.sin())
     return y if width == x.shape[3] else torch.cat([y, x[..., width:]], -1)

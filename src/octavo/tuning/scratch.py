@@ -55,13 +55,17 @@ def borrowed(model: nn.Module) -> Iterator[None]:
 
 @contextlib.contextmanager
 def _clock_kept(modules: list[nn.Module]) -> Iterator[None]:
-    watches = {module: step_hook._watches.pop(module) for module in modules if module in step_hook._watches}
+    watches = {
+        module: step_hook._registrations.pop(module)
+        for module in modules
+        if module in step_hook._registrations
+    }
     try:
         yield
     finally:
         for module in modules:
-            step_hook.unwatch(module)
-        step_hook._watches.update(watches)
+            step_hook.unregister(module)
+        step_hook._registrations.update(watches)
 
 
 @contextlib.contextmanager

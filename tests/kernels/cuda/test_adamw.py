@@ -14,7 +14,7 @@ from tests.support.simulated_card import on_cards
 @pytest.fixture(autouse=True)
 def no_other_layers(monkeypatch):
     """Any optimizer's step would advance the frozen layers that earlier tests left behind."""
-    monkeypatch.setattr("octavo.nn.scaling.step_hook._watches", weakref.WeakKeyDictionary())
+    monkeypatch.setattr("octavo.nn.scaling.step_hook._registrations", weakref.WeakKeyDictionary())
 
 
 def train(device, dtype, state_format):

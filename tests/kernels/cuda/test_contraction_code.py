@@ -12,7 +12,7 @@ from tests.kernels.cuda.test_machine_code import (
 
 WIDE_PRODUCT = {89: "HMMA", 90: "HGMMA", 100: "UTCHMMA", 120: "HMMA"}
 # For each type of operand. Names without a dtype are the formats of block-scaled products.
-PRODUCTS = {
+GEMMS = {
     "torch.float8_e4m3fn": FP8_PRODUCT,
     "torch.float8_e5m2": FP8_PRODUCT,
     "torch.int8": INT8_PRODUCT,
@@ -34,7 +34,7 @@ def faults(kernel):
         "128-bit loads": has(kernel, "LDG", "128"),
     }
     if "groups" not in kernel["kernel"] and kernel["recipe"] != "fp32":
-        wanted["tensor cores"] = has(kernel, PRODUCTS[kernel["operands"]][arch])
+        wanted["tensor cores"] = has(kernel, GEMMS[kernel["operands"]][arch])
     name = f"sm_{arch} {kernel['recipe']} {kernel['kernel']} {kernel['how']}"
     return [f"{name}: {what}" for what, met in wanted.items() if not met]
 

@@ -87,7 +87,7 @@ def python_calls():
     with pretend(90) as patch:
         patch.setenv("TRITON_INTERPRET", "1")  # which lets the back end take CPU tensors
         patch.setattr("octavo.kernels.cuda.launch.Launcher.__call__", lambda *_: None)
-        patch.setattr("octavo.nn.scaling.step_hook._watches", weakref.WeakKeyDictionary())
+        patch.setattr("octavo.nn.scaling.step_hook._registrations", weakref.WeakKeyDictionary())
         patch.setattr(registry, "_is_verified", lambda entry, name: True)
         yield count
 

@@ -40,7 +40,7 @@ def has(kernel, *parts):
 
 
 def product_instruction(scenario, kernel, arch):
-    if kernel == "micro_matmul_kernel":
+    if kernel == "block_scaled_matmul_kernel":
         return BLOCK_SCALED_PRODUCT[arch]["fp4" in scenario]
     return {"int8": INT8_PRODUCT, "nvfp4": BF16_PRODUCT}.get(scenario, FP8_PRODUCT)[arch]
 

@@ -22,8 +22,8 @@ from octavo.conversion.fusion.probe import agree, spread_input
 from octavo.conversion.fusion.reads import Reads
 from octavo.kernels.common.fused import FUNCTIONS
 from octavo.nn.fused.activation import GATED, activate
-from octavo.nn.fused.consumers import feeding_for, is_plain, is_unwatched, quantises
-from octavo.nn.merged import side_by_side
+from octavo.nn.fused.consumers import consumers_of, is_plain, quantises, runs_own_forward
+from octavo.nn.merged import merged_output
 
 GATED_LAYERS = ("gate_proj", "up_proj", "down_proj")
 _PROBE_WIDTH = 24
@@ -40,7 +40,7 @@ class ActivationForward(FusedModule):
         x = only_input(args, kwargs)
         if (fusion := self.fusion_for(x)) is None:
             return self._stock_class.forward(self, *args, **kwargs)
-        return activate(x, None, None, fusion.found, fusion.feeding(self))
+        return activate(x, None, None, fusion.found, fusion.consumers(self))
 
 
 class GatedForward(FusedModule):
@@ -63,16 +63,16 @@ class GatedForward(FusedModule):
         if (fusion := self.fusion_for(x)) is None:
             return self._stock_class.forward(self, *args, **kwargs)
         layers, gate, up = (self.gate_proj, self.up_proj), None, None
-        if fusion.merge and all(map(is_unwatched, layers)) and _are_as_wide(*layers):
-            gate = side_by_side(unless_hooked(self, x), layers)
+        if fusion.merge and all(map(runs_own_forward, layers)) and _are_as_wide(*layers):
+            gate = merged_output(unless_hooked(self, x), layers)
         if gate is None:
             x = fusion.shared_input(self, x)
             gate, up = layers[0](x), layers[1](x)
             if not is_plain(gate, up) or gate.shape != up.shape:
                 return self.down_proj(_STOCK[GATED[fusion.found]](gate) * up)
         down = base_layer(self.down_proj)
-        feeding = feeding_for([down], fusion.compact and quantises(down), only=down is self.down_proj)
-        return self.down_proj(activate(gate, up, None, fusion.found, feeding))
+        consumers = consumers_of([down], fusion.compact and quantises(down), only=down is self.down_proj)
+        return self.down_proj(activate(gate, up, None, fusion.found, consumers))
 
 
 _STOCK: dict[str, Callable[[Tensor], Tensor]] = {

@@ -14,8 +14,8 @@ from octavo.conversion.fusion.guard import Guard, Inputs
 from octavo.conversion.fusion.probe import probing
 from octavo.conversion.fusion.reads import Absent, Reads
 from octavo.conversion.swap import rewrapped, split_off_fsdp
-from octavo.nn.fused.consumers import Feeding, exposed, feeding_for, quantises, shared
-from octavo.nn.merged import with_outputs
+from octavo.nn.fused.consumers import Consumers, behind_other_code, consumers_of, prequantized, quantises
+from octavo.nn.merged import with_merged_outputs
 
 REFUSAL_ATTRIBUTE = "_octavo_not_fused"
 _MOST_PROBES = 16  # a module that changes at every step must not be probed at every step
@@ -34,14 +34,14 @@ class Fusion:
     compact: bool = False
     merge: bool = False  # the readers of the module's input are one GEMM
 
-    def feeding(self, module: nn.Module) -> Feeding:
+    def consumers(self, module: nn.Module) -> Consumers:
         compact = self.compact and (len(self.readers) == 0 or any(quantises(own) for own in self.readers))
-        return exposed(feeding_for(self.readers, compact), len(module._forward_hooks) > 0)
+        return behind_other_code(consumers_of(self.readers, compact), len(module._forward_hooks) > 0)
 
     def shared_input(self, module: nn.Module, x: Tensor, may_merge: bool = True) -> Tensor:
         x = unless_hooked(module, x)
-        ready = with_outputs(x, self.readers) if self.merge and may_merge else None
-        return shared(x, feeding_for(self.readers)) if ready is None else ready
+        ready = with_merged_outputs(x, self.readers) if self.merge and may_merge else None
+        return prequantized(x, consumers_of(self.readers)) if ready is None else ready
 
 
 def unless_hooked(module: nn.Module, x: Tensor) -> Tensor:

@@ -40,7 +40,7 @@ class NormForward(FusedModule):
         weight, bias = getattr(self, "weight", None), getattr(self, "bias", None)
         epsilon_name, kind = fusion.found
         kind = NormKind(kind.shape, getattr(self, epsilon_name), *kind[2:])
-        return normalise(x, None, weight, bias, kind, fusion.feeding(self))[0]
+        return normalise(x, None, weight, bias, kind, fusion.consumers(self))[0]
 
 
 def is_norm(module: nn.Module) -> bool:

@@ -10,11 +10,11 @@ from torch import Tensor, nn
 
 from octavo.conversion.fusion.probe import agree, probing, random_values
 from octavo.conversion.fusion.rebuild import Function
-from octavo.nn.fused.rotary import can_rotate, rotate
+from octavo.nn.fused.rotary import apply_rope, can_apply_rope
 
 
 def _turned(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
-    y = rotate(x, cos, sin)
+    y = apply_rope(x, cos, sin)
     # Under autocast the wider type would only be narrowed again by the next product.
     narrowed = not x.is_meta and torch.is_autocast_enabled(x.device.type)
     return y if narrowed else y.to(torch.promote_types(x.dtype, cos.dtype))
@@ -25,7 +25,7 @@ def _for_both(stock: Function, *args: Any, **kwargs: Any) -> Any:
     if (
         len(args) != 4
         or kwargs
-        or not all(can_rotate(x, *args[2:]) and x.shape[3] == args[2].shape[2] for x in args[:2])
+        or not all(can_apply_rope(x, *args[2:]) and x.shape[3] == args[2].shape[2] for x in args[:2])
     ):
         return stock(*args, **kwargs)
     return _turned(args[0], *args[2:]), _turned(args[1], *args[2:])
@@ -33,7 +33,7 @@ def _for_both(stock: Function, *args: Any, **kwargs: Any) -> Any:
 
 def _for_one(stock: Function, x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
     """One tensor, and tables of half its width that all samples share."""
-    fits = can_rotate(x, cos[None], sin[None]) and x.shape[3] == 2 * cos.shape[1]
+    fits = can_apply_rope(x, cos[None], sin[None]) and x.shape[3] == 2 * cos.shape[1]
     return _turned(x, cos[None], sin[None]) if fits else stock(x, cos, sin)
 
 

@@ -1,4 +1,4 @@
-"""What the AdamW update reads and writes, and how its moments are stored."""
+"""The arguments of the AdamW kernels, and the storage formats of the moments."""
 
 import functools
 from collections.abc import Sequence
@@ -11,9 +11,10 @@ from octavo.kernels.common.operands import ceil_div
 
 STATE_DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp8": torch.uint8}
 
-# In "fp8" a moment is one byte an element, followed by one byte a block: the lowest of the 16 float32
-# exponents that the block's codes reach. The first moment has a sign and 3 mantissa bits, and its lowest
-# code means zero. The second is kept as its square root, which halves its range, and has 4 and no zero.
+# In the "fp8" format, a moment is one byte for each element and then one byte for each block. A block's byte
+# is the lowest of the 16 float32 exponents that its codes reach. The first moment has a sign and 3 mantissa
+# bits, and its lowest code means zero. The second moment is stored as its square root, which halves its
+# range, and has 4 mantissa bits and no zero.
 BLOCK = 32
 FIRST_MANTISSA_BITS, ROOT_MANTISSA_BITS, BF16_MANTISSA_BITS = 3, 4, 7
 HIGHEST_EXPONENT_CODE = 15
@@ -21,27 +22,27 @@ LOWEST_ROOT_EXPONENT = 127 - 60  # so that the square is a normal number too
 QUIET_NAN = 0x7FC00000
 
 
-class Kind(NamedTuple):
-    """What a kernel is compiled for."""
+class Formats(NamedTuple):
+    """The storage formats that a kernel is compiled for."""
 
     state_format: str
     weight_dtype: torch.dtype
     grad_dtype: torch.dtype
 
 
-class Trained(NamedTuple):
-    """One parameter's tensors, all contiguous and none empty."""
+class ParameterState(NamedTuple):
+    """One parameter's tensors, all contiguous and none empty. `first` and `second` are its moments."""
 
     weight: Tensor
     grad: Tensor
     first: Tensor
     second: Tensor
     step: Tensor  # float32: the steps taken so far
-    seed: int  # with `step`, it settles the random bits; replicas on other ranks must draw the same
+    seed: int  # with `step`, it fixes the random bits, so that replicas on other ranks round alike
 
 
-class Settings(NamedTuple):
-    """Each tensor is one float32 on the parameters' device."""
+class Hyperparameters(NamedTuple):
+    """One parameter group's settings. Each tensor is a single float32 on the parameters' device."""
 
     lr: float | Tensor
     beta1: float
@@ -54,7 +55,10 @@ class Settings(NamedTuple):
 
     @property
     def numbers(self) -> tuple[float, ...]:
-        """lr (0 if it is a tensor), the gradient's sign, 1 − beta1, 1 − beta2, beta2, eps and the decay."""
+        """The kernels' floats: lr, the gradient's sign, 1 − beta1, 1 − beta2, beta2, eps and the decay.
+
+        The first is 0 if the learning rate is a tensor.
+        """
         lr, sign = 0.0 if isinstance(self.lr, Tensor) else self.lr, -1.0 if self.maximize else 1.0
         return lr, sign, 1 - self.beta1, 1 - self.beta2, self.beta2, self.eps, self.weight_decay
 
@@ -71,8 +75,11 @@ def moment_shape(shape: torch.Size, state_format: str) -> tuple[int, ...]:
 TABLE_FIELDS = 8
 
 
-def address_table(batch: Sequence[Trained], chunk: int) -> tuple[list[int], int]:
-    """For each parameter its five addresses, seed, length and first chunk; and the number of chunks."""
+def address_table(batch: Sequence[ParameterState], chunk: int) -> tuple[list[int], int]:
+    """Return the table from which one launch updates all parameters, and its number of chunks.
+
+    A parameter's row holds the addresses of its five tensors, its seed, its length and its first chunk.
+    """
     table: list[int] = []
     chunks = 0
     for weight, grad, first, second, step, seed in batch:

@@ -18,7 +18,7 @@ RESULTS = {"forward": "g", "grad_input": "x", "grad_weight": "w"}  # y has the s
 
 
 class Window(NamedTuple):
-    """Each is for the height and the width. Padding is zeros, on both sides."""
+    """A 2-D convolution's window. Each field is (height, width), and padding is zeros at both ends."""
 
     size: tuple[int, int]
     stride: tuple[int, int]
@@ -27,6 +27,7 @@ class Window(NamedTuple):
 
     @property
     def taps(self) -> int:
+        """The number of positions in the window."""
         return math.prod(self.size)
 
     def output_size(self, height: int, width: int) -> tuple[int, int]:
@@ -38,6 +39,8 @@ class Window(NamedTuple):
 
 
 class Geometry(NamedTuple):
+    """The shapes of a convolution's input x, weight w and output gradient g, all NCHW."""
+
     x: Shape
     out_channels: int
     groups: int
@@ -56,7 +59,7 @@ class Geometry(NamedTuple):
         return count * height * width, channels
 
     def from_matrix(self, name: str, matrix: Tensor) -> Tensor:
-        """For x and g, the matrix may hold any number of whole samples."""
+        """View a matrix as the tensor "x", "w" or "g". For x and g it may hold any number of samples."""
         count, _, height, width = getattr(self, name)
         if name == "w":
             return matrix.unflatten(0, (height, width, count)).permute(2, 3, 0, 1)
@@ -64,10 +67,12 @@ class Geometry(NamedTuple):
 
 
 def pixel_matrix(x: Tensor) -> Tensor:
+    """Return an NCHW tensor as [pixels, channels]."""
     return x.permute(0, 2, 3, 1).contiguous().flatten(0, 2)
 
 
 def tap_matrix(w: Tensor) -> Tensor:
+    """Return a weight as [taps · out channels, a group's in channels]."""
     return w.permute(2, 3, 0, 1).contiguous().flatten(0, 2)
 
 
@@ -76,10 +81,10 @@ def empty_result(shape: Shape, dtype: torch.dtype, device: torch.device, channel
     return torch.empty(shape, dtype=dtype, device=device, memory_format=layout)
 
 
-class Task(NamedTuple):
-    """One of the three GEMMs."""
+class ConvolutionGemm(NamedTuple):
+    """One of a convolution's three GEMMs. `plain` is the type of unquantised operands."""
 
-    product: str
+    role: str  # "forward", "grad_input" or "grad_weight"
     specs: tuple[OperandSpec, OperandSpec]
     geometry: Geometry
     plain: torch.dtype
@@ -87,5 +92,5 @@ class Task(NamedTuple):
     channels_last: bool
 
     def empty_result(self, device: torch.device) -> Tensor:
-        shape = getattr(self.geometry, RESULTS[self.product])
+        shape = getattr(self.geometry, RESULTS[self.role])
         return empty_result(shape, self.dtype, device, self.channels_last)

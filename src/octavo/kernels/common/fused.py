@@ -1,4 +1,4 @@
-"""What the fused ops are told, and what they give: the containers that every back end shares."""
+"""The options and results of the fused ops, which all back ends share."""
 
 import math
 from typing import Any, NamedTuple
@@ -13,28 +13,32 @@ from octavo.kernels.common.operands import CastRequest, CastResult, CastState, O
 FUNCTIONS = ("gelu", "gelu_tanh", "relu", "srelu", "silu")
 GELU_TANH_SLOPE, GELU_TANH_CUBIC = 2 * math.sqrt(2 / math.pi), 0.044715
 
-# An activation's input is saved with a scale byte for each block: 1.6% on top of the codes.
+# An activation's input is saved for backward in E4M3 with a scale byte a block, which adds 1.6%.
 SAVED_BLOCK = 64
 SAVED_CAST = Cast("e4m3", block=(1, SAVED_BLOCK), scale="e8m0")
 
-# FP8 attention rounds 2^(score - ceil(largest score) + 8), in bits. Only powers of two separate a running
-# maximum from the final one, so a kernel that goes block by block rounds as one that sees the whole row.
+# FP8 attention rounds 2^(score - ceil(largest score) + 8) to E4M3, with scores in base 2. The running maximum
+# then differs from the final one by a power of two, so a kernel that goes block by block rounds as one that
+# sees the whole row.
 PROBABILITY_BITS = 8
 
 
-class Problem(NamedTuple):
-    """What a fused op is planned for. A plan is called with its tensors and a `CastState` for each output."""
+class FusedProblem(NamedTuple):
+    """The shapes, types and options that a fused op is planned for.
 
-    shape: tuple[int, int]  # rows, and the width that the op's file names
+    The plan is then called with the op's tensors, and with a `CastState` for each output.
+    """
+
+    shape: tuple[int, int]  # the rows, and the width as the op's file defines it
     device: torch.device
     dtypes: tuple[torch.dtype | None, ...]  # of the tensors; None for one that is left out
     options: Any
     request: CastRequest | None = None  # the cast that the next GEMMs want of each output
-    real: bool = True  # whether the outputs themselves are wanted too
+    materialize: bool = True  # whether to write the unquantised outputs too
 
 
-class Fused(NamedTuple):
-    """What a fused op gives. With no `casts`, the kernel left them to its caller, and `outputs` are there."""
+class FusedResult(NamedTuple):
+    """A fused op's results. If `casts` is None, the kernel wrote `outputs` for its caller to cast."""
 
     outputs: tuple[Any, ...]
     extras: tuple[Any, ...] = ()  # what no GEMM reads, such as the tensors saved for backward
@@ -43,77 +47,84 @@ class Fused(NamedTuple):
 
 
 class ConsumerCast(NamedTuple):
-    """The cast that the next layer would make of an op's output."""
+    """The cast that the next layer would make of an op's output, which the op's kernel may make instead."""
 
     request: CastRequest
     state: CastState
-    real: bool  # whether the output itself is wanted too
+    materialize: bool  # whether to write the unquantised output too
 
 
 class Norm(NamedTuple):
+    """The options of LayerNorm and RMSNorm."""
+
     eps: float
     centred: bool  # LayerNorm, not RMSNorm
-    zero_centred: bool  # the weight is stored less one
+    zero_centred: bool  # the gain is 1 + weight
     dtype: torch.dtype  # of the output in forward, of the input's gradient in backward
-    compact: bool  # backward reads the normalised values in E4M3, not the input
+    save_fp8: bool  # backward reads the normalised values in E4M3, not the input
 
 
 class NormGradient(NamedTuple):
     norm: Norm
     weight_dtype: torch.dtype | None  # of each parameter's gradient, if it is wanted
     bias_dtype: torch.dtype | None
-    rounds_first: bool = False  # before the residual's gradient is added, as autograd's own sum would
+    rounds_first: bool = False  # round before adding the residual's gradient, as autograd would
 
 
-class Normed(NamedTuple):
-    """With no `operands`, the back end left the cast to its caller, and `y` is there."""
+class NormResult(NamedTuple):
+    """A norm's results. If `operands` is None, the kernel wrote `y` for its caller to cast."""
 
     y: Tensor | None
     total: Tensor | None  # input plus residual
-    moments: Tensor  # [rows, 3]: a rough mean, what is left of the mean, and 1/deviation
+    moments: Tensor  # [rows, 3]: the mean's high and low parts, and 1 / standard deviation
     saved: Tensor | None
     operands: list[Operand] | None = None
 
 
 class Activation(NamedTuple):
+    """The options of an activation. With `save_fp8`, backward reads its inputs in E4M3."""
+
     function: str
     gated: bool  # with no second matrix, the first holds the gate's columns and then the others
-    compact: bool
+    save_fp8: bool
 
 
 class ActivationGradient(NamedTuple):
-    how: Activation
+    kind: Activation
     packed: bool  # both gradients lie in one matrix
 
 
 class Rope(NamedTuple):
-    """For matrices of [tokens, heads · head_size] that lie side by side, such as q, k and v."""
+    """The options of RoPE, for matrices [tokens, heads · head_size] that lie side by side, as q, k and v."""
 
     widths: tuple[int, ...]
-    rotated: int  # how many of them, from the left, get positions
+    rope_count: int  # how many of the matrices, from the left, get RoPE
     head_size: int
     table_width: int  # `head_size`, or half of it
 
 
-class Activated(NamedTuple):
+class ActivationResult(NamedTuple):
+    """An activation's results. `codes` and `scales` are its inputs as they are saved for backward."""
+
     y: Tensor | None
     codes: Tensor | None  # [parts, rows, cols]: the gate, then what it multiplies, with their bias
     scales: Tensor | None  # [parts, rows, blocks]
     operands: list[Operand] | None = None
 
 
-class Targets(NamedTuple):
+class LossOptions(NamedTuple):
     ignore_index: int
     smoothing: float
     gradient: bool  # overwrite the logits with each row's gradient
 
 
 def normalised_scale(width: int) -> float:
-    """A normalised value is at most √width, so its codes need no amax."""
+    """Return the fixed E4M3 scale of normalised values. They are at most √width, so need no amax."""
     return 2.0 ** math.floor(math.log2(E4M3.largest / math.sqrt(max(width, 1))))
 
 
 def halves(x: Tensor, up: Tensor | None, gated: bool) -> tuple[Tensor, Tensor | None]:
+    """Return the gate and the matrix that it multiplies, which are x's halves if `up` is None."""
     if not gated or up is not None:
         return x, up
     cols = x.shape[-1] // 2
@@ -122,6 +133,7 @@ def halves(x: Tensor, up: Tensor | None, gated: bool) -> tuple[Tensor, Tensor | 
 
 
 def empty_saved_inputs(like: Tensor, gated: bool) -> tuple[Tensor, Tensor]:
+    """Allocate the codes and scales in which an activation saves its inputs."""
     rows, cols = like.shape
     codes, scales = (
         like.new_empty((1 + gated, rows, width), dtype=torch.uint8)
@@ -131,7 +143,7 @@ def empty_saved_inputs(like: Tensor, gated: bool) -> tuple[Tensor, Tensor]:
 
 
 def empty_gradients(g: Tensor, gated: bool, packed: bool) -> tuple[Tensor, Tensor | None]:
-    """Buffers for the gradients of an activation's one or two matrices."""
+    """Allocate the gradients of an activation's one or two inputs."""
     rows, cols = g.shape
     if gated and not packed:
         return g.new_empty((rows, cols)), g.new_empty((rows, cols))
@@ -139,4 +151,5 @@ def empty_gradients(g: Tensor, gated: bool, packed: bool) -> tuple[Tensor, Tenso
 
 
 def wide(x: Tensor) -> Tensor:
+    """Return `x` in float32, unless it is float64."""
     return x.to(torch.promote_types(x.dtype, torch.float32))

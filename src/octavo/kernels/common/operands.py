@@ -1,4 +1,4 @@
-"""What a cast reads and what it gives: the containers that every back end shares."""
+"""The arguments and results of a cast, which all back ends share."""
 
 import functools
 from collections.abc import Callable, Sequence
@@ -19,11 +19,11 @@ FLOAT32_TINY = torch.finfo(torch.float32).tiny
 _SCALE_DTYPES = {"e8m0": torch.uint8, "e8m0-floor": torch.uint8, "e4m3": torch.float8_e4m3fn}
 
 
-Parts = tuple[Tensor, Tensor | None, Tensor | None]
+Parts = tuple[Tensor, Tensor | None, Tensor | None]  # the codes, the scales and the tensor scale
 
 
 class Operand(Protocol):
-    """A matrix that a GEMM sums along `axis`, in whatever form a back end chose."""
+    """A matrix that a GEMM sums along `axis`, in whatever layout its back end chose."""
 
     @property
     def shape(self) -> tuple[int, ...]: ...
@@ -40,10 +40,17 @@ class Operand(Protocol):
 
 @dataclass(frozen=True, eq=False)
 class Quantized:
-    """Codes and the scales that turn them back into values.
+    """A quantised tensor, as `octavo.quantize` returns it: codes, and the scales that restore the values.
 
-    `codes` is packed along the last axis. Blocks run along `axis`. `scales` has one entry a block,
-    and is None for `scale="none"`. `tensor_scale` is NVFP4's second level, and divides.
+    It is a plain container, not a tensor subclass. A value is `code · scale / tensor_scale`.
+
+    Args:
+        codes: The elements' bit patterns, packed along the last axis. They are int8 for INT8, else uint8.
+        scales: One scale for each block, or None for `scale="none"`.
+        tensor_scale: NVFP4's second-level scale, or None.
+        cast: The cast that made it.
+        shape: The shape of the values.
+        axis: The axis along which the blocks run.
     """
 
     codes: Tensor
@@ -58,26 +65,34 @@ class Quantized:
 
     @property
     def parts(self) -> Parts:
+        """The codes, the scales and the tensor scale."""
         return self.codes, self.scales, self.tensor_scale
 
     @property
     def device(self) -> torch.device:
+        """The device of the codes."""
         return self.codes.device
 
     @property
     def nbytes(self) -> int:
+        """The bytes that the codes and all scales take."""
         return sum(part.nbytes for part in self.parts if part is not None)
 
     def dequantize(self) -> Tensor:
-        """The values that the codes stand for, in float32."""
+        """Return the values that the codes stand for, in float32.
+
+        Raises:
+            OctavoError: If the codes or scales do not have the size, type or device that the cast needs.
+        """
         return Quantized._dequantize(self)
 
 
 @dataclass(frozen=True, eq=False)
 class Dense:
-    """A matrix of plain values that a GEMM sums along `axis`.
+    """An operand of floating-point values, which a GEMM sums along `axis`.
 
-    `scale`, one number or one for each index of the other axis, still has to multiply the GEMM.
+    The GEMM's result must still be multiplied by `scale`: one number, or one for each index of the other
+    axis.
     """
 
     values: Tensor
@@ -109,12 +124,12 @@ class CastState(NamedTuple):
 
     @property
     def amaxes(self) -> tuple[Tensor, ...]:
-        """All that record."""
+        """All the vectors in which a cast records its amax."""
         return () if self.amax is None else (self.amax, *self.sibling_amaxes)
 
     @property
     def known_scales(self) -> Tensor | None:
-        """Merged layers cast with the least of their scales, which clips none and is 0 if any is unset."""
+        """The delayed scales to cast with. Merged layers take their least, which is 0 if any is unset."""
         return (
             None if self.scales is None else functools.reduce(torch.minimum, self.sibling_scales, self.scales)
         )
@@ -123,13 +138,13 @@ class CastState(NamedTuple):
 NO_STATE = CastState()
 
 
-# On a vector of delayed scales: a bit for each slot that the host knows to be set. Without it a GPU must
-# allow for an empty history, since reading the scales would wait for the device.
+# The name of an attribute on a vector of delayed scales, with a bit for each slot that the host knows to be
+# set. Reading the scales would wait for the GPU, so without the bit a cast must allow for an empty history.
 FILLED_SLOTS = "_octavo_filled_slots"
 
 
 class CastRequest(NamedTuple):
-    """What one read of a matrix is to give."""
+    """The operands to make from one read of a matrix: rowwise, columnwise or both."""
 
     specs: tuple[OperandSpec, ...]
     source_dtype: torch.dtype
@@ -137,14 +152,14 @@ class CastRequest(NamedTuple):
     sums_dtype: torch.dtype | None = None  # asks for the column sums, which are a bias's gradient
 
 
-CastResult = tuple[list[Operand], Tensor | None]
+CastResult = tuple[list[Operand], Tensor | None]  # an operand for each spec, and the column sums
 
 
 Restorer = Callable[[Tensor, Tensor | None, Tensor | None], Operand]
 
 
 class DelayedScales(NamedTuple):
-    """One layer's delayed casts: an entry for each in the vectors, and a history each, newest first."""
+    """One layer's delayed casts. Each has an entry in the three vectors, and a history, newest first."""
 
     slots: tuple[Slot, ...]
     scales: Tensor
@@ -158,7 +173,7 @@ class DelayedScales(NamedTuple):
 
 
 def sharing_groups(specs: Sequence[OperandSpec]) -> list[Sequence[OperandSpec]]:
-    """A matrix has at most two specs in a pass; they form one group if one cast serves both."""
+    """Group a matrix's specs, of which a pass has at most two, so that one cast serves each group."""
     if len(specs) == 2 and specs[0].shares_codes_with(specs[1]):
         return [specs]
     return [[spec] for spec in specs]
@@ -173,17 +188,18 @@ def round_up(count: int, multiple: int) -> int:
 
 
 def hadamard_shape(shape: tuple[int, ...], axis: int) -> tuple[int, int]:
-    """A Hadamard transform spreads values into its padding, so the padding stays."""
+    """Return the shape after a Hadamard transform, which pads `axis` and spreads values into the padding."""
     rows, cols = shape
     return (round_up(rows, HADAMARD_SIZE), cols) if axis == 0 else (rows, round_up(cols, HADAMARD_SIZE))
 
 
 def block_extent(cast: Cast, shape: tuple[int, ...], axis: int) -> tuple[int, int]:
-    """The rows and columns of a matrix that one block covers."""
+    """Return the rows and columns of a matrix that one block covers."""
     across, along = cast.block or (-1, -1)
-    sides = (across, along) if axis == 1 else (along, across)
+    extents = (across, along) if axis == 1 else (along, across)
     rows, cols = (
-        max(1, size if side == -1 else min(side, size)) for side, size in zip(sides, shape, strict=True)
+        max(1, size if extent == -1 else min(extent, size))
+        for extent, size in zip(extents, shape, strict=True)
     )
     return rows, cols
 
@@ -191,8 +207,10 @@ def block_extent(cast: Cast, shape: tuple[int, ...], axis: int) -> tuple[int, in
 def scales_shape(cast: Cast, shape: tuple[int, ...], axis: int) -> tuple[int, ...]:
     if cast.block is None:
         return ()
-    sides = cast.block if axis == 1 else cast.block[::-1]
-    return tuple(1 if side == -1 else ceil_div(size, side) for side, size in zip(sides, shape, strict=True))
+    extents = cast.block if axis == 1 else cast.block[::-1]
+    return tuple(
+        1 if extent == -1 else ceil_div(size, extent) for extent, size in zip(extents, shape, strict=True)
+    )
 
 
 def codes_dtype(cast: Cast) -> torch.dtype:
@@ -206,7 +224,7 @@ def scales_dtype(cast: Cast) -> torch.dtype:
 def empty_scales(
     cast: Cast, shape: tuple[int, ...], axis: int, device: torch.device
 ) -> tuple[Tensor | None, Tensor | None]:
-    """Buffers for a matrix's `scales` and `tensor_scale`."""
+    """Allocate a matrix's `scales` and `tensor_scale`."""
     if cast.scale == "none":
         return None, None
     scales = torch.empty(scales_shape(cast, shape, axis), dtype=scales_dtype(cast), device=device)
@@ -219,7 +237,7 @@ def empty_codes(cast: Cast, shape: tuple[int, ...], device: torch.device) -> Ten
 
 
 def rows_of(matrix: Quantized, start: int, stop: int) -> Quantized:
-    """Some rows of a matrix whose blocks run along them. A cut through a tile gives scales by row."""
+    """Return some rows of a matrix with rowwise blocks. A cut through a tile repeats its scale."""
     cast, scales = matrix.cast, matrix.scales
     if (start, stop) == (0, matrix.shape[0]):
         return matrix
@@ -233,6 +251,7 @@ def rows_of(matrix: Quantized, start: int, stop: int) -> Quantized:
 
 
 def with_scales_by_row(matrix: Quantized) -> Quantized:
+    """Return the same matrix with each tile's scale repeated for each of its rows."""
     block, scales = matrix.cast.block, matrix.scales
     if block is None or scales is None or block[0] == 1:
         return matrix

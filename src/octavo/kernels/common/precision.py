@@ -1,4 +1,4 @@
-"""Which type rounded values are multiplied in, and a GEMM that the user's switches cannot change."""
+"""The types in which rounded values are multiplied, and guards against PyTorch's precision switches."""
 
 import contextlib
 import functools
@@ -16,25 +16,29 @@ _switch_lock = threading.Lock()
 
 
 def scale_follows_gemm(cast: Cast) -> bool:
-    """A float32 scale would spoil the values for BF16; a tensor's or row's can follow the GEMM."""
+    """Whether the scale multiplies the GEMM's result instead of the operand's values.
+
+    Values times a float32 scale would not fit BF16, and a tensor's or a row's scale is constant along the
+    sum.
+    """
     return cast.scale == "float32" and cast.block in (None, (1, -1))
 
 
 def fits_bf16(cast: Cast) -> bool:
-    """Whether a code times the scale that is folded into it fits BF16's eight bits."""
+    """Whether a code times the scale that is folded into it fits BF16's eight significant bits."""
     if cast.scale == "e4m3":
         return not cast.element.is_integer
     return cast.scale != "float32" or scale_follows_gemm(cast)
 
 
 def gemm_fits_bf16(product: Product, plain: torch.dtype | None) -> bool:
-    """`plain` is the type of unquantised operands."""
+    """Whether BF16 holds both operands exactly. `plain` is the type of unquantised operands."""
     return all(fits_bf16(cast) if cast else plain == torch.bfloat16 for cast in (product.lhs, product.rhs))
 
 
 @functools.cache
 def has_bf16_instructions() -> bool:
-    """oneDNN also accepts BF16 on CPUs that only imitate it, slowly, so ask for the instructions."""
+    """Whether the CPU multiplies BF16 itself. oneDNN also accepts BF16 where it must emulate it."""
     features = torch.cpu.get_capabilities()
     return torch.backends.mkldnn.is_available() and any(
         features.get(name) for name in ("avx512_bf16", "amx_bf16", "bf16")
@@ -42,7 +46,7 @@ def has_bf16_instructions() -> bool:
 
 
 def float32_matmul(a: Tensor, b: Tensor, precision: str = "ieee") -> Tensor:
-    """`a @ b`. With `precision="bf16"`, a CPU multiplies in BF16 and adds in float32."""
+    """Return `a @ b` whatever the user's TF32 settings. `precision="bf16"` uses a CPU's BF16 units."""
     result = a.new_empty((a.shape[0], b.shape[1]))
     backends: Any = torch.backends
     switch = (backends.cuda if a.is_cuda else backends.mkldnn).matmul
@@ -64,7 +68,7 @@ def float32_matmul(a: Tensor, b: Tensor, precision: str = "ieee") -> Tensor:
 
 @contextlib.contextmanager
 def float32_partial_sums(dtype: torch.dtype) -> Iterator[None]:
-    """By default cuBLAS may add the parts of a split 16-bit GEMM in 16 bits."""
+    """Stop cuBLAS from adding the parts of a split-K 16-bit GEMM in 16 bits, as it may by default."""
     name = f"allow_{'bf16' if dtype == torch.bfloat16 else 'fp16'}_reduced_precision_reduction"
     with _switch_lock:
         allowed = getattr(torch.backends.cuda.matmul, name)
@@ -79,7 +83,7 @@ def float32_partial_sums(dtype: torch.dtype) -> Iterator[None]:
 
 @contextlib.contextmanager
 def float32_convolutions(device: torch.device) -> Iterator[None]:
-    """cuDNN rounds to TF32 by default, and autocast or the user's switches can ask for less."""
+    """Run convolutions in true float32. cuDNN uses TF32 by default, and autocast uses less."""
     backends: Any = torch.backends
     switch = (backends.cudnn if device.type == "cuda" else backends.mkldnn).conv
     with _switch_lock, torch.autocast(device.type, enabled=False):

@@ -1,4 +1,7 @@
-"""The random bits of stochastic rounding: a hash of a key and the element's index."""
+"""The random bits of stochastic rounding.
+
+They are a hash of the RNG state and the element's index, so every back end and tile size draws the same.
+"""
 
 from typing import TypeVar
 
@@ -25,6 +28,7 @@ def operand_key(salt: int, rank: int) -> int:
 
 
 def rng_key(seed: Bits, counter: Bits, salt: int, rank: int) -> Bits:
+    """Return the key for one cast. `salt` differs for each operand, and `rank` for each process."""
     return mix(seed + mix(counter + operand_key(salt, rank)))
 
 

@@ -1,4 +1,4 @@
-"""PyTorch's own fused attention, under the mask rules of the fused softmax."""
+"""PyTorch's `scaled_dot_product_attention`, with the mask rules of Octavo's fused softmax."""
 
 import math
 
@@ -8,7 +8,7 @@ from torch import Tensor
 
 
 def hiding(mask: Tensor) -> Tensor:
-    """A float mask whose lowest numbers, which stand for hidden entries, are −inf."""
+    """Return a float mask with −inf in place of its type's lowest number, which also means hidden."""
     return mask.masked_fill(mask <= torch.finfo(mask.dtype).min, -math.inf)
 
 

@@ -1,4 +1,8 @@
-"""Vectorised, threaded Numba kernels that give `reference`'s bits at the speed of memory."""
+"""The CPU back end: vectorised, threaded Numba kernels that give the reference's bits at the speed of memory.
+
+Kernels are written in the notation of `simd.py`, and `launch.py` compiles and runs them. A CPU cannot
+multiply FP8, so a cast writes the rounded values in float32 for the GEMM, and packed codes only for saving.
+"""
 
 from collections.abc import Sequence
 
@@ -20,11 +24,8 @@ __all__ = ["describe"]
 
 def to_parts(operand: Operand) -> Parts:
     values, scale, _ = as_dense(operand).parts
-    return (
-        values,
-        None if scale is None else scale.reshape(-1).clone(),
-        None,
-    )  # the kept codes may have the same scale
+    # The scale is copied, since the saved codes may have the same one and an op's outputs must not alias.
+    return values, None if scale is None else scale.reshape(-1).clone(), None
 
 
 def empty_parts(shape: Sequence[int], spec: OperandSpec, plain: torch.dtype, device: torch.device) -> Parts:

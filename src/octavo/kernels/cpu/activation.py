@@ -1,4 +1,8 @@
-"""Bias and activation. One pass writes the output, the next layer's codes and the 8-bit inputs."""
+"""CPU kernels for y = f(x + bias) and y = f(gate + bias) · (up + bias) on [rows, cols], and their gradients.
+
+The arithmetic is float32, and each result is rounded once. One pass writes y, the next layer's codes and the
+E4M3 inputs for backward, a strip of 1,024 elements at a time, so that all three find their data in L1.
+"""
 
 import math
 from collections.abc import Iterator
@@ -13,18 +17,18 @@ from octavo.kernels.common.fused import (
     GELU_TANH_SLOPE,
     SAVED_BLOCK,
     SAVED_CAST,
-    Activated,
     Activation,
+    ActivationResult,
     ConsumerCast,
     empty_gradients,
     empty_saved_inputs,
     halves,
 )
 from octavo.kernels.cpu import e4m3
-from octavo.kernels.cpu.arithmetic import exponential, filled, multiply_add, polynomial
+from octavo.kernels.cpu.arithmetic import exponential, multiply_add, polynomial, splat
 from octavo.kernels.cpu.elements import Codes, magnitude_bits
-from octavo.kernels.cpu.epilogue import Outlet, Output, Writer
-from octavo.kernels.cpu.launch import Kernel, Share, worker_count
+from octavo.kernels.cpu.epilogue import Epilogue, EpilogueSpec, EpilogueWriter
+from octavo.kernels.cpu.launch import Kernel, TaskRange, worker_count
 from octavo.kernels.cpu.rows import Rows, Span, as_float32, for_kernel, kernel_dtype, spans
 from octavo.kernels.cpu.scales import block_scales, scale_values
 from octavo.kernels.cpu.simd import (
@@ -50,38 +54,38 @@ _TAIL_STEP = 0.3275911 / math.sqrt(2)
 
 
 class _Variant(NamedTuple):
-    how: Activation
+    kind: Activation
     dtype: torch.dtype
     bias: bool
     ragged: bool  # the last block is short
 
 
-def _value_and_slope(x: Value, function: str) -> tuple[Value, Value]:
+def _value_and_derivative(x: Value, function: str) -> tuple[Value, Value]:
     if function in ("relu", "srelu"):
         positive = where(x < 0.0, 0.0, x)
         if function == "relu":
-            return positive, where(x > 0.0, filled(1.0), 0.0)
+            return positive, where(x > 0.0, splat(1.0), 0.0)
         return positive * positive, positive + positive
     if function == "gelu":
-        bell = exponential(x * x * -0.5, at_most_zero=True)
-        tail = bell * polynomial(1.0 / multiply_add(magnitude_bits(x).view(F32), _TAIL_STEP, 1.0), _TAIL)
-        share = where(x < 0.0, tail, 1.0 - tail)
-        return x * share, multiply_add(x * bell, 1 / math.sqrt(2 * math.pi), share)
+        gaussian = exponential(x * x * -0.5, at_most_zero=True)
+        tail = gaussian * polynomial(1.0 / multiply_add(magnitude_bits(x).view(F32), _TAIL_STEP, 1.0), _TAIL)
+        cdf = where(x < 0.0, tail, 1.0 - tail)
+        return x * cdf, multiply_add(x * gaussian, 1 / math.sqrt(2 * math.pi), cdf)
     cubic = GELU_TANH_SLOPE * GELU_TANH_CUBIC
     inner = x if function == "silu" else x * multiply_add(x * x, cubic, GELU_TANH_SLOPE)
-    share = 1.0 / (1.0 + exponential(0.0 - inner))
-    bend = x * share * (1.0 - share)
+    cdf = 1.0 / (1.0 + exponential(0.0 - inner))
+    bend = x * cdf * (1.0 - cdf)
     if function != "silu":
         bend = bend * multiply_add(x * x, 3 * cubic, GELU_TANH_SLOPE)
-    return x * share, share + bend
+    return x * cdf, cdf + bend
 
 
 class _Inputs:
-    """The gate and what it multiplies, as they were given and as they are saved."""
+    """Reads the gate (part 0) and `up` (part 1), as they were given or as they are saved."""
 
     def __init__(self, variant: _Variant, arguments: tuple[Value, ...]) -> None:
         self._rows, self._cols, pitch, gate, up, bias, codes, scales = arguments
-        self._variant, self.parts = variant, range(1 + variant.how.gated)
+        self._variant, self.parts = variant, range(1 + variant.kind.gated)
         self._given = [Rows(address, variant.dtype, pitch) for address in (gate, up)]
         self._bias = [Rows(bias + self._cols * (4 * part), torch.float32, 0) for part in self.parts]
         self._codes, self._scales = Codes(codes, E4M3, self._cols, False), Array(scales, I8)
@@ -101,7 +105,7 @@ class _Inputs:
         return values + self._bias[part].load(row, span) if self._variant.bias else values
 
     def save(self, part: int, row: Value, first: Value) -> None:
-        """Up to sixteen blocks, whose scales are worked out together."""
+        """Save up to sixteen blocks in E4M3. Their scales fill one vector, so they are computed together."""
         count, saved_row = minimum(self._blocks - first, LANES), self._rows * part + row
         partial, multipliers = Array.on_stack(I32, LANES * LANES), Array.on_stack(F32, LANES)
         for block in loop(0, count):
@@ -130,47 +134,49 @@ class _Inputs:
 
 
 @Kernel
-def _activate(options: tuple[_Variant, Outlet], share: Share, *arguments: Value) -> Value:
-    variant, outlet = options
+def _activate(options: tuple[_Variant, EpilogueSpec], assigned: TaskRange, *arguments: Value) -> Value:
+    variant, epilogue_spec = options
     inputs, cols = _Inputs(variant, arguments[:8]), arguments[1]
-    writer = Writer(outlet, cols, arguments[8:])
+    writer = EpilogueWriter(epilogue_spec, cols, arguments[8:])
     between = Array.on_stack(F32, _STRIP)
-    for row in loop(share.first, share.last):
+    for row in loop(assigned.first, assigned.last):
         # One loop for all of it would be a chain of dependent steps, too long for the core to overlap.
         for start in loop(0, cols, _STRIP):
             stop = minimum(start + _STRIP, cols)
             for span in spans(stop, variant.ragged, start):
                 inputs.prefetch(row, span)
-                y, _ = _value_and_slope(inputs.given(0, row, span), variant.how.function)
-                between[span.col - start] = y * inputs.given(1, row, span) if variant.how.gated else y
+                y, _ = _value_and_derivative(inputs.given(0, row, span), variant.kind.function)
+                between[span.col - start] = y * inputs.given(1, row, span) if variant.kind.gated else y
             for span in spans(stop, variant.ragged, start):
                 writer.write(row, span, between.load(span.col - start))
-            for part in inputs.parts if variant.how.compact else ():
+            for part in inputs.parts if variant.kind.save_fp8 else ():
                 inputs.save(part, row, start // SAVED_BLOCK)
     return writer.amax_bits()
 
 
 @Kernel
-def _differentiate(variant: _Variant, share: Share, *arguments: Value) -> None:
-    inputs, cols, how = _Inputs(variant, arguments[:8]), arguments[1], variant.how
+def _backward(variant: _Variant, assigned: TaskRange, *arguments: Value) -> None:
+    """Compute g · f'(x), or else g · up · f'(gate) and g · f(gate)."""
+    inputs, cols, kind = _Inputs(variant, arguments[:8]), arguments[1], variant.kind
     g = Rows(arguments[8], variant.dtype, cols)
     grad_gate, grad_up = (Rows(address, variant.dtype, arguments[9]) for address in arguments[10:])
-    for row in loop(share.first, share.last):
+    for row in loop(assigned.first, assigned.last):
         for block in inputs.blocks():
-            scales = [inputs.saved_scale(part, row, block) for part in inputs.parts if how.compact]
+            scales = [inputs.saved_scale(part, row, block) for part in inputs.parts if kind.save_fp8]
             for span in inputs.spans(block):
-                for rows in (g, grad_gate, grad_up)[: 2 + how.gated]:
+                for rows in (g, grad_gate, grad_up)[: 2 + kind.gated]:
                     rows.prefetch(row, Span(span.col + _STRIP, None))
                 parts = [
                     inputs.saved(part, row, span, scales[part])
-                    if how.compact
+                    if kind.save_fp8
                     else inputs.given(part, row, span)
                     for part in inputs.parts
                 ]
-                incoming, (value, slope) = g.load(row, span), _value_and_slope(parts[0], how.function)
-                grad_gate.store(row, span, incoming * (slope * parts[1] if how.gated else slope))
-                if how.gated:
-                    grad_up.store(row, span, incoming * value)
+                grad_y = g.load(row, span)
+                value, derivative = _value_and_derivative(parts[0], kind.function)
+                grad_gate.store(row, span, grad_y * (derivative * parts[1] if kind.gated else derivative))
+                if kind.gated:
+                    grad_up.store(row, span, grad_y * value)
 
 
 def _given(x: Tensor, up: Tensor | None, bias: Tensor | None, gated: bool) -> tuple[Tensor | None, ...]:
@@ -180,33 +186,38 @@ def _given(x: Tensor, up: Tensor | None, bias: Tensor | None, gated: bool) -> tu
 
 
 def forward(
-    x: Tensor, up: Tensor | None, bias: Tensor | None, how: Activation, consumer: ConsumerCast | None
-) -> Activated:
-    gate, _ = halves(x, up, how.gated)
-    (rows, cols), output = gate.shape, Output(gate, x.dtype, consumer)
-    codes, scales = empty_saved_inputs(gate, how.gated) if how.compact else (None, None)
+    x: Tensor, up: Tensor | None, bias: Tensor | None, kind: Activation, consumer: ConsumerCast | None
+) -> ActivationResult:
+    gate, _ = halves(x, up, kind.gated)
+    (rows, cols), output = gate.shape, Epilogue(gate, x.dtype, consumer)
+    codes, scales = empty_saved_inputs(gate, kind.gated) if kind.save_fp8 else (None, None)
     amax = _activate(
-        (_Variant(how, kernel_dtype(x.dtype), bias is not None, cols % SAVED_BLOCK != 0), output.outlet),
+        (
+            _Variant(kind, kernel_dtype(x.dtype), bias is not None, cols % SAVED_BLOCK != 0),
+            output.epilogue_spec,
+        ),
         rows,
         worker_count(rows, rows * cols),
-        *(rows, cols, x.shape[1], *_given(x, up, bias, how.gated), codes, scales, *output.arguments),
+        *(rows, cols, x.shape[1], *_given(x, up, bias, kind.gated), codes, scales, *output.arguments),
     )
     y, operands = output.finish(amax)
-    return Activated(y, codes, scales, operands)
+    return ActivationResult(y, codes, scales, operands)
 
 
 def backward(
-    g: Tensor, first: Tensor, second: Tensor | None, bias: Tensor | None, how: Activation, packed: bool
+    g: Tensor, first: Tensor, second: Tensor | None, bias: Tensor | None, kind: Activation, packed: bool
 ) -> tuple[Tensor, Tensor | None]:
-    (rows, cols), incoming = g.shape, g.to(kernel_dtype(g.dtype))
-    grad, grad_up = empty_gradients(incoming, how.gated, packed)
-    kept = (
-        (None, None, None, first, second) if how.compact else (*_given(first, second, bias, how.gated), 0, 0)
+    (rows, cols), grad_y = g.shape, g.to(kernel_dtype(g.dtype))
+    grad, grad_up = empty_gradients(grad_y, kind.gated, packed)
+    saved = (
+        (None, None, None, first, second)
+        if kind.save_fp8
+        else (*_given(first, second, bias, kind.gated), 0, 0)
     )
-    _differentiate(
-        _Variant(how, incoming.dtype, bias is not None and not how.compact, cols % SAVED_BLOCK != 0),
+    _backward(
+        _Variant(kind, grad_y.dtype, bias is not None and not kind.save_fp8, cols % SAVED_BLOCK != 0),
         rows,
         worker_count(rows, rows * cols),
-        *(rows, cols, grad.shape[1], *kept, incoming, grad.shape[1], *halves(grad, grad_up, how.gated)),
+        *(rows, cols, grad.shape[1], *saved, grad_y, grad.shape[1], *halves(grad, grad_up, kind.gated)),
     )
     return grad.to(g.dtype), None if grad_up is None else grad_up.to(g.dtype)

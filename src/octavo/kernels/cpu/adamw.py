@@ -1,4 +1,7 @@
-"""AdamW for a list of parameters, in one pass over each."""
+"""The CPU kernel of AdamW. `kernels/reference/adamw.py` has the formula and the rounding points.
+
+One call updates all parameters from a table of addresses, and reads and writes each element once.
+"""
 
 from array import array
 from collections.abc import Callable, Sequence
@@ -15,14 +18,14 @@ from octavo.kernels.common.adamw import (
     ROOT_MANTISSA_BITS,
     STATE_DTYPES,
     TABLE_FIELDS,
-    Kind,
-    Settings,
-    Trained,
+    Formats,
+    Hyperparameters,
+    ParameterState,
     address_table,
 )
 from octavo.kernels.cpu.arithmetic import square_root
 from octavo.kernels.cpu.elements import Floats, mix, random_bits
-from octavo.kernels.cpu.launch import Kernel, Share, worker_count
+from octavo.kernels.cpu.launch import Kernel, TaskRange, worker_count
 from octavo.kernels.cpu.simd import (
     F32,
     I8,
@@ -47,7 +50,7 @@ _RUN = 8 * BLOCK
 
 
 class _Factors(NamedTuple):
-    """One parameter's numbers for this step."""
+    """One parameter's scalars for this step."""
 
     grad: Value
     rate1: Value
@@ -71,24 +74,24 @@ def _bias_correction(rate: Value, step: Value) -> Value:
 
 
 def _rounded(x: Value, mantissa_bits: int, random: Value) -> Value:
-    """The upper 16 bits of `x`, after the carry from `random` into its last kept bit."""
+    """Return the upper 16 bits of `x`, after the carry from `random` into its last kept bit."""
     bits = x.view(I32)
     # Only NaN could carry into the sign, and it needs no rounding.
     return (where(x.equals(x), bits + (random >> mantissa_bits), bits) >> 16).to(I16)
 
 
 class _Values(Floats):
-    """A float32 or bfloat16 tensor that is written too."""
+    """Reads a float32 or bfloat16 tensor, and writes it with stochastic rounding."""
 
     def store(self, index: Value, x: Value, random: Value, count: Value | None) -> None:
         self._array.store(index, _rounded(x, BF16_MANTISSA_BITS, random) if self._narrow else x, count)
 
 
 class _Codes:
-    """A moment in "fp8". It is coded in 16-bit lanes, since twice as many of those fit a register.
+    """Reads and writes an "fp8" moment in 16-bit lanes, of which a register holds twice as many.
 
-    New values wait on the stack for a loop of their own. In one loop, each block's largest value would
-    wait for the root and the division, and the processor could not look far enough ahead to fill the time.
+    New values wait on the stack for a loop of their own. In a single loop, each block's maximum would wait
+    for the root and the division, and the core could not look far enough ahead to fill the time.
     """
 
     def __init__(self, address: Value, length: Value, signed: bool) -> None:
@@ -128,9 +131,9 @@ class _Codes:
 
 
 def _update_run(
-    kind: Kind, row: list[Value], factors: _Factors, start: Value, stop: Value, whole_blocks: bool
+    kind: Formats, row: list[Value], factors: _Factors, start: Value, stop: Value, whole_blocks: bool
 ) -> None:
-    """At most `_RUN` elements."""
+    """Update the elements from `start` to `stop`, which are at most `_RUN`."""
     weight_at, grad_at, first_at, second_at, _, _, length, _ = row
     weights, grads = _Values(weight_at, kind.weight_dtype), Floats(grad_at, kind.grad_dtype)
     in_codes = kind.state_format == "fp8"
@@ -165,15 +168,15 @@ def _update_run(
 
 
 @Kernel
-def _adamw(kind: Kind, share: Share, table_at: Value, rows: Value, numbers_at: Value) -> None:
-    """A task is a block, numbered through all the parameters."""
+def _adamw(kind: Formats, assigned: TaskRange, table_at: Value, rows: Value, numbers_at: Value) -> None:
+    """Update a range of blocks. The blocks are numbered through all the parameters."""
     table, numbers = Array(table_at, I64), Array(numbers_at, F32)
     lr, sign, rate1, rate2, beta2, eps, weight_decay, grad_scale = (numbers[index] for index in range(8))
     for number in loop(0, rows):
         row = [table[number * TABLE_FIELDS + field] for field in range(TABLE_FIELDS)]
         step_at, seed, length, first_block = row[4:]
-        start = maximum(share.first - first_block, 0) * BLOCK
-        stop = minimum((share.last - first_block) * BLOCK, length)
+        start = maximum(assigned.first - first_block, 0) * BLOCK
+        stop = minimum((assigned.last - first_block) * BLOCK, length)
         with when(start < stop):
             step = (Array(step_at, F32)[0] + 1.0).to(I64)
             factors = _Factors(
@@ -191,13 +194,13 @@ def _adamw(kind: Kind, share: Share, table_at: Value, rows: Value, numbers_at: V
 
 
 @Kernel
-def _count_step(_: None, share: Share, table_at: Value) -> None:
-    for number in loop(share.first, share.last):
+def _count_step(_: None, assigned: TaskRange, table_at: Value) -> None:
+    for number in loop(assigned.first, assigned.last):
         step = Array(Array(table_at, I64)[number * TABLE_FIELDS + 4], F32)
         step[0] = step[0] + 1.0
 
 
-def update(batch: Sequence[Trained], kind: Kind, settings: Settings) -> None:
+def update(batch: Sequence[ParameterState], kind: Formats, settings: Hyperparameters) -> None:
     if settings.found_inf is not None and settings.found_inf.item() != 0:
         return
     lr = settings.lr.item() if isinstance(settings.lr, torch.Tensor) else settings.lr

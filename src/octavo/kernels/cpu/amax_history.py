@@ -1,4 +1,4 @@
-"""A few thousand numbers a step: PyTorch's batched ops are as fast as a kernel would be."""
+"""The CPU has no kernel for the amax histories, since the reference is as fast on so few numbers."""
 
 from octavo.kernels.runtime.registry import Kernel
 

@@ -1,4 +1,4 @@
-"""Vector functions beyond the operators, each good to about one unit of float32."""
+"""Vector functions beyond the operators, each accurate to about one unit in float32's last place."""
 
 import math
 from collections.abc import Sequence
@@ -34,12 +34,12 @@ def ceiling(x: Value) -> Value:
 
 
 def logarithm(x: Value) -> Value:
-    """Of a scalar."""
+    """Return the natural logarithm of a scalar."""
     return _intrinsic("log", x)
 
 
 def polynomial(x: Value, coefficients: Sequence[float]) -> Value:
-    """The highest power's coefficient comes first."""
+    """Evaluate a polynomial by Horner's rule. The highest power's coefficient comes first."""
     total = multiply_add(x, coefficients[0], coefficients[1])
     for coefficient in coefficients[2:]:
         total = multiply_add(total, x, coefficient)
@@ -47,23 +47,27 @@ def polynomial(x: Value, coefficients: Sequence[float]) -> Value:
 
 
 def exponential(x: Value, *, at_most_zero: bool = False) -> Value:
-    """NaN passes. Results below the normal range are zero, and those above 2^127.5 infinite."""
+    """Return e^x as 2^n · e^r, with r = x − n · ln 2 and a series for e^r.
+
+    NaN passes. Results below the normal range are zero, and those above 2^127.5 are infinite.
+    """
     x = where(x < -88.0, -88.0, x)
     if not at_most_zero:
         x = where(x > 88.7, 88.7, x)
     lifted = multiply_add(x, 1 / math.log(2), _ROUNDER + 127)
     power = lifted - (_ROUNDER + 127)
-    rest = multiply_add(power, _LN2_HEAD - math.log(2), multiply_add(power, -_LN2_HEAD, x))
-    # The even and odd terms of the series side by side, which halves the wait.
-    square = rest * rest
+    remainder = multiply_add(power, _LN2_HEAD - math.log(2), multiply_add(power, -_LN2_HEAD, x))
+    # The even and odd terms are two independent chains, which halves the latency.
+    square = remainder * remainder
     even, odd = (
         polynomial(square, [1 / math.factorial(n) for n in powers]) for powers in ((6, 4, 2), (5, 3, 1))
     )
-    series = multiply_add(even, square, multiply_add(odd, rest, 1.0))
+    series = multiply_add(even, square, multiply_add(odd, remainder, 1.0))
     return series * (lifted.view(I32) << 23).view(F32)
 
 
-def filled(number: float) -> Value:
+def splat(number: float) -> Value:
+    """Return a vector with `number` in every lane."""
     return constant([number] * LANES, F32)
 
 

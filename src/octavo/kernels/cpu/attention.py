@@ -1,4 +1,4 @@
-"""FP8 attention: float32 GEMMs of the rounded values, around the fused softmax."""
+"""FP8 attention on a CPU: float32 GEMMs of the rounded values, around the fused softmax."""
 
 import functools
 

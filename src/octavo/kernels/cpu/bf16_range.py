@@ -1,7 +1,8 @@
-"""Whether BF16 instructions give a GEMM's float32 sums.
+"""Decides whether BF16 instructions give the same sums as a float32 GEMM.
 
-They flush subnormal inputs and sums to zero, and round the largest float32, which a saturated value is, to
-infinity. Bounds from an operand's format and scales clear most GEMMs; only the others have their values read.
+They flush subnormal inputs and sums to zero, and they round the largest float32, which a saturated value is,
+to infinity. Bounds from an operand's format and scales rule that out for most GEMMs. Only the others have
+their values read.
 """
 
 from typing import NamedTuple
@@ -14,7 +15,7 @@ from octavo.core.formats import E4M3
 from octavo.kernels.common.operands import ceil_div
 from octavo.kernels.common.precision import scale_follows_gemm
 from octavo.kernels.cpu.elements import INFINITY, Floats, float_of, magnitude_bits
-from octavo.kernels.cpu.launch import Kernel, Share, worker_count
+from octavo.kernels.cpu.launch import Kernel, TaskRange, worker_count
 from octavo.kernels.cpu.simd import (
     I32,
     I64,
@@ -41,7 +42,7 @@ class Bounds(NamedTuple):
 
 
 def bounds_from_scales(cast: Cast, scales: Tensor | None) -> Bounds | None:
-    """For values that hold their block scales, and not the scale that follows the GEMM."""
+    """Return the bounds of values that include their block scales but no outer scale, if known."""
     element = cast.element
     if cast.scale == "none" or scale_follows_gemm(cast):
         low = high = 1.0
@@ -59,10 +60,11 @@ def bounds_from_scales(cast: Cast, scales: Tensor | None) -> Bounds | None:
 
 
 @Kernel
-def _smallest(variant: tuple[()], share: Share, values: Value, length: Value) -> Value:
-    """How far below infinity's bits those of the smallest magnitude lie, zeros apart.
+def _smallest(variant: tuple[()], assigned: TaskRange, values: Value, length: Value) -> Value:
+    """Return how far the bits of the smallest non-zero magnitude lie below those of infinity.
 
-    A finite value that BF16 would round to infinity counts as the smallest of all.
+    Workers' results are merged by their maximum, hence the distance. A finite value that BF16 would round to
+    infinity counts as the smallest of all.
     """
     source, farthest = Floats(values, torch.float32), Variable(constant(0, I32).splat())
 
@@ -71,15 +73,15 @@ def _smallest(variant: tuple[()], share: Share, values: Value, length: Value) ->
         below = where(bits > 0, constant(INFINITY, I32).splat() - bits, 0)
         farthest.set(maximum(farthest.get(), where((below > 0) & (below < 1 << 16), INFINITY, below)))
 
-    end = minimum(share.last * _SPAN, length)
-    for index in loop(share.first * _SPAN, end & -LANES, LANES):
+    end = minimum(assigned.last * _SPAN, length)
+    for index in loop(assigned.first * _SPAN, end & -LANES, LANES):
         take(index, None)
     take(end & -LANES, end % LANES)
     return largest_lane(farthest.get()).to(I64)
 
 
 def _quantum_of(values: Tensor) -> float:
-    """Zero if BF16 instructions would misread a value."""
+    """Return a power of two that divides all values, or zero if BF16 instructions would misread one."""
     values = values.T if values.T.is_contiguous() else values.contiguous()
     length = values.numel()
     tasks = ceil_div(length, _SPAN)
@@ -88,7 +90,7 @@ def _quantum_of(values: Tensor) -> float:
 
 
 def sums_are_exact(a: Tensor, a_bounds: Bounds | None, b: Tensor, b_bounds: Bounds | None) -> bool:
-    """Every partial sum is a multiple of the two quanta's product, so none is subnormal if that is not."""
+    """Whether no partial sum can be subnormal. Each is a multiple of the product of the two quanta."""
     if a.numel() == 0 or b.numel() == 0:
         return True
     known = [

@@ -1,8 +1,8 @@
-"""Reading a weight's codes as float32 vectors by moving their fields, with no arithmetic.
+"""Decodes a weight's codes into float32 vectors with shifts and masks, and no arithmetic.
 
-A code's sign, exponent and mantissa, put where a wider float has them, read as its value over a power of two.
-That float is float16, which one instruction widens, or float32 itself. The second needs no conversion, but a
-subnormal code is then a subnormal float32, which only AMD's cores multiply with little delay.
+If a code's sign, exponent and mantissa are put where a wider float has them, they read as its value divided
+by a power of two. That float is float16, which one instruction widens, or float32 itself. The latter needs no
+conversion, but a subnormal code is then a subnormal float32, which only AMD's cores multiply quickly.
 """
 
 import contextlib
@@ -24,13 +24,15 @@ _PREFETCH_BYTES = 4096
 _FLUSHING = 0x8040  # the two bits of x86's control word that turn subnormals into zero
 
 
-class Reading(NamedTuple):
+class CodeReader(NamedTuple):
+    """How the codes of one format are decoded."""
+
     element: Format
     direct: bool  # straight into float32
 
     @property
     def vectors(self) -> int:
-        """How many are read together."""
+        """The number of vectors that one step decodes."""
         return 2 if not self.direct else 8 if self.element.bits == 4 else 4
 
     @property
@@ -38,14 +40,14 @@ class Reading(NamedTuple):
         return self.vectors * LANES
 
     def order(self, vector: int) -> range:
-        """Which of a step's weights lie in the lanes of one vector."""
+        """Return which of a step's weights lie in the lanes of one vector."""
         if self.direct or self.element.bits == 4:
             return range(vector, self.step, self.vectors)
         return range(vector * LANES, (vector + 1) * LANES)
 
     @property
     def gain(self) -> float:
-        """What is read is a code's value over this."""
+        """The factor by which the decoded numbers are smaller than the codes' values."""
         if self.direct:
             return 1.0 if self.element.bits == 4 else 2.0 ** (126 + self.element.min_exponent)
         return (
@@ -54,11 +56,12 @@ class Reading(NamedTuple):
 
     @property
     def is_tiny(self) -> bool:
+        """Whether the decoded numbers are so small that the input must be scaled up to meet them."""
         return self.direct and self.element.bits == 8
 
 
 def _moved(lanes: Value, element: Format, lowest_bit: int, width: int, exponent_bits: int) -> Value:
-    """The code at `lowest_bit` of each lane, with its sign at the top and its fields lined up. Unmasked."""
+    """Shift the code at `lowest_bit` of each lane into a wider float's fields, without masking it."""
     own_exponent = element.bits - 1 - element.mantissa_bits
     return (lanes << (width - element.bits - lowest_bit)).shifted_with_sign(exponent_bits - own_exponent)
 
@@ -68,20 +71,22 @@ def _mask(element: Format, width: int, mantissa_bits: int) -> int:
 
 
 class CodeVectors:
-    def __init__(self, reading: Reading, codes: Value, cols: Value) -> None:
-        self._reading, self._element = reading, reading.element
-        self._bytes, self._codes = Array(codes, I8), Codes(codes, reading.element, cols, True)
-        self._bytes_of: Callable[..., Any] = lambda count: reading.element.packed_bytes(count)
+    """Reads a matrix of packed codes, one step at a time."""
+
+    def __init__(self, reader: CodeReader, codes: Value, cols: Value) -> None:
+        self._reader, self._element = reader, reader.element
+        self._bytes, self._codes = Array(codes, I8), Codes(codes, reader.element, cols, True)
+        self._bytes_of: Callable[..., Any] = lambda count: reader.element.packed_bytes(count)
         self._pitch = self._bytes_of(cols)
 
     def read(self, row: Value, col: Value, left: Value | None) -> list[Value]:
-        """One step. `left` counts the row's remaining weights, if they are fewer."""
-        element, size = self._element, self._element.packed_bytes(self._reading.step)
+        """Decode one step. `left` counts the row's remaining weights, if they are fewer than a step."""
+        element, size = self._element, self._element.packed_bytes(self._reader.step)
         place = row * self._pitch + (col * element.bits >> 3)
         self._bytes.prefetch(place + _PREFETCH_BYTES)
-        if self._reading.direct or element.bits == 4:
+        if self._reader.direct or element.bits == 4:
             packed = self._bytes.load(place, None if left is None else self._bytes_of(left), size)
-            if not self._reading.direct:
+            if not self._reader.direct:
                 return [self._widened(packed, bit) for bit in (0, 4)]
             return _by_table(packed) if element.bits == 4 else _by_shifts(packed, element)
         counts = (None, None) if left is None else (left, left - minimum(left, LANES))
@@ -101,7 +106,7 @@ def _by_shifts(packed: Value, element: Format) -> list[Value]:
 
 
 def _by_table(packed: Value) -> list[Value]:
-    """A quarter of E2M1's codes would be subnormal, so AVX2's byte shuffle looks up their BF16 bits."""
+    """Look up the BF16 bits of E2M1 codes with AVX2's byte shuffle, since a quarter would be subnormal."""
     # Bytes interleave within runs of sixteen. This order brings each back to the 32-bit lane that it was in.
     sources = [
         run + 4 * (place % 8 // 2) + place // 8 * 2 + place % 2
@@ -115,10 +120,10 @@ def _by_table(packed: Value) -> list[Value]:
         )
         for half in (0, 1):
             places = [
-                run + half * 8 + place + side
+                run + half * 8 + place + source
                 for run in range(0, 64, 16)
                 for place in range(8)
-                for side in (0, 64)
+                for source in (0, 64)
             ]
             words = low.pick(places, high).view(I32)
             vectors[4 * half + odd], vectors[4 * half + 2 + odd] = words << 16, words & -0x10000
@@ -140,8 +145,8 @@ def _looked_up(table: list[int], indices: Value) -> Value:
 
 
 @contextlib.contextmanager
-def subnormals_kept() -> Iterator[None]:
-    """On x86, whatever `torch.set_flush_denormal` has set for this thread."""
+def without_flush_to_zero() -> Iterator[None]:
+    """Keep subnormals on x86, whatever `torch.set_flush_denormal` has set for this thread."""
     builder = BUILDER.get()
     signature = ir.FunctionType(ir.VoidType(), [I8.as_pointer()])
     store, load = (

@@ -1,4 +1,7 @@
-"""Convolutions of rounded values, a few samples at a time, so that only codes are ever held whole."""
+"""Convolutions on a CPU: oneDNN's float32 convolution of the rounded values, with the result rounded once.
+
+The operands are decoded a few samples at a time, so their values stay in cache and only codes are held whole.
+"""
 
 import functools
 import math
@@ -9,7 +12,7 @@ from torch import Tensor
 
 from octavo.core.operand_plan import OperandSpec, as_saved_spec
 from octavo.kernels.common import convolution as windows
-from octavo.kernels.common.convolution import OPERANDS, Task
+from octavo.kernels.common.convolution import OPERANDS, ConvolutionGemm
 from octavo.kernels.common.operands import (
     HADAMARD_SIZE,
     Dense,
@@ -35,31 +38,29 @@ def adapted(spec: OperandSpec, device: torch.device) -> OperandSpec:
     return as_saved_spec(spec)
 
 
-def kernels(task: Task, device: torch.device) -> dict[str, Kernel]:
+def kernels(gemm: ConvolutionGemm, device: torch.device) -> dict[str, Kernel]:
     return {"float32": _convolve}
 
 
-def _convolve(task: Task, lhs: Operand, rhs: Operand, bias: Tensor | None) -> Tensor:
-    geometry, names = task.geometry, OPERANDS[task.product]
+def _convolve(gemm: ConvolutionGemm, lhs: Operand, rhs: Operand, bias: Tensor | None) -> Tensor:
+    geometry, names = gemm.geometry, OPERANDS[gemm.role]
     budget = max(_ELEMENTS_PER_THREAD * torch.get_num_threads(), _ELEMENTS_PER_WEIGHT * math.prod(geometry.w))
-    batch, at_once = (
-        geometry.x[0],
-        max(1, budget // max(math.prod(geometry.x[1:]), math.prod(geometry.g[1:]))),
-    )
+    batch = geometry.x[0]
+    at_once = max(1, budget // max(math.prod(geometry.x[1:]), math.prod(geometry.g[1:])))
     runs = [(first, min(first + at_once, batch)) for first in range(0, batch, at_once)]
 
-    def samples(side: int, first: int, last: int) -> Tensor:
-        _, channels, height, width = getattr(geometry, names[side])
-        rows = _rows((lhs, rhs)[side], task.specs[side], first * height * width, last * height * width)
-        return geometry.from_matrix(names[side], rows[:, :channels])
+    def samples(index: int, first: int, last: int) -> Tensor:
+        _, channels, height, width = getattr(geometry, names[index])
+        rows = _rows((lhs, rhs)[index], gemm.specs[index], first * height * width, last * height * width)
+        return geometry.from_matrix(names[index], rows[:, :channels])
 
-    result = task.empty_result(lhs.device)
-    if task.product == "grad_weight":
-        parts = (float32_convolution(task, samples(0, *run), samples(1, *run)) for run in runs)
+    result = gemm.empty_result(lhs.device)
+    if gemm.role == "grad_weight":
+        parts = (float32_convolution(gemm, samples(0, *run), samples(1, *run)) for run in runs)
         return result.copy_(functools.reduce(Tensor.add_, parts))
     weight = samples(1, 0, geometry.out_channels).contiguous(memory_format=torch.channels_last)
     for first, last in runs:
-        _copy_samples(result[first:last], float32_convolution(task, samples(0, first, last), weight, bias))
+        _copy_samples(result[first:last], float32_convolution(gemm, samples(0, first, last), weight, bias))
     return result
 
 
@@ -82,7 +83,7 @@ def _is_transposable(x: Tensor) -> bool:
 
 
 def _rows(operand: Operand, spec: OperandSpec, first: int, last: int) -> Tensor:
-    """What these rows stand for, in float32. Whole blocks and rotations around them are decoded."""
+    """Return the float32 values of some rows, by decoding the whole blocks and transforms around them."""
     height = block_extent(spec.cast, operand.shape, spec.axis)[0] if spec.cast and spec.cast.block else 0
     height = height if height < operand.shape[0] else 0  # 0 where all rows share their scales
     step = math.lcm(height or 1, HADAMARD_SIZE if spec.product.rotate and spec.axis == 0 else 1)

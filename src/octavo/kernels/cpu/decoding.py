@@ -1,4 +1,12 @@
-"""One decoding step of a pre-norm block with packed weights: two programs, with attention between them."""
+"""One decoding step of a pre-norm transformer layer with packed weights, in float32.
+
+    q, k, v = rope(norm(x) · Wqᵀ), rope(norm(x) · Wkᵀ), norm(x) · Wvᵀ
+    h = x + attended · Woᵀ
+    y = h + (silu(norm(h) · Wgateᵀ) ⊙ (norm(h) · Wupᵀ)) · Wdownᵀ
+
+For one token, Python takes longer between kernels than they take. So the step is two `Program`s on buffers of
+its own, with attention between them.
+"""
 
 from collections.abc import Mapping
 from typing import Any, NamedTuple
@@ -6,9 +14,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from octavo.kernels.cpu.arithmetic import exponential, filled, lane_sum, multiply_add, square_root
+from octavo.kernels.cpu.arithmetic import exponential, lane_sum, multiply_add, splat, square_root
 from octavo.kernels.cpu.elements import bits_of
-from octavo.kernels.cpu.launch import Kernel, Launch, Program, Share
+from octavo.kernels.cpu.launch import Kernel, Launch, Program, TaskRange
 from octavo.kernels.cpu.rows import Rows, Span, float_argument, spans
 from octavo.kernels.cpu.simd import F32, Value, Variable, loop
 
@@ -29,10 +37,13 @@ def _rows(pitch: Value | int, *addresses: Value) -> list[Rows]:
 
 
 @Kernel
-def _normalise(_: None, share: Share, x: Value, y: Value, weight: Value, cols: Value, epsilon: Value) -> None:
+def _normalise(
+    _: None, assigned: TaskRange, x: Value, y: Value, weight: Value, cols: Value, epsilon: Value
+) -> None:
+    """Compute RMSNorm: y = x · weight / √(mean(x²) + epsilon)."""
     (source, target), (weights,) = _rows(cols, x, y), _rows(0, weight)
-    for row in loop(share.first, share.last):
-        squares = Variable(filled(0.0))
+    for row in loop(assigned.first, assigned.last):
+        squares = Variable(splat(0.0))
         for span in spans(cols, True):
             values = source.load(row, span)
             squares.set(multiply_add(values, values, squares.get()))
@@ -42,10 +53,10 @@ def _normalise(_: None, share: Share, x: Value, y: Value, weight: Value, cols: V
 
 
 @Kernel
-def _rotate(_: None, share: Share, x: Value, cos: Value, sin: Value, heads: Value, half: Value) -> None:
-    """In place. A row is one head, and the tables have a row for each sample."""
+def _rope(_: None, assigned: TaskRange, x: Value, cos: Value, sin: Value, heads: Value, half: Value) -> None:
+    """Apply RoPE in place. A row is one head, and the tables have a row for each sample."""
     values, cosines, sines = _rows(half * 2, x, cos, sin)
-    for row in loop(share.first, share.last):
+    for row in loop(assigned.first, assigned.last):
         for low in spans(half, True):
             high, sample = Span(low.col + half, low.left), row // heads
             a, b = values.load(row, low), values.load(row, high)
@@ -54,23 +65,23 @@ def _rotate(_: None, share: Share, x: Value, cos: Value, sin: Value, heads: Valu
 
 
 @Kernel
-def _combine(gated: bool, share: Share, first: Value, second: Value, count: Value) -> None:
-    """In place: the first's SiLU times the second, or else their sum."""
+def _combine(gated: bool, assigned: TaskRange, first: Value, second: Value, count: Value) -> None:
+    """Replace `first` with silu(first) · second if `gated`, or else with first + second."""
     target, other = _rows(0, first, second)
     for span in spans(count, True):
-        a, b = target.load(share.first, span), other.load(share.first, span)
-        target.store(share.first, span, a / (1.0 + exponential(0.0 - a)) * b if gated else a + b)
+        a, b = target.load(assigned.first, span), other.load(assigned.first, span)
+        target.store(assigned.first, span, a / (1.0 + exponential(0.0 - a)) * b if gated else a + b)
 
 
 class BlockStep:
-    """The buffers are its own, so it serves one caller at a time. Parts are named as in transformers."""
+    """The step of one layer, whose parts are named as in transformers. It serves one caller at a time."""
 
     def __init__(
         self, batch: int, head_size: int, layers: Mapping[str, Linear], norms: Mapping[str, Norm]
     ) -> None:
         self._batch, self._layers, self._norms = batch, layers, norms
-        self._kept: list[Tensor] = []
-        self._stream, normed, update = (self._buffer(layers["o_proj"].outputs) for _ in range(3))
+        self._buffers: list[Tensor] = []
+        self._hidden, normed, update = (self._buffer(layers["o_proj"].outputs) for _ in range(3))
         q, k, v, gate, up = (
             self._buffer(layers[f"{own}_proj"].outputs) for own in ["q", "k", "v", "gate", "up"]
         )
@@ -83,53 +94,54 @@ class BlockStep:
         )
         self._before = Program(
             [
-                self._norm("input_layernorm", self._stream, normed),
+                self._norm("input_layernorm", self._hidden, normed),
                 *(self._gemm(name, normed, y) for name, y in (("q_proj", q), ("k_proj", k), ("v_proj", v))),
                 *(self._norm(name, x, x) for name, x in (("q_norm", q), ("k_norm", k)) if name in norms),
-                *(self._rotation(x, head_size) for x in (q, k)),
+                *(self._rope_launch(x, head_size) for x in (q, k)),
             ]
         )
-        residual = _combine.settled(False, 1, 1, self._stream, update, update.numel())
+        residual = _combine.launch_with(False, 1, 1, self._hidden, update, update.numel())
         self._after = Program(
             [
                 self._gemm("o_proj", attended, update),
                 residual,
-                self._norm("post_attention_layernorm", self._stream, normed),
+                self._norm("post_attention_layernorm", self._hidden, normed),
                 self._gemm("gate_proj", normed, gate),
                 self._gemm("up_proj", normed, up),
-                _combine.settled(True, 1, 1, gate, up, gate.numel()),
+                _combine.launch_with(True, 1, 1, gate, up, gate.numel()),
                 self._gemm("down_proj", gate, update),
                 residual,
             ]
         )
 
     def project(self, x: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        """Grouped queries, which last until the next step, and keys and values to keep."""
-        self._stream.copy_(x)
+        """Return the grouped queries, which last until the next step, and new keys and values."""
+        self._hidden.copy_(x)
         self._cos.copy_(cos)
         self._sin.copy_(sin)
         self._before()
         return self._queries, self._keys.clone(), self._values.clone()
 
     def finish(self, attended: Tensor) -> Tensor:
+        """Return the layer's output, given that of attention."""
         self._attended.copy_(attended)
         self._after()
-        return self._stream.clone()
+        return self._hidden.clone()
 
     def _buffer(self, width: int) -> Tensor:
-        self._kept.append(torch.zeros(self._batch, 1, width, dtype=torch.float32, device="cpu"))
-        return self._kept[-1]
+        self._buffers.append(torch.zeros(self._batch, 1, width, dtype=torch.float32, device="cpu"))
+        return self._buffers[-1]
 
     def _gemm(self, name: str, x: Tensor, y: Tensor) -> Launch:
-        launch, scratch = self._layers[name].call.settled(x, y, self._layers[name].bias)
-        self._kept.append(scratch)
+        launch, scratch = self._layers[name].call.launch_with(x, y, self._layers[name].bias)
+        self._buffers.append(scratch)
         return launch
 
     def _norm(self, name: str, x: Tensor, y: Tensor) -> Launch:
         weight, epsilon = self._norms[name]
         cols = len(weight)
-        return _normalise.settled(None, x.numel() // cols, 1, x, y, weight, cols, bits_of(epsilon))
+        return _normalise.launch_with(None, x.numel() // cols, 1, x, y, weight, cols, bits_of(epsilon))
 
-    def _rotation(self, x: Tensor, head_size: int) -> Launch:
+    def _rope_launch(self, x: Tensor, head_size: int) -> Launch:
         sizes = (x.shape[2] // head_size, head_size // 2)
-        return _rotate.settled(None, x.numel() // head_size, 1, x, self._cos, self._sin, *sizes)
+        return _rope.launch_with(None, x.numel() // head_size, 1, x, self._cos, self._sin, *sizes)

@@ -1,4 +1,4 @@
-"""GEMMs of rounded values: in BF16 instructions where the CPU has them, else in float32."""
+"""The CPU's GEMM operands: rounded values in float32, with the scale that is still to multiply the result."""
 
 from dataclasses import dataclass
 
@@ -14,7 +14,7 @@ from octavo.kernels.cpu.dequantize import dequantize
 
 @dataclass(frozen=True, eq=False)
 class Rounded(Dense):
-    """Values whose bounds are known without reading them."""
+    """An operand whose bounds are known without reading its values."""
 
     bounds: Bounds | None = None
 
@@ -22,7 +22,7 @@ class Rounded(Dense):
 def rounded_operand(
     values: Tensor, cast: Cast, scales: Tensor | None, tensor_scale: Tensor | None, axis: int
 ) -> Dense:
-    """Wrap values that lack the scale that follows the GEMM."""
+    """Wrap rounded values, which include their block scales but not the scale that follows the GEMM."""
     bounds = bounds_from_scales(cast, scales)
     if tensor_scale is not None:
         return Rounded(values, axis, tensor_scale.reciprocal(), bounds)
@@ -30,6 +30,7 @@ def rounded_operand(
 
 
 def as_dense(operand: Operand) -> Dense:
+    """Return any operand as float32 values, decoding it if it was saved as codes."""
     if isinstance(operand, Dense):
         return (
             operand if operand.values.dtype == torch.float32 else Dense(operand.values.float(), operand.axis)

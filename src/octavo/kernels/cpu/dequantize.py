@@ -1,4 +1,4 @@
-"""Codes back to float32."""
+"""The CPU kernel of dequantisation: value = code · scale / tensor_scale, in float32, on [rows, cols]."""
 
 from collections.abc import Callable
 from typing import NamedTuple
@@ -10,7 +10,7 @@ from octavo.core.cast import Cast
 from octavo.kernels.common.operands import Quantized, block_extent
 from octavo.kernels.common.precision import scale_follows_gemm
 from octavo.kernels.cpu.elements import Codes, decode, saturate
-from octavo.kernels.cpu.launch import Kernel, Share, worker_count
+from octavo.kernels.cpu.launch import Kernel, TaskRange, worker_count
 from octavo.kernels.cpu.scales import compiled_as, scale_values, stored_type
 from octavo.kernels.cpu.scratch import scratch_matrix
 from octavo.kernels.cpu.simd import F32, LANES, Array, Value, loop, minimum
@@ -24,7 +24,8 @@ class _Variant(NamedTuple):
 
 
 @Kernel
-def _decode_rows(variant: _Variant, share: Share, *arguments: Value) -> None:
+def _decode_rows(variant: _Variant, assigned: TaskRange, *arguments: Value) -> None:
+    """Decode some rows. A block of whole vectors has one scale; otherwise each column loads its own."""
     codes_at, scales_at, tensor_scale_at, values_at, cols, tile_rows, tile_cols = arguments
     cast = variant.cast
     codes, values = Codes(codes_at, cast.element, cols, variant.ragged), Array(values_at, F32)
@@ -41,7 +42,7 @@ def _decode_rows(variant: _Variant, share: Share, *arguments: Value) -> None:
             vector = saturate(vector * scale if divisor is None else vector * scale / divisor)
         values.store(row * cols + col, vector, remaining(col))
 
-    for row in loop(share.first, share.last):
+    for row in loop(assigned.first, assigned.last):
         first_scale = row // tile_rows * per_row
         if variant.scale_per_column or not scaled:
             for col in loop(0, cols, LANES):
@@ -58,7 +59,7 @@ def _decode_rows(variant: _Variant, share: Share, *arguments: Value) -> None:
 
 
 def dequantize(matrix: Quantized, *, for_gemm: bool = False) -> Tensor:
-    """With `for_gemm`, the scales that can multiply the GEMM afterwards are left out."""
+    """Return the values. With `for_gemm`, the scales that can multiply the GEMM's result are left out."""
     rows, cols = matrix.shape
     values = (
         scratch_matrix(rows, cols) if for_gemm else matrix.codes.new_empty((rows, cols), dtype=torch.float32)

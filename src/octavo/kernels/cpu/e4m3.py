@@ -1,6 +1,7 @@
-"""E4M3 by way of float16, whose fields it shares once scaled by 2^-8. Sixteen of those fill one register.
+"""E4M3 by way of float16, whose fields line up with E4M3's once a value is scaled by 2^-8.
 
-These give the codes and values of `elements`, in about half the instructions.
+Sixteen float16 values fill one AVX2 register, so these functions give the codes and values of `elements.py`
+in about half the instructions.
 """
 
 import functools
@@ -26,7 +27,7 @@ def _with_sign(magnitude: Value, half: Value) -> Value:
 
 
 def rounded_codes(x: Value, multiplier: Value) -> Value:
-    """The codes of `x * multiplier`, a power of two that brings it within range."""
+    """Return the codes of `x * multiplier`, where the multiplier is a power of two that brings x in range."""
     if not has_float16():
         return elements.round_to(x * multiplier, E4M3)[0].to(I8)
     bits = (x * (multiplier * 2.0**-8)).view(I32)
@@ -36,13 +37,13 @@ def rounded_codes(x: Value, multiplier: Value) -> Value:
 
 
 def exact_codes(values: Value) -> Value:
-    """Of values that E4M3 holds, or NaN."""
+    """Return the codes of values that E4M3 holds exactly, or of NaN."""
     half = (values * 2.0**-8).to(F16).view(I16)
     return _with_sign(minimum((half >> 7) & 0xFF, 0x7F), half)
 
 
 def finite_values(codes: Value, scale: Value) -> Value:
-    """`codes` times a power of two. A NaN code reads as a number, so its scale must be NaN."""
+    """Return `codes` times a power of two. A NaN code reads as a number, so its scale must be NaN."""
     if not has_float16():
         return elements.decode(codes, E4M3) * scale
     half = (codes.to(I16, signed=True) << 7) & ~0x4000

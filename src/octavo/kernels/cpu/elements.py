@@ -1,4 +1,4 @@
-"""Vectors of values to codes and back, in integer bit operations."""
+"""Rounds vectors of values to codes and decodes them, with integer operations that every CPU has."""
 
 import struct
 from typing import Any
@@ -35,12 +35,12 @@ def float_of(bits: int) -> float:
 
 
 def magnitude_bits(x: Value) -> Value:
-    """These order like the magnitudes, with NaN above all; a float maximum would lose NaN."""
+    """Return the bits of `abs(x)`. Their integer maximum keeps a NaN, which a float maximum drops."""
     return x.view(I32) & MAGNITUDE
 
 
 class Floats:
-    """A float32 or bfloat16 tensor, read as float32."""
+    """Reads a float32 or bfloat16 tensor as float32 vectors."""
 
     def __init__(self, address: Value, dtype: torch.dtype) -> None:
         self._narrow = dtype == torch.bfloat16
@@ -53,18 +53,20 @@ class Floats:
 
 
 def mix(bits: Value) -> Value:
+    """Hash 32 bits, as `common/random_bits.py` does."""
     bits = (bits ^ (bits >> 16)) * MIX_MULTIPLIERS[0]
     bits = (bits ^ (bits >> 15)) * MIX_MULTIPLIERS[1]
     return bits ^ (bits >> 16)
 
 
 def random_bits(index: Value, key: Value) -> Value:
+    """Return 23 random bits for each of the sixteen elements from `index` on."""
     lanes = constant([lane * INDEX_STEP & MASK32 for lane in range(LANES)], I32)
     return mix(lanes + (index.to(I32) * INDEX_STEP + key.to(I32))) >> (32 - RANDOM_BITS)
 
 
 def round_to(x: Value, element: Format, random: Value | None = None) -> tuple[Value, Value]:
-    """The int32 codes and the float32 values that `x` rounds to. NaN is the caller's business."""
+    """Return the int32 codes and the float32 values that `x` rounds to. The caller must deal with NaN."""
     shift, least = 23 - element.mantissa_bits, (127 + element.min_exponent) << 23
     magnitude = minimum(magnitude_bits(x).view(F32), element.largest)
     if element.is_integer:
@@ -77,6 +79,7 @@ def round_to(x: Value, element: Format, random: Value | None = None) -> tuple[Va
         lifted = magnitude + lift
         count, rounded = lifted.view(I32) - lift.view(I32), lifted - lift
     else:
+        # Count steps in fixed point, so that adding the random bits carries with the right probability.
         per_step = (((254 + element.mantissa_bits + RANDOM_BITS) << 23 & MASK32) - binade).view(F32)
         count = ((magnitude * per_step).to(I32) + random) >> RANDOM_BITS
         rounded = count.to(F32) * (binade - (element.mantissa_bits << 23)).view(F32)
@@ -89,7 +92,7 @@ def round_to(x: Value, element: Format, random: Value | None = None) -> tuple[Va
 
 
 def decode(codes: Value, element: Format) -> Value:
-    """The float32 values of int8 codes."""
+    """Return the float32 values of int8 codes."""
     if element.is_integer:
         return codes.to(I32, signed=True).to(F32)
     wide = codes.to(I32)
@@ -104,7 +107,7 @@ def decode(codes: Value, element: Format) -> Value:
 
 
 class Codes:
-    """A matrix of packed codes, addressed by the element."""
+    """Reads and writes a matrix of packed codes, addressed by element."""
 
     def __init__(self, address: Value, element: Format, cols: Value, ragged: bool) -> None:
         self._array, self._element, self._cols, self._ragged = Array(address, I8), element, cols, ragged
@@ -135,7 +138,7 @@ class Codes:
         self._array.store(first, packed, count)
 
     def load(self, row: Value, col: Value, count: Value | None) -> Value:
-        """One code a byte; the bits above a narrow code are not cleared."""
+        """Return one code in each byte. The bits above a narrow code are not cleared."""
         packed = self._array.load(*self._place(row, col, count), lanes=self._vector_bytes)
         if self._element.bits == 4:
             pairs = packed.to(I16)
@@ -148,6 +151,6 @@ class Codes:
 
 
 def saturate(values: Value) -> Value:
-    """A value that rounded up past float32's range stays finite. NaN passes."""
+    """Clamp infinities to the largest float32, and let NaN pass."""
     values = where(values > FLOAT32_MAX, FLOAT32_MAX, values)
     return where(values < -FLOAT32_MAX, -FLOAT32_MAX, values)

@@ -1,6 +1,7 @@
-"""The last stage of a fused kernel: its output, and the next layer's operands if their scale is known.
+"""The epilogue of a fused CPU kernel, which stores its output and may cast it for the next layer.
 
-Any other cast needs an amax first, so the output goes to a reused buffer and the usual cast follows.
+It casts only if a delayed scale is known. Any other cast needs an amax first, so the output then goes to a
+reused buffer and the usual cast follows.
 """
 
 from typing import NamedTuple
@@ -14,7 +15,7 @@ from octavo.kernels.common.fused import ConsumerCast
 from octavo.kernels.common.operands import Operand, Quantized, empty_codes, sharing_groups
 from octavo.kernels.common.precision import scale_follows_gemm
 from octavo.kernels.cpu import e4m3
-from octavo.kernels.cpu.arithmetic import filled, multiply_add
+from octavo.kernels.cpu.arithmetic import multiply_add, splat
 from octavo.kernels.cpu.dense import rounded_operand
 from octavo.kernels.cpu.elements import INFINITY, SIGN, Codes, bits_of, float_of, magnitude_bits, round_to
 from octavo.kernels.cpu.rows import Rows, Span, float_argument, kernel_dtype
@@ -34,17 +35,17 @@ from octavo.kernels.cpu.simd import (
 _PREFETCH_ELEMENTS = 512
 
 
-class Outlet(NamedTuple):
-    """What a kernel is compiled to write."""
+class EpilogueSpec(NamedTuple):
+    """The outputs that a kernel is compiled to write."""
 
     dtype: torch.dtype
-    real: bool
+    materialize: bool
     cast: Cast | None = None
     codes: bool = False
 
 
 def _known_scale(consumer: ConsumerCast, dtype: torch.dtype) -> float:
-    """0 unless one plain FP8 cast with a scale from the history serves every spec."""
+    """Return the delayed multiplier if one plain FP8 cast serves every spec, and 0 otherwise."""
     spec, cast = consumer.request.specs[0], consumer.request.specs[0].cast
     scales = consumer.state.known_scales
     if cast is None or cast.delayed is None or scales is None or dtype == torch.float16:
@@ -55,27 +56,30 @@ def _known_scale(consumer: ConsumerCast, dtype: torch.dtype) -> float:
     return scales.numpy()[spec.slot].item() if len(sharing_groups(consumer.request.specs)) == 1 else 0.0
 
 
-class Output:
-    """The host's side: the buffers, and what they amount to after the launch."""
+class Epilogue:
+    """The host's part: it allocates the buffers, and makes operands of them after the launch."""
 
     def __init__(self, like: Tensor, dtype: torch.dtype, consumer: ConsumerCast | None) -> None:
         self._dtype, self._consumer, self._shape = dtype, consumer, tuple(like.shape)
         self._scale = 0.0 if consumer is None else _known_scale(consumer, dtype)
         self._y = self._values = self._codes = None
-        wanted, stored = consumer is None or consumer.real, kernel_dtype(dtype)
+        wanted, stored = consumer is None or consumer.materialize, kernel_dtype(dtype)
         if wanted or (not self._scale and stored != torch.float32):
             self._y = like.new_empty(self._shape, dtype=stored)
         elif not self._scale:
             self._y = scratch_matrix(*self._shape)
-        self.outlet = Outlet(stored, self._y is not None)
+        self.epilogue_spec = EpilogueSpec(stored, self._y is not None)
         if consumer is not None and self._scale and (cast := consumer.request.specs[0].cast):
             self._values = scratch_matrix(*self._shape)
             if len(consumer.request.specs) > 1:
                 self._codes = empty_codes(cast, self._shape, like.device)
-            self.outlet = self.outlet._replace(cast=compiled_as(cast), codes=self._codes is not None)
+            self.epilogue_spec = self.epilogue_spec._replace(
+                cast=compiled_as(cast), codes=self._codes is not None
+            )
         self.arguments = (self._y, self._values, self._codes, bits_of(self._scale))
 
     def finish(self, amax_bits: int) -> tuple[Tensor | None, list[Operand] | None]:
+        """Record the amax that the kernel found. Return the output, and the operands if it made any."""
         y = None if self._y is None else self._y.to(self._dtype)
         if self._consumer is None or self._values is None:
             return y, None
@@ -93,28 +97,28 @@ class Output:
         return y, operands
 
 
-class Writer:
-    """The kernel's side."""
+class EpilogueWriter:
+    """The kernel's part: it rounds each vector to the output's type, casts it and stores it."""
 
-    def __init__(self, outlet: Outlet, cols: Value, arguments: tuple[Value, ...]) -> None:
+    def __init__(self, epilogue_spec: EpilogueSpec, cols: Value, arguments: tuple[Value, ...]) -> None:
         y, values, codes, scale = arguments
-        self._outlet, self._scale = outlet, float_argument(scale)
-        self._y, self._values = Rows(y, outlet.dtype, cols), Rows(values, torch.float32, cols)
-        self._codes = Codes(codes, outlet.cast.element, cols, False) if outlet.cast else None
-        self._largest = Variable(filled(0.0))
+        self._spec, self._scale = epilogue_spec, float_argument(scale)
+        self._y, self._values = Rows(y, epilogue_spec.dtype, cols), Rows(values, torch.float32, cols)
+        self._codes = Codes(codes, epilogue_spec.cast.element, cols, False) if epilogue_spec.cast else None
+        self._largest = Variable(splat(0.0))
 
     def write(self, row: Value, span: Span, y: Value) -> None:
-        if self._outlet.real:
+        if self._spec.materialize:
             self._y.store(row, span, y)
-        if self._outlet.cast is None or self._codes is None:
+        if self._spec.cast is None or self._codes is None:
             return
-        element, y = self._outlet.cast.element, span.only(self._y.rounded(y), 0.0)
+        element, y = self._spec.cast.element, span.only(self._y.rounded(y), 0.0)
         y = multiply_add(y, 0.0, y)  # infinity becomes NaN, which the maximum passes over
         self._largest.set(maximum(magnitude_bits(y).view(F32), self._largest.get()))
         values = _nearest(y * self._scale, element)
         self._values.prefetch(row, Span(span.col + _PREFETCH_ELEMENTS, None))
         self._values.store(row, span, values)
-        if self._outlet.codes:
+        if self._spec.codes:
             if element == E4M3 and e4m3.has_float16():
                 codes = e4m3.exact_codes(values)
             else:
@@ -126,7 +130,7 @@ class Writer:
 
 
 def _nearest(x: Value, element: Format) -> Value:
-    """The values of `round_to`, but NaN passes."""
+    """Return the values that `round_to` gives, but let NaN pass."""
     x = where(x > element.largest, element.largest, x)
     x = where(x < -element.largest, -element.largest, x)
     binade = maximum(x.view(I32) & INFINITY, (127 + element.min_exponent) << 23)

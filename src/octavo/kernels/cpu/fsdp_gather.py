@@ -1,4 +1,9 @@
-"""A weight's stand-in, in one pass."""
+"""The CPU kernel that expands all-gathered codes into a weight, [rows, cols], in one pass.
+
+    value = ±amax for a block's largest code, else code · scale
+
+The product is float32, rounded once to the weight's type. `kernels/reference/fsdp_gather.py` says why.
+"""
 
 from collections.abc import Callable
 from typing import NamedTuple
@@ -10,7 +15,7 @@ from octavo.core.cast import Cast
 from octavo.core.formats import Format
 from octavo.kernels.common.operands import block_extent
 from octavo.kernels.cpu.elements import SIGN, Codes, decode, magnitude_bits
-from octavo.kernels.cpu.launch import Kernel, Share, worker_count
+from octavo.kernels.cpu.launch import Kernel, TaskRange, worker_count
 from octavo.kernels.cpu.simd import F32, I16, I32, LANES, Array, Value, loop, minimum, where
 
 
@@ -21,18 +26,20 @@ class _Variant(NamedTuple):
 
 
 @Kernel
-def _fill_rows(variant: _Variant, share: Share, *arguments: Value) -> None:
+def _fill_rows(variant: _Variant, assigned: TaskRange, *arguments: Value) -> None:
     out_at, codes_at, blocks_at, cols, tile_rows, tile_cols, across, count = arguments
     codes, blocks = Codes(codes_at, variant.element, cols, variant.ragged), Array(blocks_at, F32)
     out = Array(out_at, I16 if variant.narrow else F32)
-    for row in loop(share.first, share.last):
+    for row in loop(assigned.first, assigned.last):
         for block in loop(0, across):
-            unit, top, amax = (blocks[part * count + row // tile_rows * across + block] for part in range(3))
+            unit, largest_code, amax = (
+                blocks[part * count + row // tile_rows * across + block] for part in range(3)
+            )
             for col in loop(block * tile_cols, minimum((block + 1) * tile_cols, cols), LANES):
                 left = cols - col if variant.ragged else None
                 values = decode(codes.load(row, col, left), variant.element)
                 largest = ((values.view(I32) & SIGN) | amax.view(I32)).view(F32)
-                result = where(magnitude_bits(values).view(F32) < top, values * unit, largest)
+                result = where(magnitude_bits(values).view(F32) < largest_code, values * unit, largest)
                 if variant.narrow:
                     bits = result.view(I32)
                     result = ((bits + 0x7FFF + ((bits >> 16) & 1)) >> 16).to(I16)

@@ -1,26 +1,35 @@
-"""The Hadamard transform down the rows: sixteen rows' vectors meet in registers."""
+"""The CPU kernel of the Hadamard transform: it multiplies each 16 rows by `diag(signs) · H / 4`.
+
+A vector from each of the 16 rows is loaded, so the butterflies need no shuffles. They are float32 and in the
+reference's order, so the bits are the same.
+"""
 
 import torch
 from torch import Tensor
 
 from octavo.kernels.common.operands import HADAMARD_SIGNS, HADAMARD_SIZE, hadamard_shape
 from octavo.kernels.cpu.elements import Floats, saturate
-from octavo.kernels.cpu.launch import Kernel, Share, worker_count
+from octavo.kernels.cpu.launch import Kernel, TaskRange, worker_count
 from octavo.kernels.cpu.rows import kernel_dtype
 from octavo.kernels.cpu.scratch import scratch_matrix
 from octavo.kernels.cpu.simd import F32, LANES, Array, Value, loop, where
 
 
 @Kernel
-def _rotate_rows(
-    variant: tuple[torch.dtype, bool, bool], share: Share, x: Value, out: Value, rows: Value, cols: Value
+def _transform_rows(
+    variant: tuple[torch.dtype, bool, bool],
+    assigned: TaskRange,
+    x: Value,
+    out: Value,
+    rows: Value,
+    cols: Value,
 ) -> None:
     dtype, ragged, inverse = variant
     before, after = (
         ((1.0,) * HADAMARD_SIZE, HADAMARD_SIGNS) if inverse else (HADAMARD_SIGNS, (1.0,) * HADAMARD_SIZE)
     )
     source, target = Floats(x, dtype), Array(out, F32)
-    for group in loop(share.first, share.last):
+    for group in loop(assigned.first, assigned.last):
         top = group * HADAMARD_SIZE
         for col in loop(0, cols, LANES):
             mixed = []
@@ -47,7 +56,9 @@ def hadamard(x: Tensor, axis: int, inverse: bool = False) -> Tensor:
         return hadamard(x.T.contiguous(), 0, inverse).T.contiguous()
     x = x.to(kernel_dtype(x.dtype))
     rows, cols = x.shape
-    rotated = scratch_matrix(*hadamard_shape(x.shape, 0))
-    groups, ragged = len(rotated) // HADAMARD_SIZE, rows % HADAMARD_SIZE != 0 or cols % LANES != 0
-    _rotate_rows((x.dtype, ragged, inverse), groups, worker_count(groups, x.numel()), x, rotated, rows, cols)
-    return rotated
+    transformed = scratch_matrix(*hadamard_shape(x.shape, 0))
+    groups, ragged = len(transformed) // HADAMARD_SIZE, rows % HADAMARD_SIZE != 0 or cols % LANES != 0
+    _transform_rows(
+        (x.dtype, ragged, inverse), groups, worker_count(groups, x.numel()), x, transformed, rows, cols
+    )
+    return transformed

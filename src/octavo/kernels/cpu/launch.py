@@ -1,4 +1,4 @@
-"""Runs a kernel over a range of tasks, on as many threads as PyTorch uses."""
+"""Compiles kernels with Numba, and runs them over a range of tasks on as many threads as PyTorch uses."""
 
 import functools
 import hashlib
@@ -27,7 +27,7 @@ def _entry_point(arguments: int, first: int, last: int, worker: int) -> int:
 
 
 def compile_function(label: str, identity: object, emit: Callable[..., Value]) -> Any:
-    """A C function of four int64s that returns one, with the code that `emit` writes."""
+    """Compile the code that `emit` writes into a C function from four int64s to one."""
     signature = types.int64(*[types.int64] * 4)
 
     def generate(context: Any, builder: Any, _: Any, arguments: Any) -> Any:
@@ -61,8 +61,8 @@ if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_note_fork)
 
 
-class Share(NamedTuple):
-    """One worker's tasks."""
+class TaskRange(NamedTuple):
+    """The tasks that one worker is assigned, from `first` up to `last`, and that worker's number."""
 
     first: Value
     last: Value
@@ -70,7 +70,7 @@ class Share(NamedTuple):
 
 
 class Launch(NamedTuple):
-    """A call with all its arguments settled. Whoever holds it keeps their tensors alive."""
+    """A call with all its arguments fixed. Whoever holds it must keep their tensors alive."""
 
     function: Any
     words: "array[int]"
@@ -93,10 +93,11 @@ def _address(tensor: Tensor) -> int:
 
 
 class Kernel:
-    """Decorates `body(variant, share, *arguments)`.
+    """Turns `body(variant, assigned, *arguments)` into a function `(variant, tasks, workers, *arguments)`.
 
-    `variant` is fixed when the kernel compiles. Each other argument arrives as an int64: a tensor's
-    address, or a number. The body may return an int64, and a call gives the largest over the workers.
+    `variant` is a compile-time constant, and `assigned` is the worker's `TaskRange`. Each other argument
+    arrives as an int64: a tensor's address, or a number. The body may return an int64, and a call returns the
+    largest of the workers' results.
     """
 
     def __init__(self, body: Callable[..., Value | None]) -> None:
@@ -104,9 +105,9 @@ class Kernel:
         self._compiled: dict[Hashable, Any] = {}
 
     def _compile(self, variant: Hashable, argument_count: int) -> Any:
-        def emit(arguments: Value, *share: Value) -> Value:
+        def emit(arguments: Value, *assigned: Value) -> Value:
             words = Array(arguments, I64)
-            result = self._body(variant, Share(*share), *(words[i] for i in range(argument_count)))
+            result = self._body(variant, TaskRange(*assigned), *(words[i] for i in range(argument_count)))
             return constant(0, I64) if result is None else result
 
         compiled = compile_function(self._body.__name__, variant, emit)
@@ -117,17 +118,20 @@ class Kernel:
         return _launch(function, [], tasks, workers, _words(arguments))
 
     def bound(self, variant: Hashable, open_count: int, *fixed: Tensor | int | None) -> Callable[..., int]:
-        """A call of (tasks, workers, the first `open_count` arguments as numbers). Keep `fixed` alive."""
+        """Return a function of (tasks, workers, the first `open_count` arguments). Keep `fixed` alive."""
         function = self._compiled.get(variant) or self._compile(variant, open_count + len(fixed))
         return functools.partial(_launch, function, _words(fixed))
 
-    def settled(self, variant: Hashable, tasks: int, workers: int, *arguments: Tensor | int | None) -> Launch:
+    def launch_with(
+        self, variant: Hashable, tasks: int, workers: int, *arguments: Tensor | int | None
+    ) -> Launch:
+        """Return a call with these arguments, for a `Program` to run."""
         function = self._compiled.get(variant) or self._compile(variant, len(arguments))
         return Launch(function, array("q", _words(arguments)), tasks, workers)
 
 
 class Program:
-    """Launches that run one after another, with no Python between them if any has threads."""
+    """Runs launches one after another, with no Python between them if any uses threads."""
 
     def __init__(self, launches: Sequence[Launch]) -> None:
         self._launches, self._threaded = launches, any(own.workers > 1 for own in launches)
@@ -139,7 +143,7 @@ class Program:
 
     def __call__(self) -> None:
         if self._threaded:
-            _run_on_pool(_share_out_each, self._table)
+            _run_on_pool(_run_each_parallel, self._table)
         else:
             for function, arguments, tasks in self._calls:
                 function(arguments, 0, tasks, 0)
@@ -154,7 +158,7 @@ def _launch(function: Any, last: list[int], tasks: int, workers: int, first: Seq
     address, _ = words.buffer_info()
     if workers == 1:
         return function.ctypes(address, 0, tasks, 0)
-    return _run_on_pool(_share_out, function.address, address, tasks, workers)
+    return _run_on_pool(_run_parallel, function.address, address, tasks, workers)
 
 
 @intrinsic
@@ -166,7 +170,7 @@ def _call(context: Any, address: Any, arguments: Any, first: Any, last: Any, wor
     return types.int64(*[types.int64] * 5), generate
 
 
-def _share_out(address: int, arguments: int, tasks: int, workers: int) -> int:
+def _run_parallel(address: int, arguments: int, tasks: int, workers: int) -> int:
     largest = 0
     for index in numba.prange(workers):
         worker = numba.int64(index)
@@ -175,7 +179,7 @@ def _share_out(address: int, arguments: int, tasks: int, workers: int) -> int:
     return largest
 
 
-def _share_out_each(table: Any) -> None:
+def _run_each_parallel(table: Any) -> None:
     for row in range(len(table)):
         address, arguments, tasks, workers = table[row, 0], table[row, 1], table[row, 2], table[row, 3]
         if workers == 1:
@@ -188,7 +192,7 @@ def _share_out_each(table: Any) -> None:
 
 @functools.cache
 def _pool(loop: Callable[..., Any]) -> Any:
-    """The same parallel loops serve every kernel, since each one takes Numba a second to compile."""
+    """Compile a parallel loop. All kernels share these, since each takes Numba a second to compile."""
     threads = torch.get_num_threads()
     numba.get_num_threads()  # starts the pool, which resets the OpenMP count that PyTorch shares
     torch.set_num_threads(threads)
@@ -198,7 +202,7 @@ def _pool(loop: Callable[..., Any]) -> Any:
 def _run_on_pool(loop: Callable[..., Any], *arguments: Any) -> int:
     with _pool_lock:
         pool, before = _pool(loop), numba.get_num_threads()
-        # The same team size as PyTorch's, so that OpenMP does not retire and restart threads.
+        # The same number of threads as PyTorch's, so that OpenMP does not retire and restart threads.
         wanted = min(torch.get_num_threads(), numba.config.NUMBA_NUM_THREADS)
         if wanted == before:
             return pool(*arguments)

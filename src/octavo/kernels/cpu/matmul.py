@@ -1,4 +1,7 @@
-"""The GEMMs that suit this CPU."""
+"""GEMMs of rounded values on a CPU: out [m, n] = a · bᵀ · scales + bias, with float32 sums, rounded once.
+
+BF16 holds the values of most recipes exactly, so BF16 instructions are used where the CPU has them.
+"""
 
 import functools
 
@@ -12,7 +15,7 @@ from octavo.kernels.common.precision import float32_matmul
 from octavo.kernels.cpu import tiled_gemm
 from octavo.kernels.cpu.bf16_range import sums_are_exact
 from octavo.kernels.cpu.dense import as_dense
-from octavo.kernels.cpu.launch import Kernel, Share, worker_count
+from octavo.kernels.cpu.launch import Kernel, TaskRange, worker_count
 from octavo.kernels.cpu.simd import F32, F64, LANES, Array, Value, constant, loop
 from octavo.kernels.runtime.registry import Kernel as Function
 
@@ -20,12 +23,12 @@ _NARROWEST_TILED = 32  # below this size, packing costs more than it saves
 
 
 @Kernel
-def _finish_rows(variant: tuple[int, int, bool, bool], share: Share, *arguments: Value) -> None:
-    """Scale and add the bias in place. Two scales can underflow float32 together, so they meet in float64."""
+def _finish_rows(variant: tuple[int, int, bool, bool], assigned: TaskRange, *arguments: Value) -> None:
+    """Apply the outer scales and the bias in place. Two scales could underflow float32, hence float64."""
     row_scales, col_scales, has_bias, ragged = variant  # a count of scales: none, one, or 2 for many
     sums, by_row, by_col, bias = (Array(address, F32) for address in arguments[:4])
     cols = arguments[4]
-    for row in loop(share.first, share.last):
+    for row in loop(assigned.first, assigned.last):
         scale = by_row[row if row_scales > 1 else 0].to(F64) if row_scales else constant(1.0, F64)
         if col_scales == 1:
             scale = scale * by_col[0].to(F64)
@@ -49,7 +52,9 @@ def _blas_matmul(
     )
     if a.scale is not None or b.scale is not None or bias is not None:
         rows, cols = sums.shape
-        row_scales, col_scales = (0 if side.scale is None else min(side.scale.numel(), 2) for side in (a, b))
+        row_scales, col_scales = (
+            0 if operand.scale is None else min(operand.scale.numel(), 2) for operand in (a, b)
+        )
         variant = (row_scales, col_scales, bias is not None, cols % LANES != 0)
         addend = None if bias is None else bias.float().contiguous()
         _finish_rows(variant, rows, worker_count(rows, rows * cols), sums, a.scale, b.scale, addend, cols)
@@ -75,15 +80,15 @@ def kernels(
 ) -> dict[str, Function]:
     bf16 = {"bf16": functools.partial(_blas_matmul, "bf16")} if _in_bf16(product, plain) else {}
     blas = {"float32": functools.partial(_blas_matmul, "ieee")}
-    if tiled_gemm.standing() is None or not (product.lhs or product.rhs):  # a baseline keeps PyTorch's sums
+    if tiled_gemm.preference() is None or not (product.lhs or product.rhs):  # a baseline keeps PyTorch's sums
         return {**bf16, **blas}
     tiled = {"numba": _tiled_matmul}
-    return {**bf16, **tiled, **blas} if tiled_gemm.standing() == "first" else {**bf16, **blas, **tiled}
+    return {**bf16, **tiled, **blas} if tiled_gemm.preference() == "first" else {**bf16, **blas, **tiled}
 
 
 def describe(product: Product, dtype: torch.dtype | None, device: torch.device) -> tuple[bool, str]:
     if _in_bf16(product, dtype):
         return False, "BF16 instructions on the rounded values"
     if precision.has_bf16_instructions():
-        return False, "float32 products, as the values do not fit BF16"
-    return False, "float32 products, as this CPU has no BF16 instructions"
+        return False, "float32 GEMMs, as the values do not fit BF16"
+    return False, "float32 GEMMs, as this CPU has no BF16 instructions"

@@ -1,4 +1,9 @@
-"""GEMMs with a packed weight. For a few tokens, codes go from memory to the multiplier and no further."""
+"""GEMMs with a packed weight on a CPU: y [tokens, out] = x [tokens, in] · w [out, in]ᵀ + bias.
+
+With few tokens the time goes into reading the weight, so its codes are decoded in registers and multiplied at
+once. With more, it is decoded a strip at a time for the usual GEMM. Sums are float32, and the scales that are
+constant along a row are applied in float64 before the result is rounded.
+"""
 
 import contextlib
 from array import array
@@ -12,10 +17,10 @@ from octavo.core.cast import Cast
 from octavo.core.operand_plan import OperandPlan
 from octavo.kernels.common.operands import Dense, Quantized, ceil_div, round_up
 from octavo.kernels.cpu import matmul
-from octavo.kernels.cpu.arithmetic import filled, lane_sum, multiply_add
-from octavo.kernels.cpu.code_vectors import CodeVectors, Reading, subnormals_kept
+from octavo.kernels.cpu.arithmetic import lane_sum, multiply_add, splat
+from octavo.kernels.cpu.code_vectors import CodeReader, CodeVectors, without_flush_to_zero
 from octavo.kernels.cpu.elements import INFINITY, magnitude_bits
-from octavo.kernels.cpu.launch import Kernel, Launch, Share, worker_count
+from octavo.kernels.cpu.launch import Kernel, Launch, TaskRange, worker_count
 from octavo.kernels.cpu.rows import Rows, Span, spans
 from octavo.kernels.cpu.scales import scale_values, stored_type
 from octavo.kernels.cpu.simd import (
@@ -44,7 +49,7 @@ _TOKENS_AT_ONCE = 4  # the sums of more would not fit the registers
 
 class _Variant(NamedTuple):
     cast: Cast
-    reading: Reading
+    reader: CodeReader
     dtype: torch.dtype
     tokens: int  # that share one reading of a weight
     ragged: bool
@@ -52,34 +57,34 @@ class _Variant(NamedTuple):
 
     @property
     def block(self) -> int:
-        """The weights in a row that share a scale; 0 for all."""
+        """The number of weights in a row that share a scale, or 0 if they all do."""
         return 0 if self.cast.block is None else max(self.cast.block[1], 0)
 
 
 class _Gemm:
-    """A worker's scratch holds the tokens, then what undoes their lift, then a row's scales."""
+    """The kernel's parts. A worker's scratch holds the tokens, each token's lift, and one row's scales."""
 
     def __init__(self, variant: _Variant, worker: Value, arguments: tuple[Value, ...]) -> None:
-        self.variant, self.step = variant, variant.reading.step
+        self.variant, self.step = variant, variant.reader.step
         scratch, x, y, bias = arguments[:4]
         self.tokens, self.rows, self.cols, self.pitch, buffers, codes, scales, whole = arguments[4:]
-        self.x, self.weight = (
-            Rows(x, variant.dtype, self.cols),
-            CodeVectors(variant.reading, codes, self.cols),
-        )
+        self.x = Rows(x, variant.dtype, self.cols)
+        self.weight = CodeVectors(variant.reader, codes, self.cols)
         self.y, self.bias, self.whole = (Array(address, F32) for address in (y, bias, whole))
-        self.scales, self.oriented = (
-            Array(scales, stored_type(variant.cast)),
-            Array(scratch + worker * buffers * 4, F32),
-        )
+        self.scales = Array(scales, stored_type(variant.cast))
+        self.oriented = Array(scratch + worker * buffers * 4, F32)
         self.lifts, self.own_scales = self.tokens * self.pitch, self.tokens * (self.pitch + 1)
 
     def stage_tokens(self) -> None:
-        """Padded with zeros, in the order that the weights come in, and lifted to meet tiny ones."""
-        reading, gathered = self.variant.reading, Array.on_stack(F32, self.step)
+        """Copy the tokens to the scratch, padded with zeros and in the order in which weights are decoded.
+
+        Each is lifted by a power of two where the decoded weights are tiny, so that their products do not
+        underflow.
+        """
+        reader, gathered = self.variant.reader, Array.on_stack(F32, self.step)
         for token in loop(0, self.tokens):
             lift = constant(1.0, F32)
-            if reading.is_tiny:
+            if reader.is_tiny:
                 largest = Variable(constant([0] * LANES, I32))
                 for span in spans(self.cols, self.variant.ragged):
                     largest.set(maximum(largest.get(), magnitude_bits(self.x.load(token, span))))
@@ -91,9 +96,9 @@ class _Gemm:
                     left = self.cols - col - offset if self.variant.ragged else None
                     gathered[offset] = self.x.load(token, Span(col + offset, left)) * lift
                 whole = gathered.load(0, lanes=self.step)
-                for vector in range(reading.vectors):
+                for vector in range(reader.vectors):
                     self.oriented[token * self.pitch + col + vector * LANES] = whole.pick(
-                        reading.order(vector)
+                        reader.order(vector)
                     )
 
     def _scale_row(self, row: Value) -> Value:
@@ -101,6 +106,7 @@ class _Gemm:
         return constant(0, I64) if block is None else row // block[0]
 
     def stage_scales(self, row: Value) -> None:
+        """Decode one row's block scales into the scratch."""
         if block := self.variant.block:
             per_row = (self.cols + (block - 1)) // block
             first = self._scale_row(row) * per_row
@@ -112,13 +118,14 @@ class _Gemm:
                 self.oriented[self.own_scales + place] = own
 
     def add(self, span: Span, row: Value, tokens: list[Value], sums: list[Variable]) -> None:
-        block, reading = self.variant.block, self.variant.reading
+        """Decode one step of a row, and add its products to each token's sum."""
+        block, reader = self.variant.block, self.variant.reader
         vectors, scale = self.weight.read(row, span.col, span.left), None
         if block >= self.step:
             scale = self.oriented[self.own_scales + span.col // block]
         elif block:
             own = self.oriented.load(self.own_scales + span.col // block, lanes=self.step // block)
-            scale = own.pick([index // block for index in reading.order(0)])
+            scale = own.pick([index // block for index in reader.order(0)])
         for token, total in zip(tokens, sums, strict=True):
             inputs = [
                 self.oriented.load(token * self.pitch + span.col + at) for at in range(0, self.step, LANES)
@@ -129,10 +136,9 @@ class _Gemm:
             total.set(total.get() + partial if scale is None else multiply_add(partial, scale, total.get()))
 
     def finish(self, row: Value, token: Value, total: Value) -> None:
-        cast, factor = (
-            self.variant.cast,
-            self.variant.reading.gain / self.oriented[self.lifts + token].to(F64),
-        )
+        """Reduce a token's sum, undo its lift, apply the outer scales and the bias, and store it."""
+        cast = self.variant.cast
+        factor = self.variant.reader.gain / self.oriented[self.lifts + token].to(F64)
         if not self.variant.block:
             factor = factor * scale_values(self.scales[self._scale_row(row)], cast).to(F64)
         if cast.scale == "e4m3":
@@ -142,35 +148,35 @@ class _Gemm:
 
 
 @Kernel
-def _multiply(variant: _Variant, share: Share, *arguments: Value) -> None:
-    product = _Gemm(variant, share.worker, arguments)
-    whole = product.cols & -product.step
-    with subnormals_kept() if variant.reading.is_tiny else contextlib.nullcontext():
-        product.stage_tokens()
-        # One row at a time makes the codes one stream, which memory serves fastest.
-        for row in loop(share.first * _TASK_ROWS, minimum(share.last * _TASK_ROWS, product.rows)):
-            product.stage_scales(row)
-            for first in loop(0, product.tokens, variant.tokens):
-                tokens = [minimum(first + index, product.tokens - 1) for index in range(variant.tokens)]
-                sums = [Variable(filled(0.0)) for _ in tokens]
-                for col in loop(0, whole, product.step):
-                    product.add(Span(col, None), row, tokens, sums)
+def _multiply(variant: _Variant, assigned: TaskRange, *arguments: Value) -> None:
+    work = _Gemm(variant, assigned.worker, arguments)
+    whole = work.cols & -work.step
+    with without_flush_to_zero() if variant.reader.is_tiny else contextlib.nullcontext():
+        work.stage_tokens()
+        # One row at a time reads the codes in order, which memory serves fastest.
+        for row in loop(assigned.first * _TASK_ROWS, minimum(assigned.last * _TASK_ROWS, work.rows)):
+            work.stage_scales(row)
+            for first in loop(0, work.tokens, variant.tokens):
+                tokens = [minimum(first + index, work.tokens - 1) for index in range(variant.tokens)]
+                sums = [Variable(splat(0.0)) for _ in tokens]
+                for col in loop(0, whole, work.step):
+                    work.add(Span(col, None), row, tokens, sums)
                 if variant.ragged:  # the next row's codes, which are all finite here, meet zeros
-                    left = (product.rows - row) * product.cols - whole
-                    product.add(Span(whole, left), row, tokens, sums)
+                    left = (work.rows - row) * work.cols - whole
+                    work.add(Span(whole, left), row, tokens, sums)
                 for token, total in zip(tokens, sums, strict=True):
-                    product.finish(row, token, total.get())
+                    work.finish(row, token, total.get())
 
 
 class _Call:
-    """A GEMM whose launch is worked out but for its addresses, which takes as long as a small one."""
+    """A GEMM that is planned but for its addresses, since planning takes as long as a small GEMM."""
 
     def __init__(self, direct: bool, x: Tensor, weight: Quantized, has_bias: bool) -> None:
         cast, (rows, cols), tokens = weight.cast, weight.shape, x.numel() // weight.shape[1]
-        reading = Reading(cast.element, direct)
+        reader = CodeReader(cast.element, direct)
         together = tokens if tokens <= 2 else _TOKENS_AT_ONCE
-        variant = _Variant(cast, reading, x.dtype, together, cols % reading.step != 0, has_bias)
-        pitch = round_up(cols, reading.step)
+        variant = _Variant(cast, reader, x.dtype, together, cols % reader.step != 0, has_bias)
+        pitch = round_up(cols, reader.step)
         self._buffers = round_up(tokens * (pitch + 1) + pitch // LANES + 2 * LANES, LANES)
         sizes = (tokens, rows, cols, pitch, self._buffers)
         self._variant, self._fixed = variant, (*sizes, *weight.parts)
@@ -179,12 +185,10 @@ class _Call:
         self._shape = (*x.shape[:-1], rows)
 
     def __call__(self, x: Tensor, bias: Tensor | None) -> Tensor:
-        """`x` is like the first, and `bias` float32. Both are contiguous."""
+        """Multiply an `x` like the one that was planned for. It and the float32 `bias` must be contiguous."""
         workers = worker_count(self._tasks, self._work)
-        y, scratch = (
-            x.new_empty(self._shape, dtype=torch.float32),
-            array("f", bytes(4 * workers * self._buffers)),
-        )
+        y = x.new_empty(self._shape, dtype=torch.float32)
+        scratch = array("f", bytes(4 * workers * self._buffers))
         addresses = (
             scratch.buffer_info()[0],
             x.data_ptr(),
@@ -194,16 +198,18 @@ class _Call:
         self._launch(self._tasks, workers, addresses)
         return y
 
-    def settled(self, x: Tensor, y: Tensor, bias: Tensor | None) -> tuple[Launch, Tensor]:
-        """The launch and its scratch. Within a program the threads are awake, so less work is worth one."""
+    def launch_with(self, x: Tensor, y: Tensor, bias: Tensor | None) -> tuple[Launch, Tensor]:
+        """Return the launch and its scratch. A `Program`'s threads are awake, so less work is worth one."""
         workers = worker_count(self._tasks, self._work * 8)
         scratch = x.new_zeros(workers * self._buffers)
         arguments = (scratch, x, y, bias, *self._fixed)
-        return _multiply.settled(self._variant, self._tasks, workers, *arguments), scratch
+        return _multiply.launch_with(self._variant, self._tasks, workers, *arguments), scratch
 
 
 @dataclass(frozen=True)
 class FromCodes:
+    """The kernel that multiplies straight from the codes."""
+
     direct: bool
 
     def __call__(self, x: Tensor, weight: Quantized, bias: Tensor | None, plan: OperandPlan) -> Tensor:
@@ -221,24 +227,24 @@ def from_strips(x: Tensor, weight: Quantized, bias: Tensor | None, plan: Operand
     return by_strips(x, weight, bias, lambda strip, addend: gemm(left, strip, product, addend, x.dtype))
 
 
-def _fits(reading: Reading, cast: Cast) -> bool:
-    """A lane's weights must share their scale through a step."""
+def _fits(reader: CodeReader, cast: Cast) -> bool:
+    """Whether all the weights that one lane gets in a step share a scale, as the kernel needs."""
     block = -1 if cast.block is None else cast.block[1]
-    if block == -1 or block % reading.step == 0:
+    if block == -1 or block % reader.step == 0:
         return True
-    lanes = [[index // block for index in reading.order(vector)] for vector in range(reading.vectors)]
-    return block >= LANES and reading.step % block == 0 and all(own == lanes[0] for own in lanes)
+    lanes = [[index // block for index in reader.order(vector)] for vector in range(reader.vectors)]
+    return block >= LANES and reader.step % block == 0 and all(own == lanes[0] for own in lanes)
 
 
 def kernels(plan: OperandPlan, tokens: int, device: torch.device) -> dict[str, Function]:
     cast, features = plan.w_forward.cast, torch.cpu.get_capabilities()
     assert cast is not None
-    readings = {"codes": False}
+    readers = {"codes": False}
     if "AMD" in features.get("cpu_name", "") and features.get("avx2") and cast.format in ("e4m3", "e2m1"):
-        readings = {"codes as float32": True} | readings
+        readers = {"codes as float32": True} | readers
     kernels: dict[str, Function] = {
         name: FromCodes(direct)
-        for name, direct in readings.items()
-        if tokens <= _MOST_TOKENS and _fits(Reading(cast.element, direct), cast)
+        for name, direct in readers.items()
+        if tokens <= _MOST_TOKENS and _fits(CodeReader(cast.element, direct), cast)
     }
     return kernels | {"strips": from_strips} if tokens <= FEW_TOKENS else {"strips": from_strips} | kernels

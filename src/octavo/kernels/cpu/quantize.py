@@ -1,4 +1,10 @@
-"""Chooses and launches the kernel for a cast."""
+"""The CPU kernels of the cast: code = round(x · multiplier), for a source of [rows, cols].
+
+The multiplication is in float32, and its result is rounded once, to nearest even or stochastically. There is
+one kernel for each way in which blocks can lie in a row-major matrix. Each finds a block's amax and then
+rounds the block while it is still in cache, so memory is read once. Only a current scale for the whole tensor
+takes a second read.
+"""
 
 import math
 from collections.abc import Callable, Iterator
@@ -40,7 +46,7 @@ from octavo.kernels.cpu.elements import (
     saturate,
 )
 from octavo.kernels.cpu.hadamard import hadamard
-from octavo.kernels.cpu.launch import Kernel, Share, worker_count
+from octavo.kernels.cpu.launch import Kernel, TaskRange, worker_count
 from octavo.kernels.cpu.rows import kernel_dtype
 from octavo.kernels.cpu.scales import (
     NAN,
@@ -98,7 +104,7 @@ class Buffers(NamedTuple):
 
 
 class Caster:
-    """Reads vectors of the source and writes them out rounded."""
+    """Reads vectors of the source, and writes their codes, their rounded values or both."""
 
     def __init__(self, variant: Variant, buffers: Buffers) -> None:
         self._variant, self._cast, self._cols, self._key = variant, variant.cast, buffers.cols, buffers.key
@@ -117,7 +123,7 @@ class Caster:
         return self.source.load(row * self._cols + col, self._count(col))
 
     def scale_blocks(self, amax: Value, index: Number, count: Value) -> tuple[Value, Value]:
-        """Store the scales of `count` blocks; gives the factors before and after rounding."""
+        """Store the scales of `count` blocks. Return their multipliers, and the scales that undo those."""
         multiplier, stored = block_scales(amax, self._cast, self._tensor_scale)
         self.scales.store(index, stored, count)
         return multiplier, scale_values(stored, self._cast)
@@ -140,6 +146,7 @@ class Caster:
             self._values.store(index, values, count)
 
     def write_block(self, row: Value, col: Value, multiplier: Value, unscale: Value) -> None:
+        """Round one vector of a block. A multiplier of 0 gives zero codes, even for NaN."""
         live = (multiplier > 0.0).to(I32, signed=True)
         self.write(row, col, ((self.load(row, col) * multiplier).view(I32) & live).view(F32), unscale)
 
@@ -149,8 +156,8 @@ def _zeros() -> Value:
 
 
 @Kernel
-def find_amax(variant: tuple[torch.dtype, bool], share: Share, x: Value, length: Value) -> Value:
-    """The bits of the largest magnitude, or of the largest finite one."""
+def find_amax(variant: tuple[torch.dtype, bool], assigned: TaskRange, x: Value, length: Value) -> Value:
+    """Return the bits of the largest magnitude, or of the largest finite one."""
     dtype, finite_only = variant
     source, largest = Floats(x, dtype), Variable(_zeros())
 
@@ -159,16 +166,16 @@ def find_amax(variant: tuple[torch.dtype, bool], share: Share, x: Value, length:
         bits = magnitude_bits(source.load(index, count))
         largest.set(maximum(largest.get(), where(bits < INFINITY, bits, 0) if finite_only else bits))
 
-    end = minimum(share.last * SPAN, length)
-    for index in loop(share.first * SPAN, end & -LANES, LANES):
+    end = minimum(assigned.last * SPAN, length)
+    for index in loop(assigned.first * SPAN, end & -LANES, LANES):
         take(index, None)
     take(end & -LANES, end % LANES)
     return largest_lane(largest.get()).to(I64)
 
 
 @Kernel
-def cast_tensor(variant: Variant, share: Share, known_scale: Value, *arguments: Value) -> Value:
-    """One scale: the known one, else that of `tensor_amax`. Gives the bits of the finite amax."""
+def cast_tensor(variant: Variant, assigned: TaskRange, known_scale: Value, *arguments: Value) -> Value:
+    """Cast with one scale: the known one, or else that of `tensor_amax`. Return the finite amax's bits."""
     buffers, cast = Buffers(*arguments), variant.cast
     caster, largest = Caster(variant, buffers), Variable(_zeros())
     multiplier = unscale = constant(1.0, F32)
@@ -182,7 +189,7 @@ def cast_tensor(variant: Variant, share: Share, known_scale: Value, *arguments: 
         caster.scales[0] = stored
         unscale = scale_values(stored, cast)
     spans = (buffers.cols + (SPAN - 1)) // SPAN
-    for task in loop(share.first, share.last):
+    for task in loop(assigned.first, assigned.last):
         row, start = task // spans, task % spans * SPAN
         for col in loop(start, minimum(start + SPAN, buffers.cols), LANES):
             caster.source.prefetch(row * buffers.cols + col + PREFETCH_DISTANCE)
@@ -197,8 +204,11 @@ def cast_tensor(variant: Variant, share: Share, known_scale: Value, *arguments: 
 
 
 @Kernel
-def cast_runs(variant: Variant, share: Share, block_length: Value, *arguments: Value) -> None:
-    """Blocks of whole vectors within a row. A task is sixteen blocks, read twice while they are in cache."""
+def cast_runs(variant: Variant, assigned: TaskRange, block_length: Value, *arguments: Value) -> None:
+    """Cast blocks that are whole vectors within a row.
+
+    A task is sixteen blocks, so that their scales fill one vector and are computed together.
+    """
     buffers = Buffers(*arguments)
     caster = Caster(variant, buffers)
     length = constant(variant.block_length, I64) if variant.block_length else block_length
@@ -214,7 +224,7 @@ def cast_runs(variant: Variant, share: Share, block_length: Value, *arguments: V
             row, start, stop = constant(0, I64), block * length, length
         return ((row, start + offset) for offset in loop(0, stop, LANES))
 
-    for task in loop(share.first, share.last):
+    for task in loop(assigned.first, assigned.last):
         first = task * LANES
         count = minimum(buffers.rows * per_row - first, LANES)
         for block in loop(0, count):
@@ -234,20 +244,24 @@ def cast_runs(variant: Variant, share: Share, block_length: Value, *arguments: V
 @Kernel
 def cast_tiles(
     variant: Variant,
-    share: Share,
+    assigned: TaskRange,
     tile_rows: Value,
     tile_cols: Value,
     width: Value,
     scratch: Value,
     *arguments: Value,
 ) -> None:
-    """Blocks of any shape. A task is a strip, one block high and `width` wide, with one scale a column."""
+    """Cast blocks of any shape, such as columnwise ones.
+
+    A task is a strip one block high and `width` wide. It is read row by row, with a running amax for each
+    column, so nothing is transposed.
+    """
     buffers = Buffers(*arguments)
     caster = Caster(variant, buffers)
-    mine = scratch + share.worker * width * 12
+    mine = scratch + assigned.worker * width * 12
     amax, multipliers, unscales = Array(mine, I32), Array(mine + width * 4, F32), Array(mine + width * 8, F32)
     strips, per_row = (buffers.cols + width - 1) // width, (buffers.cols + tile_cols - 1) // tile_cols
-    for task in loop(share.first, share.last):
+    for task in loop(assigned.first, assigned.last):
         band, left = task // strips, task % strips * width
         top, cols = band * tile_rows, minimum(buffers.cols - left, width)
         bottom, blocks = minimum(top + tile_rows, buffers.rows), (cols + tile_cols - 1) // tile_cols
@@ -285,7 +299,7 @@ _NARROWEST_STRIP = 128
 
 
 class CastLaunch:
-    """One cast of one matrix, to packed codes, to rounded values or to both."""
+    """Runs one cast of one matrix, to packed codes, to rounded values or to both."""
 
     def __init__(self, x: Tensor, spec: OperandSpec, state: CastState, *, codes: bool, values: bool) -> None:
         assert spec.cast is not None
@@ -313,7 +327,7 @@ class CastLaunch:
         outputs = (self.codes is not None, self.values is not None)
         return Variant(compiled_as(self.cast), self.x.dtype, ragged, *outputs, block_length)
 
-    def _share(self, tasks: int) -> tuple[int, int]:
+    def _split(self, tasks: int) -> tuple[int, int]:
         return tasks, worker_count(tasks, self.x.numel())
 
     def _buffers(self, rows: int, cols: int, amax: int) -> tuple[Tensor | int | None, ...]:
@@ -321,15 +335,15 @@ class CastLaunch:
 
     def _amax(self, finite_only: bool = False) -> int:
         length = self.x.numel()
-        return find_amax((self.x.dtype, finite_only), *self._share(ceil_div(length, SPAN)), self.x, length)
+        return find_amax((self.x.dtype, finite_only), *self._split(ceil_div(length, SPAN)), self.x, length)
 
     def _cast_tensor(self, *, amax: int = 0, known_scale: float = 0.0) -> int:
         rows, cols = self.x.shape
         if self.cast.element.packed_bytes(cols) * 8 == cols * self.cast.element.bits:
             rows, cols = 1, rows * cols  # rows without padding join into one
-        share = self._share(rows * ceil_div(cols, SPAN))
+        assigned = self._split(rows * ceil_div(cols, SPAN))
         variant = self._variant(ragged=cols % LANES != 0)
-        return cast_tensor(variant, *share, bits_of(known_scale), *self._buffers(rows, cols, amax))
+        return cast_tensor(variant, *assigned, bits_of(known_scale), *self._buffers(rows, cols, amax))
 
     def _cast_delayed(self) -> None:
         assert self.cast.delayed is not None
@@ -354,14 +368,14 @@ class CastLaunch:
         if tile_rows == 1 and (tile_cols % LANES == 0 or tile_cols == cols):
             ragged = cols % tile_cols != 0 or cols % LANES != 0
             unrolled = tile_cols if tile_cols <= _LONGEST_UNROLLED_BLOCK and not ragged else 0
-            share = self._share(ceil_div(rows * ceil_div(cols, tile_cols), LANES))
-            cast_runs(self._variant(ragged, unrolled), *share, tile_cols, *buffers)
+            assigned = self._split(ceil_div(rows * ceil_div(cols, tile_cols), LANES))
+            cast_runs(self._variant(ragged, unrolled), *assigned, tile_cols, *buffers)
             return
         width = min(cols, _STRIP_ELEMENTS // tile_rows)
         if width < min(cols, _NARROWEST_STRIP):  # too tall for the cache, so read long rows instead
             width = ceil_div(cols, worker_count(ceil_div(cols, _NARROWEST_STRIP), rows * cols))
         width = round_up(width, math.lcm(tile_cols, LANES))
-        tasks, workers = self._share(ceil_div(rows, tile_rows) * ceil_div(cols, width))
+        tasks, workers = self._split(ceil_div(rows, tile_rows) * ceil_div(cols, width))
         scratch = self.x.new_empty((workers, 3, width), dtype=torch.float32)
         cast_tiles(
             self._variant(cols % LANES != 0), tasks, workers, tile_rows, tile_cols, width, scratch, *buffers
@@ -369,7 +383,7 @@ class CastLaunch:
 
 
 def cast(x: Tensor, request: CastRequest, state: CastState) -> CastResult:
-    """Only a saved operand gets codes. The others go straight to the rounded values that the GEMM reads."""
+    """Cast `x` for each spec. A saved operand gets codes, and any other the values that its GEMM reads."""
     operands: list[Operand] = []
     for group in sharing_groups(request.specs):
         first = group[0]

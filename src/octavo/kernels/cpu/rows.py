@@ -23,20 +23,20 @@ from octavo.kernels.cpu.simd import (
 
 
 class Span(NamedTuple):
-    """One vector of a row. `left` counts its lanes, and is None when it is whole."""
+    """One vector of a row. `left` counts its lanes within the row, and is None if they all are."""
 
     col: Value
     left: Value | None
 
     def only(self, vector: Value, filler: float) -> Value:
-        """The vector with `filler` in the lanes beyond the row."""
+        """Return the vector with `filler` in the lanes beyond the row."""
         if self.left is None:
             return vector
         return where(constant(list(range(LANES)), I32) < self.left.to(I32), vector, filler)
 
 
 def spans(cols: Value, ragged: bool, start: Number = 0) -> Iterator[Span]:
-    """Whole vectors, and then the short one: a loop body over these is emitted twice if `ragged`."""
+    """Loop over a row's whole vectors, and then its short one. If `ragged`, the body is emitted twice."""
     whole = cols & -LANES
     for col in loop(start, whole, LANES):
         yield Span(col, None)
@@ -59,6 +59,7 @@ class Rows:
         self._source.prefetch(row * self._pitch + span.col)
 
     def rounded(self, vector: Value) -> Value:
+        """Round float32 values to the matrix's type, ties to even, and keep them in float32."""
         if not self._narrow:
             return vector
         bits = vector.view(I32)
@@ -71,7 +72,7 @@ class Rows:
 
 
 def kernel_dtype(dtype: torch.dtype) -> torch.dtype:
-    """Not every CPU has an instruction for float16."""
+    """Return the type that kernels read `dtype` in. Not every CPU has an instruction for float16."""
     return torch.float32 if dtype == torch.float16 else dtype
 
 
@@ -84,4 +85,5 @@ def as_float32(x: Tensor | None) -> Tensor | None:
 
 
 def float_argument(word: Value) -> Value:
+    """Return the float32 whose bits a kernel was given as an argument, with `bits_of`."""
     return word.to(I32).view(F32)

@@ -1,4 +1,7 @@
-"""The scale rules, for sixteen blocks at a time."""
+"""The scale rules of `kernels/reference/scales.py`, for sixteen blocks at a time.
+
+An amax arrives as the bits of a float32, so that NaN compares above everything.
+"""
 
 import functools
 from dataclasses import replace
@@ -14,7 +17,7 @@ NAN = float("nan")
 
 
 class BlockScales(NamedTuple):
-    multiplier: Value  # 0 voids the block: all its codes are 0
+    multiplier: Value  # 0 makes all the block's codes zero
     stored: Value
 
 
@@ -30,7 +33,7 @@ def stored_type(cast: Cast) -> Any:
 
 
 def guarded_ratio(target: float, amax: Value) -> Value:
-    """As in `reference`; `amax` comes as its bits."""
+    """Return `target / amax`, kept finite and normal. It is 1 for zero, and NaN unless `amax` is finite."""
     ratio = maximum(minimum(target / amax.view(F32), FLOAT32_MAX), FLOAT32_TINY)
     return where(amax < INFINITY, where(amax.equals(0), 1.0, ratio), NAN)
 
@@ -61,7 +64,7 @@ def block_scales(amax: Value, cast: Cast, tensor_scale: Value) -> BlockScales:
 
 
 def scale_values(stored: Value, cast: Cast) -> Value:
-    """Stored scales as the float32 numbers that multiply the codes."""
+    """Return stored scales as the float32 numbers that multiply the codes."""
     if cast.scale in ("float32", "pow2"):
         return stored
     if cast.scale == "e4m3":

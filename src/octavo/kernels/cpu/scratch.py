@@ -1,7 +1,7 @@
 """Memory for operands that live only as long as one GEMM.
 
-The system allocator hands such blocks back to the kernel, and faulting their pages in again takes longer
-than the cast that fills them. So a few are kept: at most 128 MiB.
+The allocator returns such large blocks to the operating system, and faulting their pages in again takes
+longer than the cast that fills them. So a few are kept, up to 128 MiB.
 """
 
 import weakref
@@ -18,7 +18,7 @@ _idle: deque[np.ndarray] = deque(maxlen=4)
 
 
 def scratch_matrix(rows: int, cols: int) -> Tensor:
-    """An uninitialised float32 matrix, whose memory is reused once the last view of it is gone."""
+    """Return an uninitialised float32 matrix, whose memory is reused once its last view is gone."""
     count = rows * cols
     if count < _SMALLEST:
         return torch.empty((rows, cols), dtype=torch.float32, device="cpu")
@@ -35,7 +35,7 @@ def release_scratch() -> None:
 
 
 def _block(count: int) -> np.ndarray:
-    """The block used last is the likeliest to be in cache. One that is too small is replaced."""
+    """Return the block that was used last, and so may be in cache, or a new one if that is too small."""
     try:
         if count <= _LARGEST + _ALIGNMENT and len(block := _idle.pop()) >= count:
             return block

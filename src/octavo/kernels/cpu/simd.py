@@ -74,14 +74,14 @@ class Value:
         return Value(BUILDER.get().ashr(*_alike(self, bits)))
 
     def view(self, element: Any) -> "Value":
-        """The same bits, as another element type. A vector's lane count follows."""
+        """Reinterpret the bits as another element type. A vector's number of lanes changes to fit."""
         kind = self.raw.type
         if isinstance(kind, ir.VectorType):
             element = ir.VectorType(element, kind.count * _width(kind.element) // _width(element))
         return Value(BUILDER.get().bitcast(self.raw, element))
 
     def to(self, element: Any, *, signed: bool = False) -> "Value":
-        """The same number, as another element type."""
+        """Convert the number to another element type."""
         kind, to_float = self.raw.type, not isinstance(element, ir.IntType)
         if _element(kind) == element:
             return self
@@ -100,7 +100,7 @@ class Value:
         return Value(BUILDER.get().insert_element(single, self.raw, I32(0))).pick([0] * lanes)
 
     def pick(self, lanes: Sequence[int], other: "Value | None" = None) -> "Value":
-        """A vector of the given lanes; those of `other` are numbered after this one's."""
+        """Shuffle: return a vector of the given lanes. Those of `other` are numbered after this one's."""
         mask = ir.Constant(ir.VectorType(I32, len(lanes)), list(lanes))
         return Value(BUILDER.get().shuffle_vector(self.raw, (self if other is None else other).raw, mask))
 
@@ -118,7 +118,7 @@ def constant(number: float | Sequence[float], element: Any) -> Value:
 
 
 def _alike(*numbers: Number) -> list[Any]:
-    """Python numbers take the others' type, and scalars spread over the others' lanes."""
+    """Give all operands one type: Python numbers take that of the values, and scalars are broadcast."""
     kinds = [number.raw.type for number in numbers if isinstance(number, Value)] or [I64]
     lanes = max(getattr(kind, "count", 0) for kind in kinds)
     values = [n if isinstance(n, Value) else constant(n, _element(kinds[0])) for n in numbers]
@@ -132,12 +132,12 @@ def where(condition: Value, if_true: Number, if_false: Number) -> Value:
 
 
 def minimum(a: Value, b: Number) -> Value:
-    """`b` where `a` is NaN."""
+    """Return the lesser value, or `b` where `a` is NaN."""
     return where(a < b, a, b)
 
 
 def maximum(a: Value, b: Number) -> Value:
-    """`b` where `a` is NaN."""
+    """Return the greater value, or `b` where `a` is NaN."""
     return where(a > b, a, b)
 
 
@@ -150,7 +150,7 @@ def largest_lane(vector: Value) -> Value:
 
 
 def largest_lanes(vectors: Sequence[Value]) -> Value:
-    """Lane i holds the largest lane of `vectors[i]`. A tree shares the shuffles among all sixteen."""
+    """Return a vector whose lane i is the largest lane of `vectors[i]`. All sixteen share the shuffles."""
     # Shuffles within 128 bits are the cheap ones, so those levels come while there are most vectors.
     for distance in (1, 2, 4, 8):
         low = [lane + (LANES - distance if lane & distance else 0) for lane in range(LANES)]

@@ -1,4 +1,8 @@
-"""Scaled, masked softmax. Under a causal mask, the hidden part of a row is neither read nor computed."""
+"""CPU kernels for the softmax and its gradient. `kernels/reference/softmax.py` has the formulas.
+
+The arithmetic is float32, and each result is rounded once. A row's scores wait in a scratch row that stays in
+cache. Under a causal mask, the hidden part of a row is neither read nor computed.
+"""
 
 import math
 from typing import NamedTuple
@@ -9,9 +13,9 @@ from torch import Tensor
 from octavo.core.formats import E4M3
 from octavo.kernels.common.fused import PROBABILITY_BITS
 from octavo.kernels.common.operands import FLOAT32_MAX, round_up
-from octavo.kernels.cpu.arithmetic import ceiling, exponential, filled, lane_sum, multiply_add
+from octavo.kernels.cpu.arithmetic import ceiling, exponential, lane_sum, multiply_add, splat
 from octavo.kernels.cpu.elements import bits_of, round_to
-from octavo.kernels.cpu.launch import Kernel, Share, worker_count
+from octavo.kernels.cpu.launch import Kernel, TaskRange, worker_count
 from octavo.kernels.cpu.rows import Rows, Span, float_argument, for_kernel, kernel_dtype, spans
 from octavo.kernels.cpu.simd import (
     F32,
@@ -40,7 +44,7 @@ class _Variant(NamedTuple):
 
 
 class _Row:
-    """The vectors of a row that hold something, and the lanes of those that do."""
+    """Knows which of a row's vectors, and which of their lanes, a causal mask leaves visible."""
 
     def __init__(self, variant: _Variant, row: Value, queries: Value, cols: Value) -> None:
         self._variant = variant
@@ -53,17 +57,17 @@ class _Row:
             return span.only(vector, filler)
         return where(constant(list(range(LANES)), I32) < (self._visible - span.col).to(I32), vector, filler)
 
-    def clear_the_rest(self, target: Rows, row: Value) -> None:
+    def zero_hidden(self, target: Rows, row: Value) -> None:
         if self._variant.causal:
             for col in loop(self.live, self._cols, LANES):
-                target.store(row, Span(col, self._cols - col if self._variant.ragged else None), filled(0.0))
+                target.store(row, Span(col, self._cols - col if self._variant.ragged else None), splat(0.0))
 
 
 @Kernel
-def _softmax(variant: _Variant, share: Share, *arguments: Value) -> None:
+def _softmax(variant: _Variant, assigned: TaskRange, *arguments: Value) -> None:
     heads, queries, cols, scale, x_at, y_at, scratch_at, pitch, mask_at, lowest, *strides = arguments
     x, y = Rows(x_at, variant.source, cols), Rows(y_at, variant.target, cols)
-    scratch = Array(scratch_at + share.worker * pitch * 4, F32)
+    scratch = Array(scratch_at + assigned.worker * pitch * 4, F32)
 
     def masked(scores: Value, start: Value, span: Span) -> Value:
         if variant.mask is None:
@@ -73,20 +77,20 @@ def _softmax(variant: _Variant, share: Share, *arguments: Value) -> None:
         addend = Rows(mask_at, variant.mask, 1).load(start, span)
         return where(addend <= float_argument(lowest), -math.inf, scores + addend)
 
-    for row in loop(share.first, share.last):
+    for row in loop(assigned.first, assigned.last):
         place, head = _Row(variant, row, queries, cols), row // queries
         mask_start = head // heads * strides[0] + head % heads * strides[1] + row % queries * strides[2]
-        largest, total = Variable(filled(-FLOAT32_MAX)), Variable(filled(0.0))
+        largest, total = Variable(splat(-FLOAT32_MAX)), Variable(splat(0.0))
         for span in spans(place.live, variant.ragged):
             scores = masked(x.load(row, span) * float_argument(scale), mask_start, span)
             scratch[span.col] = scores = place.only_visible(span, scores, -math.inf)
             largest.set(maximum(scores, largest.get()))
-        top = largest_lane(largest.get())
+        row_max = largest_lane(largest.get())
         if variant.rounded:
-            top = maximum(ceiling(top / math.log(2)) * math.log(2), top)
+            row_max = maximum(ceiling(row_max / math.log(2)) * math.log(2), row_max)
         for col in loop(0, place.live, LANES):
             x.prefetch(row + 1, Span(col, None))
-            weights = exponential(scratch.load(col) - top, at_most_zero=True)
+            weights = exponential(scratch.load(col) - row_max, at_most_zero=True)
             if variant.rounded:  # NaN must pass
                 weights = multiply_add(weights, 0.0, round_to(weights * 2.0**PROBABILITY_BITS, E4M3)[1])
             scratch[col] = weights
@@ -95,7 +99,7 @@ def _softmax(variant: _Variant, share: Share, *arguments: Value) -> None:
         inverse = where(whole.equals(0.0), 0.0, 1.0 / whole)
         for span in spans(place.live, variant.ragged):
             y.store(row, span, scratch.load(span.col) * inverse)
-        place.clear_the_rest(y, row)
+        place.zero_hidden(y, row)
 
 
 def forward(
@@ -122,12 +126,12 @@ def forward(
 
 
 @Kernel
-def _differentiate(variant: _Variant, share: Share, *arguments: Value) -> None:
+def _backward(variant: _Variant, assigned: TaskRange, *arguments: Value) -> None:
     queries, cols, scale, g_at, y_at, grad_at = arguments
     g, y = Rows(g_at, variant.source, cols), Rows(y_at, variant.source, cols)
     grad = Rows(grad_at, variant.target, cols)
-    for row in loop(share.first, share.last):
-        place, total = _Row(variant, row, queries, cols), Variable(filled(0.0))
+    for row in loop(assigned.first, assigned.last):
+        place, total = _Row(variant, row, queries, cols), Variable(splat(0.0))
         for span in spans(place.live, variant.ragged):
             total.set(multiply_add(g.load(row, span), y.load(row, span), total.get()))
         mean = lane_sum(total.get())
@@ -135,13 +139,13 @@ def _differentiate(variant: _Variant, share: Share, *arguments: Value) -> None:
             g.prefetch(row + 1, span)
             y.prefetch(row + 1, span)
             grad.store(row, span, (g.load(row, span) - mean) * y.load(row, span) * float_argument(scale))
-        place.clear_the_rest(grad, row)
+        place.zero_hidden(grad, row)
 
 
 def backward(g: Tensor, y: Tensor, scale: float, causal: bool, dtype: torch.dtype) -> Tensor:
     queries, cols = y.shape[2:]
     rows, grad = y.numel() // cols, torch.empty_like(y, dtype=kernel_dtype(dtype))
-    _differentiate(
+    _backward(
         _Variant(kernel_dtype(y.dtype), grad.dtype, causal, cols % LANES != 0),
         rows,
         worker_count(rows, y.numel()),

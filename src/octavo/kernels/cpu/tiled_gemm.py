@@ -1,7 +1,7 @@
-"""A float32 GEMM for AVX2, which scales its sums and adds the bias as it stores them.
+"""A float32 GEMM for AVX2, out [rows, cols] = a · b · scales + bias, which applies the last two as it stores.
 
-PyTorch's BLAS leaves much of an AMD core idle. Here, as is usual, a block of the right operand is
-packed to stay in the second-level cache, and a tile of 6 × 16 sums stays in twelve registers.
+PyTorch's BLAS leaves much of an AMD core idle. As in BLIS, a block of the right operand is packed to stay in
+the L2 cache, and a tile of 6 × 16 sums stays in twelve of the sixteen vector registers.
 """
 
 import functools
@@ -12,8 +12,8 @@ import torch
 from torch import Tensor
 
 from octavo.kernels.common.operands import ceil_div, round_up
-from octavo.kernels.cpu.arithmetic import filled, multiply_add
-from octavo.kernels.cpu.launch import Kernel, Share, worker_count
+from octavo.kernels.cpu.arithmetic import multiply_add, splat
+from octavo.kernels.cpu.launch import Kernel, TaskRange, worker_count
 from octavo.kernels.cpu.scratch import scratch_matrix
 from octavo.kernels.cpu.simd import F32, F64, LANES, Array, Value, Variable, constant, loop, minimum, when
 from octavo.kernels.cpu.transpose import transposed
@@ -46,7 +46,7 @@ class _Gemm:
         return self.cols - col if self.variant.ragged else None
 
     def pack_b(self, first: Value, depth: Value, left: Value, width: Value) -> None:
-        """Panels of 16 columns, each with its terms one after another."""
+        """Pack a block of the right operand into panels of 16 columns, each with its terms in order."""
         if not self.variant.b_transposed:
             for term in loop(0, depth):
                 for col in loop(0, width, LANES):
@@ -65,7 +65,7 @@ class _Gemm:
                         self.packed_b[col * DEPTH + (term + offset) * LANES + half] = vector
 
     def pack_a(self, first: Value, depth: Value, top: Value) -> None:
-        """Each store spills two numbers, which the next term's overwrites."""
+        """Pack a band of a transposed left operand. Each store overwrites the last one's two spares."""
         for term in loop(0, depth):
             source = (first + term) * self.rows + top
             for line in range(0, _BAND, LANES):
@@ -75,9 +75,10 @@ class _Gemm:
                 self.packed_a[sliver * _SLIVER + term * ROWS] = vector
 
     def tile(self, first: Value, depth: Value, row: Value, sliver: Value, col: Value, panel: Value) -> None:
+        """Add `depth` terms to one tile of sums."""
         rows = [minimum(row + offset, self.rows - 1) for offset in range(ROWS)]
         starts = [own * self.terms + first for own in rows]
-        running = [Variable(filled(0.0)) for _ in rows]
+        running = [Variable(splat(0.0)) for _ in rows]
         for own in rows:
             self.sums.prefetch(own * self.cols + col)
 
@@ -122,30 +123,30 @@ class _Gemm:
 
 
 @Kernel
-def _multiply(variant: Variant, share: Share, height: Value, *arguments: Value) -> None:
-    product = _Gemm(variant, share.worker, arguments)
-    down = (product.rows + height - 1) // height
-    for task in loop(share.first, share.last):
+def _multiply(variant: Variant, assigned: TaskRange, height: Value, *arguments: Value) -> None:
+    work = _Gemm(variant, assigned.worker, arguments)
+    down = (work.rows + height - 1) // height
+    for task in loop(assigned.first, assigned.last):
         top, left = task % down * height, task // down * WIDTH
-        bottom, width = minimum(top + height, product.rows), minimum(product.cols - left, WIDTH)
-        for first in loop(0, product.terms, DEPTH):
-            depth = minimum(product.terms - first, DEPTH)
-            product.pack_b(first, depth, left, width)
+        bottom, width = minimum(top + height, work.rows), minimum(work.cols - left, WIDTH)
+        for first in loop(0, work.terms, DEPTH):
+            depth = minimum(work.terms - first, DEPTH)
+            work.pack_b(first, depth, left, width)
             for band in loop(top, bottom, _BAND):
                 if variant.a_transposed:
-                    product.pack_a(first, depth, band)
+                    work.pack_a(first, depth, band)
                 for row in loop(band, minimum(band + _BAND, bottom), ROWS):
                     for col in loop(0, width, LANES):
                         if not variant.a_transposed:  # the next tile's rows arrive while this one's are used
                             for offset in range(ROWS):
-                                product.a.prefetch((row + ROWS + offset) * product.terms + first + col)
-                        product.tile(first, depth, row, (row - band) // ROWS, left + col, col * DEPTH)
+                                work.a.prefetch((row + ROWS + offset) * work.terms + first + col)
+                        work.tile(first, depth, row, (row - band) // ROWS, left + col, col * DEPTH)
 
 
 def gemm(
     a: Tensor, b: Tensor, axes: tuple[int, int], scales: tuple[Tensor | None, ...], bias: Tensor | None
 ) -> Tensor:
-    """Sums two contiguous float32 matrices along `axes`. The thread count changes no bit."""
+    """Sum two contiguous float32 matrices along `axes`. The number of threads changes no bit."""
     rows, cols, terms = a.shape[1 - axes[0]], b.shape[1 - axes[1]], a.shape[axes[0]]
     sums, across = a.new_empty((rows, cols)), ceil_div(cols, WIDTH)
     workers = worker_count(across * ceil_div(rows, _BAND), rows * cols * terms // 16)
@@ -158,8 +159,8 @@ def gemm(
 
 
 @functools.cache
-def standing() -> str | None:
-    """Whether this kernel comes "first" on this CPU, is one to "try" when tuning, or does not suit it."""
+def preference() -> str | None:
+    """Return "first" if this is the CPU's default GEMM, "try" if tuning may pick it, or else None."""
     features = torch.cpu.get_capabilities()
     if not (features.get("avx2") and features.get("fma3")) or features.get("avx512_f"):
         return None

@@ -3,7 +3,7 @@
 from torch import Tensor
 
 from octavo.kernels.common.operands import ceil_div
-from octavo.kernels.cpu.launch import Kernel, Share, worker_count
+from octavo.kernels.cpu.launch import Kernel, TaskRange, worker_count
 from octavo.kernels.cpu.simd import F32, Array, Value, loop, minimum
 
 TILE = 8
@@ -11,7 +11,7 @@ _SQUARE = 64  # of tiles whose cache lines are used whole before they leave
 
 
 def transposed(vectors: list[Value]) -> list[Value]:
-    """Of eight vectors of eight."""
+    """Transpose eight vectors of eight lanes, with three rounds of shuffles."""
     for distance in (1, 2, 4):
         low = [lane + (TILE - distance if lane & distance else 0) for lane in range(TILE)]
         high = [lane + distance for lane in low]
@@ -25,10 +25,10 @@ def transposed(vectors: list[Value]) -> list[Value]:
 
 
 @Kernel
-def _transpose(_: None, share: Share, x: Value, y: Value, rows: Value, cols: Value) -> None:
+def _transpose(_: None, assigned: TaskRange, x: Value, y: Value, rows: Value, cols: Value) -> None:
     source, target = Array(x, F32), Array(y, F32)
-    down, across = ((side + (_SQUARE - 1)) // _SQUARE for side in (rows, cols))
-    for task in loop(share.first, share.last):
+    down, across = ((size + (_SQUARE - 1)) // _SQUARE for size in (rows, cols))
+    for task in loop(assigned.first, assigned.last):
         start = task // (down * across) * rows * cols
         top, left = task // across % down * _SQUARE, task % across * _SQUARE
         for tile_col in loop(left, minimum(left + _SQUARE, cols), TILE):
@@ -41,7 +41,7 @@ def _transpose(_: None, share: Share, x: Value, y: Value, rows: Value, cols: Val
 
 
 def transpose_into(target: Tensor, source: Tensor) -> Tensor:
-    """Both are contiguous, and `source` is [batch, rows, cols] with sides of at least a tile."""
+    """Transpose `source`, [batch, rows, cols]. Both are contiguous, and at least a tile each way."""
     batch, rows, cols = source.shape
     tasks = batch * ceil_div(rows, _SQUARE) * ceil_div(cols, _SQUARE)
     _transpose(None, tasks, worker_count(tasks, source.numel()), source, target, rows, cols)

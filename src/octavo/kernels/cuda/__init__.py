@@ -1,4 +1,9 @@
-"""Triton casts and tensor-core GEMMs. What a GPU lacks is emulated, and reported so."""
+"""The GPU back end: Triton casts and tensor-core GEMMs. What a GPU lacks is emulated, and reported so.
+
+Start with `layout.py`, which picks the kind of GEMM and its operands' layouts, and then `quantize.py`. In
+Triton code, upper-case names are compile-time constants, a program is a CUDA block, and `place` is a tile's
+top row and left column followed by the matrix's rows and columns.
+"""
 
 import math
 from collections.abc import Sequence

@@ -1,6 +1,8 @@
-"""Triton: bias and activation, both ways. With a GEMM to follow, the cast's kernel computes each tile.
+"""Triton kernels for y = f(x + bias) and y = f(gate + bias) · (up + bias), and for their gradients.
 
-A problem's width is that of the activation's output.
+All matrices are [rows, cols], where cols is the width of y. The arithmetic is float32, and each result is
+rounded once to the output's type. The work is bound by memory. So if a GEMM follows, the cast's kernel runs
+these functions as its prologue, and neither y nor its gradient has to reach memory unquantised.
 """
 
 import dataclasses
@@ -11,7 +13,7 @@ import triton
 import triton.language as tl
 
 from octavo.kernels.common import fused
-from octavo.kernels.common.fused import Fused, Problem, empty_gradients, halves
+from octavo.kernels.common.fused import FusedProblem, FusedResult, empty_gradients, halves
 from octavo.kernels.common.operands import CastState, ceil_div
 from octavo.kernels.cuda.elements import (
     Tensor,
@@ -33,32 +35,35 @@ from octavo.kernels.runtime.torch_internals import allocator
 
 SAVED_BLOCK = tl.constexpr(fused.SAVED_BLOCK)
 _SLOPE, _CUBIC = tl.constexpr(fused.GELU_TANH_SLOPE), tl.constexpr(fused.GELU_TANH_CUBIC)
+# With no transpose to make, long rows give the widest runs of memory.
 _TILE = Tile(4, 512, 4)
 
 
 @triton.jit
-def value_and_slope(x: Tensor, PROLOGUE: tl.constexpr) -> tuple[Tensor, Tensor]:
+def value_and_derivative(x: Tensor, PROLOGUE: tl.constexpr) -> tuple[Tensor, Tensor]:
+    """Return f(x) and f'(x). The compiler drops whichever is unused."""
     if PROLOGUE.function == "relu":
-        value, slope = tl.where(x < 0, 0.0, x), tl.where(x > 0, 1.0, 0.0)
+        value, derivative = tl.where(x < 0, 0.0, x), tl.where(x > 0, 1.0, 0.0)
     elif PROLOGUE.function == "srelu":
         positive = tl.where(x < 0, 0.0, x)
-        value, slope = positive * positive, 2 * positive
+        value, derivative = positive * positive, 2 * positive
     elif PROLOGUE.function == "gelu":
-        share = 0.5 + 0.5 * tl.erf(x * 0.7071067811865476)
-        value, slope = x * share, share + x * tl.exp(x * x * -0.5) * 0.3989422804014327
+        cdf = 0.5 + 0.5 * tl.erf(x * 0.7071067811865476)
+        value, derivative = x * cdf, cdf + x * tl.exp(x * x * -0.5) * 0.3989422804014327
     elif PROLOGUE.function == "gelu_tanh":
-        share = sigmoid(_SLOPE * x * (1 + _CUBIC * x * x))
-        value, slope = x * share, share + x * share * (1 - share) * (_SLOPE * (1 + 3 * _CUBIC * x * x))
+        cdf = sigmoid(_SLOPE * x * (1 + _CUBIC * x * x))
+        value, derivative = x * cdf, cdf + x * cdf * (1 - cdf) * (_SLOPE * (1 + 3 * _CUBIC * x * x))
     else:
-        share = sigmoid(x)
-        value, slope = x * share, tl.fma(x * share, 1 - share, share)
-    return value, slope
+        cdf = sigmoid(x)
+        value, derivative = x * cdf, tl.fma(x * cdf, 1 - cdf, cdf)
+    return value, derivative
 
 
 @triton.jit
 def _activation_input(
     x: Tensor, bias: Tensor, pitch: Tensor, at: tl.tuple, PART: tl.constexpr, ALIGNED: tl.constexpr
 ) -> Tensor:
+    """Load a tile of the gate (part 0) or of `up` (part 1) in float32, and add its part of the bias."""
     _, col, _, cols = at
     values = read_tile(x, pitch, at, ALIGNED)
     if bias is not None:
@@ -75,6 +80,7 @@ def _save(
     PROLOGUE: tl.constexpr,
     ALIGNED: tl.constexpr,
 ) -> None:
+    """Store a tile of an input for backward, as E4M3 codes with an E8M0 scale for each 64 of a row."""
     top, left, rows, cols = place
     codes, scales = saved
     ROWS: tl.constexpr = tile.shape[0]
@@ -83,6 +89,7 @@ def _save(
     blocks = tile.reshape(ROWS, BLOCKS, SAVED_BLOCK)
     multiplier, stored = block_scales(tl.max(magnitude_bits(blocks), 2), 1.0, PROLOGUE)
     rounded, _ = round_to((blocks * multiplier[:, :, None]).reshape(tile.shape), None, E4M3, PROLOGUE.arch)
+    # The codes of `up` lie below those of the gate.
     row, height = PART * rows + top + tl.arange(0, ROWS)[:, None], (PART + 1) * rows
     store_rows(codes, rounded, row, left, height, cols, ALIGNED)
     store_rows(scales, stored, row, left // SAVED_BLOCK, height, tl.cdiv(cols, SAVED_BLOCK), ALIGNED)
@@ -92,13 +99,16 @@ def _save(
 def _activated(
     source: tl.tuple, tile: tl.tuple, PROLOGUE: tl.constexpr, ALIGNED: tl.constexpr, WRITE: tl.constexpr
 ) -> tl.tuple:
-    """f(gate + bias) · (up + bias), or f(x + bias)."""
+    """The forward prologue: f(gate + bias) · (up + bias), or f(x + bias).
+
+    With `WRITE` it also saves its inputs, while they are in registers anyway.
+    """
     place, at = tile
     _, gate, up, bias, pitch, codes, scales = source
     x = _activation_input(gate, bias, pitch, at, 0, ALIGNED)
     if WRITE and codes is not None:
         _save(x, (codes, scales), place, 0, PROLOGUE, ALIGNED)
-    y, _ = value_and_slope(x, PROLOGUE)
+    y, _ = value_and_derivative(x, PROLOGUE)
     if PROLOGUE.gated:
         x = _activation_input(up, bias, pitch, at, 1, ALIGNED)
         if WRITE and codes is not None:
@@ -116,7 +126,7 @@ def _saved_input(
     PROLOGUE: tl.constexpr,
     ALIGNED: tl.constexpr,
 ) -> Tensor:
-    """`first` and `second` are the saved codes and their scales, or else the inputs themselves."""
+    """Load a tile of a saved input. `first` and `second` are its codes and scales, or else the inputs."""
     _, first, second, bias, pitch = source
     row, col, rows, cols = at
     if first.dtype.element_ty == tl.uint8:
@@ -136,14 +146,17 @@ def _saved_input(
 def _activation_gradients(
     source: tl.tuple, tile: tl.tuple, PROLOGUE: tl.constexpr, ALIGNED: tl.constexpr, WRITE: tl.constexpr
 ) -> tl.tuple:
-    """g · f'(x); or g · up · f'(gate) and g · f(gate), which share one read and one exponential."""
+    """The backward prologue: g · f'(x), or else g · up · f'(gate) and g · f(gate).
+
+    The two gradients of a gated activation share one read and one exponential.
+    """
     left, at = tile[0][1], tile[1]
-    incoming = read_tile(source[0], at[3], at, ALIGNED)
-    value, slope = value_and_slope(_saved_input(source, left, at, 0, PROLOGUE, ALIGNED), PROLOGUE)
+    grad_y = read_tile(source[0], at[3], at, ALIGNED)
+    value, derivative = value_and_derivative(_saved_input(source, left, at, 0, PROLOGUE, ALIGNED), PROLOGUE)
     if PROLOGUE.gated:
-        tiles = incoming * (slope * _saved_input(source, left, at, 1, PROLOGUE, ALIGNED)), incoming * value
+        tiles = grad_y * (derivative * _saved_input(source, left, at, 1, PROLOGUE, ALIGNED)), grad_y * value
     else:
-        tiles = (incoming * slope,)  # type: ignore[assignment]
+        tiles = (grad_y * derivative,)  # type: ignore[assignment]
     return tiles
 
 
@@ -156,6 +169,7 @@ def activation_kernel(
     PROLOGUE: tl.constexpr,
     TILE: tl.constexpr,
 ) -> None:
+    """Write y when no cast follows. A program computes one tile."""
     top, left = tile_corner(tl.program_id(0), tiles_across, TILE.rows, TILE.cols)
     source_tiles(source, (top, left, rows, cols), PROLOGUE, TILE, True)
 
@@ -170,7 +184,7 @@ def activation_backward_kernel(
     PROLOGUE: tl.constexpr,
     TILE: tl.constexpr,
 ) -> None:
-    """The gradients have the pitch of the inputs."""
+    """Write the inputs' gradients when no cast follows. They have the row pitch of the inputs."""
     top, left = tile_corner(tl.program_id(0), tiles_across, TILE.rows, TILE.cols)
     tiles = source_tiles(source, (top, left, rows, cols), PROLOGUE, TILE, False)
     row, col = top + tl.arange(0, tiles[0].shape[0])[:, None], left + tl.arange(0, tiles[0].shape[1])[None, :]
@@ -180,9 +194,12 @@ def activation_backward_kernel(
 
 
 class _Plan:
-    def __init__(self, problem: Problem, kernel: Any, prologue: Prologue) -> None:
+    """The cast that runs the prologue, if there is one, and the launch for when there is none."""
+
+    def __init__(self, problem: FusedProblem, kernel: Any, prologue: Prologue) -> None:
         def make(aligned: bool) -> Launcher:
             tile = dataclasses.replace(_TILE, aligned=aligned)
+            # Contracting multiplies and adds would round differently here than in the cast's kernel.
             options = {"num_warps": tile.warps, "maxnreg": 128, "enable_fp_fusion": False}
             return launcher(kernel, problem.device, prologue, tile, **options)
 
@@ -194,49 +211,49 @@ class _Plan:
 
 
 class Forward(_Plan):
-    def __init__(self, problem: Problem) -> None:
-        how, dtype = problem.options, problem.dtypes[0]
+    def __init__(self, problem: FusedProblem) -> None:
+        kind, dtype = problem.options, problem.dtypes[0]
         assert dtype is not None
-        options = {"function": how.function, "gated": how.gated}
+        options = {"function": kind.function, "gated": kind.gated}
         prologue = prologue_for("activation", dtype, problem.device, _activated, **options)
         super().__init__(problem, activation_kernel, prologue)
         rows, cols = problem.shape
         self._new_codes, self._new_scales = [
-            allocator((1 + how.gated, rows, width), torch.uint8, problem.device)
+            allocator((1 + kind.gated, rows, width), torch.uint8, problem.device)
             for width in (cols, ceil_div(cols, fused.SAVED_BLOCK))
         ]
 
-    def __call__(self, tensors: tuple[Any, ...], states: tuple[CastState, ...]) -> Fused:
-        (x, up, bias), (shape, _, _, how, _, real), cast = tensors, self._problem, self._cast
-        y = x.new_empty(shape) if real or cast is None else None
-        codes, scales = (self._new_codes(), self._new_scales()) if how.compact else (None, None)
-        source = (y, *halves(x, up, how.gated), bias, x.shape[1], codes, scales)
+    def __call__(self, tensors: tuple[Any, ...], states: tuple[CastState, ...]) -> FusedResult:
+        (x, up, bias), (shape, _, _, kind, _, materialize), cast = tensors, self._problem, self._cast
+        y = x.new_empty(shape) if materialize or cast is None else None
+        codes, scales = (self._new_codes(), self._new_scales()) if kind.save_fp8 else (None, None)
+        source = (y, *halves(x, up, kind.gated), bias, x.shape[1], codes, scales)
         if cast is not None:
-            return Fused((y,), (codes, scales), [cast(source, states[0])])
+            return FusedResult((y,), (codes, scales), [cast(source, states[0])])
         self._launch(self._programs, source, *self._sizes)
-        return Fused((y,), (codes, scales))
+        return FusedResult((y,), (codes, scales))
 
 
 class Backward(_Plan):
-    def __init__(self, problem: Problem) -> None:
-        (how, packed), dtype = problem.options, problem.dtypes[0]
+    def __init__(self, problem: FusedProblem) -> None:
+        (kind, packed), dtype = problem.options, problem.dtypes[0]
         assert dtype is not None
-        options = {"function": how.function, "gated": how.gated, "packed": packed}
+        options = {"function": kind.function, "gated": kind.gated, "packed": packed}
         prologue = prologue_for(
             "activation_gradient", dtype, problem.device, _activation_gradients, **options
         )
         super().__init__(problem, activation_backward_kernel, prologue)
         self._pitch = problem.shape[1] * (1 + packed)
 
-    def __call__(self, tensors: tuple[Any, ...], states: tuple[CastState, ...]) -> Fused:
-        (g, first, second, bias), (how, packed) = tensors, self._problem.options
-        if not how.compact:
-            first, second = halves(first, second, how.gated)
+    def __call__(self, tensors: tuple[Any, ...], states: tuple[CastState, ...]) -> FusedResult:
+        (g, first, second, bias), (kind, packed) = tensors, self._problem.options
+        if not kind.save_fp8:
+            first, second = halves(first, second, kind.gated)
         source, cast = (g, first, second, bias, self._pitch), self._cast
-        if cast is not None and not self._problem.real:
-            return Fused(
-                (), (), [cast(source, states[0])] if len(states) == 1 else cast.of_two(source, states)
+        if cast is not None and not self._problem.materialize:
+            return FusedResult(
+                (), (), [cast(source, states[0])] if len(states) == 1 else cast.cast_pair(source, states)
             )
-        grad, grad_up = empty_gradients(g, how.gated, packed)
-        self._launch(self._programs, source, halves(grad, grad_up, how.gated), *self._sizes)
-        return Fused((grad,) if grad_up is None else (grad, grad_up))
+        grad, grad_up = empty_gradients(g, kind.gated, packed)
+        self._launch(self._programs, source, halves(grad, grad_up, kind.gated), *self._sizes)
+        return FusedResult((grad,) if grad_up is None else (grad, grad_up))

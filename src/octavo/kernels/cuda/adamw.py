@@ -1,4 +1,9 @@
-"""Triton: AdamW for a list of parameters, in one small launch and one pass."""
+"""Triton kernels for AdamW. `kernels/reference/adamw.py` has the formula and the rounding points.
+
+The update is bound by memory, and a model has hundreds of small tensors. So one launch updates them all from
+a table of addresses, and reads and writes each element once. A tiny launch before it computes each
+parameter's scalars, so that the step count and `found_inf` never come back to the host.
+"""
 
 from collections.abc import Sequence
 
@@ -9,7 +14,7 @@ import triton.language as tl
 from octavo.core.errors import OctavoError
 from octavo.kernels.common import adamw as layout
 from octavo.kernels.common import random_bits as noise
-from octavo.kernels.common.adamw import STATE_DTYPES, Kind, Settings, Trained, address_table
+from octavo.kernels.common.adamw import STATE_DTYPES, Formats, Hyperparameters, ParameterState, address_table
 from octavo.kernels.cuda.elements import Tensor, bits_of, float_of, magnitude_bits, mix
 from octavo.kernels.cuda.launch import launcher
 from octavo.kernels.runtime.backends import is_capturing
@@ -34,6 +39,7 @@ _MOST_SPARE_TABLES = 1024
 
 @triton.jit
 def _bias_correction(rate: Tensor, step: Tensor) -> Tensor:
+    """Return 1 − (1 − rate)^step by repeated squaring, in the reference's order of operations."""
     total = tl.zeros((), tl.float32)
     while step > 0:
         total = tl.where(step & 1 != 0, total + rate * (1.0 - total), total)
@@ -44,6 +50,7 @@ def _bias_correction(rate: Tensor, step: Tensor) -> Tensor:
 
 @triton.jit
 def _number(given: Tensor, address: Tensor) -> Tensor:
+    """Return the float32 at `address`, or `given` if there is no address."""
     return tl.full((), given, tl.float32) if address is None else tl.load(address)
 
 
@@ -56,13 +63,18 @@ def adamw_factors_kernel(
     grad_scale_at: Tensor,
     found_inf_at: Tensor,
 ) -> None:
-    """A program counts one parameter's step and works out its factors. The first is 0 for a skipped step."""
+    """Count one parameter's step, and store its four factors for `adamw_kernel`.
+
+    They are the gradient's multiplier (0 for a skipped step), the weight's decay, the step size, and the bias
+    correction of the second moment's root.
+    """
     row, own = table + tl.program_id(0) * _FIELDS, factors + tl.program_id(0) * _FACTORS
     lr, rate1, rate2 = _number(numbers[0], lr_at), _number(numbers[2], None), _number(numbers[3], None)
     taken = _number(0.0, found_inf_at) == 0
     step_at = tl.load(row + 4).to(tl.pointer_type(tl.float32))
     step = tl.load(step_at) + 1.0
     tl.debug_barrier()
+    # The barrier lets every thread read the old count before one overwrites it.
     tl.store(step_at, step, taken)
     grad_factor = tl.div_rn(_number(numbers[1], None), _number(1.0, grad_scale_at))
     tl.store(own, tl.where(taken, grad_factor, 0.0))
@@ -73,6 +85,7 @@ def adamw_factors_kernel(
 
 @triton.jit
 def _pointer(field: Tensor, TYPE: tl.constexpr, ALIGNED: tl.constexpr) -> Tensor:
+    """Load an address from the table. Triton emits 128-bit accesses only if it is told of the alignment."""
     pointer = tl.load(field).to(tl.pointer_type(TYPE))
     return tl.multiple_of(pointer, 16) if ALIGNED else pointer
 
@@ -90,7 +103,7 @@ def _load_values(pointers: Tensor, inside: Tensor) -> Tensor:
 
 @triton.jit
 def _rounded(x: Tensor, random: Tensor, MANTISSA_BITS: tl.constexpr) -> Tensor:
-    """The bits of `abs(x)` after the carry from `random`; those below the mantissa are to be dropped."""
+    """Return the bits of `abs(x)` after the carry from `random`. The caller drops the low ones."""
     return tl.minimum(magnitude_bits(x), _QUIET_NAN) + (random >> MANTISSA_BITS)
 
 
@@ -112,6 +125,7 @@ def _decoded(codes: Tensor, exponents: Tensor, MANTISSA_BITS: tl.constexpr) -> T
 def _encoded(
     x: Tensor, random: Tensor, inside: Tensor, MANTISSA_BITS: tl.constexpr, LOWEST: tl.constexpr
 ) -> tuple[Tensor, Tensor]:
+    """Return the 8-bit codes of [blocks, 32] values, and each block's lowest exponent."""
     bits = _rounded(x, random, MANTISSA_BITS)
     if inside is not None:
         bits = tl.where(inside, bits, 0)
@@ -130,7 +144,7 @@ def _update_chunk(
     STATE: tl.constexpr,
     WHOLE: tl.constexpr,
 ) -> None:
-    """A `WHOLE` chunk is full and aligned, and so is read without masks, 128 bits at a time."""
+    """Update one chunk. A `WHOLE` one is full and aligned, and is read without masks, 128 bits at a time."""
     BLOCKS: tl.constexpr = _CHUNK // _BLOCK if WHOLE else _CHUNK // _BLOCK // 8
     length, block = tl.load(row + 6), tl.arange(0, BLOCKS)
     index = block[:, None] * _BLOCK + tl.arange(0, _BLOCK)[None, :]
@@ -159,6 +173,7 @@ def _update_chunk(
     first = first + (grad - first) * _number(numbers[2], None)
     second = second * _number(numbers[4], None) + grad * _number(numbers[3], None) * grad
     root = tl.sqrt_rn(second)
+    # Triton's `/` and `sqrt` are approximate; the `_rn` forms give the other back ends' bits.
     change = tl.div_rn(first * tl.load(own + 2), root * tl.load(own + 3) + _number(numbers[5], None))
     _store_values(weights, _load_values(weights, inside) * tl.load(own + 1) - change, random, inside)
 
@@ -185,7 +200,7 @@ def adamw_kernel(
     GRAD: tl.constexpr,
     STATE: tl.constexpr,
 ) -> None:
-    """A program serves one chunk, and finds its parameter by bisection."""
+    """A program updates one chunk of 1,024 elements, and finds its parameter in the table by bisection."""
     low, high = tl.zeros((), tl.int32), tl.full((), rows, tl.int32)
     while high - low > 1:
         middle = (low + high) >> 1
@@ -204,7 +219,7 @@ def adamw_kernel(
 
 
 def _on_device(words: list[int], device: torch.device) -> torch.Tensor:
-    """Gradients move from step to step, so the table is sent every time, without waiting for the device."""
+    """Copy the table to the GPU without waiting. It is sent every step, since gradients move in memory."""
     table, key = torch.tensor(words, dtype=torch.int64, device="cpu"), (words[0], len(words))
     if device.type != "cuda":
         return table.to(device)
@@ -221,10 +236,10 @@ def _on_device(words: list[int], device: torch.device) -> torch.Tensor:
 
 
 class _Update:
-    def __call__(self, batch: Sequence[Trained], kind: Kind, settings: Settings) -> None:
+    def __call__(self, batch: Sequence[ParameterState], kind: Formats, settings: Hyperparameters) -> None:
         self.plan(kind, batch[0].weight.device)(batch, kind, settings)
 
-    def plan(self, kind: Kind, device: torch.device) -> Kernel:
+    def plan(self, kind: Formats, device: torch.device) -> Kernel:
         dtypes = (kind.weight_dtype, kind.grad_dtype, STATE_DTYPES[kind.state_format])
         # Fused multiply-adds would round differently from the other back ends.
         find_factors = launcher(adamw_factors_kernel, device, num_warps=1, enable_fp_fusion=False)
@@ -232,7 +247,7 @@ class _Update:
             adamw_kernel, device, *map(_STORED_AS.get, dtypes), num_warps=4, enable_fp_fusion=False
         )
 
-        def update(batch: Sequence[Trained], _: Kind, settings: Settings) -> None:
+        def update(batch: Sequence[ParameterState], _: Formats, settings: Hyperparameters) -> None:
             words, chunks = address_table(batch, _CHUNK.value)
             table, numbers = _on_device(words, device), settings.numbers
             factors = torch.empty(len(batch) * _FACTORS.value, dtype=torch.float32, device=device)

@@ -1,4 +1,11 @@
-"""All of a device's delayed scales advance in one launch."""
+"""The Triton kernel that updates all of a device's amax histories and delayed scales in one launch.
+
+    history = [amax, *history[:-1]]
+    scale = target / max(history), or target / amax
+
+The division is correctly rounded, and a `pow2` scale then loses its mantissa. The work is tiny, so the cost
+is the launch; a table of addresses lets one launch serve every layer.
+"""
 
 import struct
 from collections.abc import Sequence
@@ -30,14 +37,12 @@ def _floats_at(field: Tensor) -> Tensor:
 
 @triton.jit
 def advance_kernel(table: Tensor) -> None:
-    """A program serves one cast; `_rows` lists what its row of the table holds."""
+    """A program updates one delayed cast. `_rows` lists what its row of the table holds."""
     row = table + tl.program_id(0) * _FIELDS
-    scale, forward, backward, history = (
-        _floats_at(row),
-        _floats_at(row + 1),
-        _floats_at(row + 2),
-        _floats_at(row + 3),
-    )
+    scale = _floats_at(row)
+    forward = _floats_at(row + 1)
+    backward = _floats_at(row + 2)
+    history = _floats_at(row + 3)
     length, target = tl.load(row + 4), float_of(tl.load(row + 5))
     newest = tl.maximum(tl.load(forward), tl.load(backward))
     if newest > 0:
@@ -46,6 +51,7 @@ def advance_kernel(table: Tensor) -> None:
             age = (chunks - 1 - done) * _CHUNK + tl.arange(0, _CHUNK)
             moved = tl.load(history + age - 1, (age > 0) & (age < length), 0.0)
             tl.debug_barrier()
+            # The barrier lets every thread load its entry before its neighbour overwrites it.
             tl.store(history + age, tl.where(age == 0, newest, moved), age < length)
             largest = tl.maximum(largest, tl.max(moved))
         ratio = guarded_ratio(target, bits_of(tl.where(tl.load(row + 6) != 0, largest, newest)))
@@ -55,6 +61,7 @@ def advance_kernel(table: Tensor) -> None:
 
 
 def _rows(layer: DelayedScales) -> list[list[int]]:
+    """Return a row for each cast: the addresses of its scale, two amaxes and history, and four constants."""
     rows = []
     for index, (slot, history) in enumerate(zip(layer.slots, layer.histories, strict=True)):
         assert slot.cast.delayed is not None

@@ -1,7 +1,12 @@
-"""Launches the implicit GEMMs.
+"""Triton kernels for a convolution's three GEMMs, as implicit GEMMs.
 
-Codes go to the tensor cores where their scales span a tensor or a row. A window shifts blocks against each
-other, so smaller ones are folded into the values first, and those are multiplied in a wider type.
+    y[pixel, out] = Σ over taps and in channels of x[pixel + tap, in] · w[tap, out, in]
+
+A tile gathers its pixels for each tap as it goes, so no im2col matrix is ever written. Sums are float32, or
+int32 for INT8, and the result is rounded once, after the scales and the bias.
+
+Codes go to the tensor cores only if their scales span a tensor or a row. A window shifts smaller blocks
+against each other, so their scales are folded into the values, which are then multiplied in a wider type.
 """
 
 import functools
@@ -17,7 +22,7 @@ from octavo.core.cast import Cast
 from octavo.core.errors import TensorError
 from octavo.core.operand_plan import OperandSpec
 from octavo.core.recipe import Product
-from octavo.kernels.common.convolution import OPERANDS, RESULTS, Task, Window
+from octavo.kernels.common.convolution import OPERANDS, RESULTS, ConvolutionGemm, Window
 from octavo.kernels.common.operands import HADAMARD_SIZE, Dense, Operand, ceil_div, round_up
 from octavo.kernels.cuda import gpu, matmul
 from octavo.kernels.cuda.dequantize import readable
@@ -29,7 +34,7 @@ from octavo.kernels.runtime.registry import Kernel
 
 
 class Matrix(NamedTuple):
-    """One operand. Its rows are `pitch` elements apart."""
+    """One operand as the kernels take it. Its rows are `pitch` elements apart."""
 
     data: Any
     pitch: int
@@ -43,14 +48,14 @@ def _pixel_place(pixel: Tensor, height: Tensor, width: Tensor) -> tuple[Tensor, 
 
 
 @triton.jit
-def _reach(
-    place: Tensor, tap: Tensor, extent: Tensor, AXIS: tl.constexpr, HOW: tl.constexpr
+def _source_index(
+    place: Tensor, tap: Tensor, extent: Tensor, AXIS: tl.constexpr, CONFIG: tl.constexpr
 ) -> tuple[Tensor, Tensor]:
-    """Along one axis: the place that a tap connects `place` with, and whether there is one."""
-    STRIDE: tl.constexpr = HOW.window.stride[AXIS]
-    PADDING: tl.constexpr = HOW.window.padding[AXIS]
-    DILATION: tl.constexpr = HOW.window.dilation[AXIS]
-    if HOW.product == "grad_input":
+    """Return the position along one axis that a tap connects `place` with, and whether there is one."""
+    STRIDE: tl.constexpr = CONFIG.window.stride[AXIS]
+    PADDING: tl.constexpr = CONFIG.window.padding[AXIS]
+    DILATION: tl.constexpr = CONFIG.window.dilation[AXIS]
+    if CONFIG.role == "grad_input":
         scaled = place + PADDING - tap * DILATION
         other = scaled // STRIDE
         exists = (scaled >= 0) & (scaled % STRIDE == 0) & (other < extent)
@@ -62,13 +67,13 @@ def _reach(
 
 @triton.jit
 def _gathered(
-    place: tl.tuple, tap: Tensor, height: Tensor, width: Tensor, HOW: tl.constexpr
+    place: tl.tuple, tap: Tensor, height: Tensor, width: Tensor, CONFIG: tl.constexpr
 ) -> tuple[Tensor, Tensor]:
-    """The row of the other tensor's matrix that a tap connects each pixel with, and whether there is one."""
-    ACROSS: tl.constexpr = HOW.window.size[1]
+    """Return the source row that a tap connects each pixel with, and whether it lies inside the image."""
+    ACROSS: tl.constexpr = CONFIG.window.size[1]
     sample, down, across = place
-    row, row_exists = _reach(down, tap // ACROSS, height, 0, HOW)
-    col, col_exists = _reach(across, tap % ACROSS, width, 1, HOW)
+    row, row_exists = _source_index(down, tap // ACROSS, height, 0, CONFIG)
+    col, col_exists = _source_index(across, tap % ACROSS, width, 1, CONFIG)
     return (sample.to(tl.int64) * height + row) * width + col, row_exists & col_exists
 
 
@@ -95,28 +100,30 @@ def convolution_kernel(
     groups: Tensor,
     summed: Tensor,
     produced: Tensor,
-    HOW: tl.constexpr,
+    CONFIG: tl.constexpr,
 ) -> None:
-    """Forward, or the input's gradient. `summed` and `produced` count the channels of one group."""
-    ROWS: tl.constexpr = HOW.rows
-    COLS: tl.constexpr = HOW.cols
-    STEP: tl.constexpr = HOW.step
-    TAPS: tl.constexpr = HOW.window.taps
-    PRECISION: tl.constexpr = HOW.precision
+    """Compute y or the input's gradient. A program computes a tile of pixels by channels.
+
+    `summed` and `produced` count the channels of one group.
+    """
+    ROWS: tl.constexpr = CONFIG.rows
+    COLS: tl.constexpr = CONFIG.cols
+    STEP: tl.constexpr = CONFIG.step
+    TAPS: tl.constexpr = CONFIG.window.taps
+    PRECISION: tl.constexpr = CONFIG.precision
     strips = tl.cdiv(produced, COLS)
     group, left = tl.program_id(0) // strips % groups, tl.program_id(0) % strips * COLS
-    pixel, channel = (
-        tl.program_id(0) // (strips * groups) * ROWS + tl.arange(0, ROWS),
-        left + tl.arange(0, COLS),
-    )
+    pixel = tl.program_id(0) // (strips * groups) * ROWS + tl.arange(0, ROWS)
+    channel = left + tl.arange(0, COLS)
     place, steps = _pixel_place(pixel, height, width), tl.cdiv(summed, STEP)
     SUM: tl.constexpr = tl.int32 if a.data.dtype.element_ty == tl.int8 else tl.float32
-    sums = tl.zeros((ROWS, COLS), tl.float32 if HOW.promote else SUM)
-    for turn in range(TAPS * steps):
-        tap, k = turn // steps, turn % steps * STEP + tl.arange(0, STEP)[None, :]
-        a_row, exists = _gathered(place, tap, source_height, source_width, HOW)
+    sums = tl.zeros((ROWS, COLS), tl.float32 if CONFIG.promote else SUM)
+    # Taps and channels share one loop, so that Triton pipelines the loads across taps too.
+    for step_index in range(TAPS * steps):
+        tap, k = step_index // steps, step_index % steps * STEP + tl.arange(0, STEP)[None, :]
+        a_row, exists = _gathered(place, tap, source_height, source_width, CONFIG)
         exists &= pixel < pixels
-        if HOW.product == "forward":  # w is [taps · out, in]
+        if CONFIG.role == "forward":  # w is [taps · out, in]
             w_row, w_col = (tap * groups + group) * produced + channel, k
         else:  # w is [in, taps · out]
             w_row, w_col = channel, (tap * groups + group) * summed + k
@@ -125,7 +132,8 @@ def convolution_kernel(
         )
         w_inside = (channel[:, None] < produced) & (k < summed)
         w_part = tl.load(w.data + w_row.to(tl.int64)[:, None] * w.pitch + w_col, w_inside, 0.0)
-        if HOW.promote:
+        if CONFIG.promote:
+            # Row scales change from tap to tap, and tensor cores sum FP8 in fewer bits than float32.
             partial = tl.dot(a_part, w_part.T, input_precision=PRECISION, out_dtype=SUM).to(tl.float32)
             if a.scales is not None:
                 partial *= tl.load(a.scales + a_row, exists, 0.0)[:, None]
@@ -138,7 +146,7 @@ def convolution_kernel(
     col = group * produced + channel[None, :]
     if bias is not None:
         sums += tl.load(bias + col, channel[None, :] < produced, 0.0).to(tl.float32)
-    if HOW.channels_last:
+    if CONFIG.channels_last:
         target = pixel.to(tl.int64)[:, None] * (groups * produced) + col
     else:
         plane = place[0].to(tl.int64)[:, None] * (groups * produced) + col
@@ -164,29 +172,34 @@ def weight_gradient_kernel(
     outs: Tensor,
     ins: Tensor,
     steps: Tensor,
-    HOW: tl.constexpr,
+    CONFIG: tl.constexpr,
 ) -> None:
-    """g is [out, pixels] and x is [pixels, in]. Each share of `steps` gives one [taps · out, in]."""
-    ROWS: tl.constexpr = HOW.rows
-    COLS: tl.constexpr = HOW.cols
-    STEP: tl.constexpr = HOW.step
-    TAPS: tl.constexpr = HOW.window.taps
-    PRECISION: tl.constexpr = HOW.precision
+    """Compute the weight's gradient from g [out, pixels] and x [pixels, in], split along the pixels.
+
+    A program sums `steps` steps of one tile of one tap. Each split writes its own float32 [taps · out, in].
+    """
+    ROWS: tl.constexpr = CONFIG.rows
+    COLS: tl.constexpr = CONFIG.cols
+    STEP: tl.constexpr = CONFIG.step
+    TAPS: tl.constexpr = CONFIG.window.taps
+    PRECISION: tl.constexpr = CONFIG.precision
     across, down = tl.cdiv(ins, COLS), tl.cdiv(outs, ROWS)
     col = tl.program_id(0) % across * COLS + tl.arange(0, COLS)[None, :]
     row = tl.program_id(0) // across % down * ROWS + tl.arange(0, ROWS)[:, None]
     matrix = tl.program_id(0) // (across * down)
-    group, tap, share = matrix % groups, matrix // groups % TAPS, matrix // groups // TAPS
+    group, tap, split = matrix % groups, matrix // groups % TAPS, matrix // groups // TAPS
     g_rows = g.data + (group * outs + row).to(tl.int64) * g.pitch
     SUM: tl.constexpr = tl.int32 if g.data.dtype.element_ty == tl.int8 else tl.float32
     sums = tl.zeros((ROWS, COLS), tl.float32)
-    for step in range(share * steps, tl.minimum((share + 1) * steps, tl.cdiv(pixels, STEP))):
+    for step in range(split * steps, tl.minimum((split + 1) * steps, tl.cdiv(pixels, STEP))):
         pixel = step * STEP + tl.arange(0, STEP)
-        x_row, exists = _gathered(_pixel_place(pixel, height, width), tap, source_height, source_width, HOW)
+        x_row, exists = _gathered(
+            _pixel_place(pixel, height, width), tap, source_height, source_width, CONFIG
+        )
         g_part = tl.load(g_rows + pixel[None, :], (row < outs) & (pixel[None, :] < align_up(pixels, 16)), 0.0)
         x_inside = (exists & (pixel < pixels))[:, None] & (col < ins)
         x_part = tl.load(x.data + x_row[:, None] * x.pitch + group * ins + col, x_inside, 0.0)
-        if HOW.promote:
+        if CONFIG.promote:
             sums = tl.fma(tl.dot(g_part, x_part, out_dtype=SUM).to(tl.float32), 1.0, sums)
         else:
             sums = tl.dot(g_part, x_part, sums, input_precision=PRECISION)
@@ -198,10 +211,11 @@ def weight_gradient_kernel(
     tl.store(out + (matrix.to(tl.int64) * outs + row) * ins + col, sums, (row < outs) & (col < ins))
 
 
-# No GPU multiplies these codes and BF16 holds them, so beside them a cast gives its values.
+# No GPU multiplies these codes with others, and BF16 holds them. So a cast that is paired with them gives its
+# values in a wider type, which is what a block-scaled convolution reads.
 _WIDENING_PARTNER = Cast("e2m1", scale="none")
 _ENOUGH_PROGRAMS = 1024
-_LEAST_STEPS = 16  # for a share of the weight gradient, so that its partial sum is the smaller part
+_LEAST_STEPS = 16  # in a split, so that storing its partial sum stays cheap beside computing it
 _MOST_PIXELS = 2**31 - 256
 
 
@@ -214,10 +228,10 @@ class _Config(NamedTuple):
 
 
 @dataclass(frozen=True)
-class _How:
-    """What a kernel is compiled for."""
+class _Constants:
+    """The compile-time constants of both kernels."""
 
-    product: str
+    role: str  # "forward", "grad_input" or "grad_weight"
     window: Window
     rows: int
     cols: int
@@ -228,6 +242,7 @@ class _How:
 
 
 def _multiplies_codes(product: Product, arch: int) -> bool:
+    """Whether the tensor cores take the codes themselves."""
     whole = all(cast and cast.block in WHOLE for cast in (product.lhs, product.rhs))
     return whole and not product.rotate and route_for(product, arch) is Route.SCALED
 
@@ -237,7 +252,9 @@ def _adapted(spec: OperandSpec, arch: int) -> OperandSpec:
     product = spec.product
     if spec.keep and spec.cast and spec.cast.transposable and not product.rotate:
         spec = replace(spec, axis=1)  # the same codes, and a gather wants each pixel's together
-    if route_for(product, arch) in (Route.SCALED, Route.MICRO) and not _multiplies_codes(product, arch):
+    if route_for(product, arch) in (Route.SCALED, Route.BLOCK_SCALED) and not _multiplies_codes(
+        product, arch
+    ):
         spec = replace(spec, product=replace(product, lhs=spec.cast, rhs=_WIDENING_PARTNER))
     return spec
 
@@ -247,7 +264,7 @@ def adapted(spec: OperandSpec, device: torch.device) -> OperandSpec:
 
 
 def _wide_dtype(product: Product, plain: torch.dtype | None, arch: int) -> torch.dtype | None:
-    """Values that are rotated back no longer fit BF16."""
+    """Return the type of emulated operands. Values no longer fit BF16 once a Hadamard transform is undone."""
     if product.rotate:
         return torch.float32
     return emulation_dtype(product, plain, arch) if product.lhs or product.rhs else plain
@@ -260,25 +277,25 @@ def describe(product: Product, dtype: torch.dtype | None, device: torch.device) 
     if _multiplies_codes(product, arch):
         return matmul.describe(product, dtype, device)
     wider = "BF16" if _wide_dtype(product, dtype, arch) == torch.bfloat16 else "float32"
-    return False, f"{wider} products, as no instruction convolves these casts"
+    return False, f"{wider} GEMMs, as no instruction convolves these casts"
 
 
-def kernels(task: Task, device: torch.device) -> dict[str, Kernel]:
-    if task.product == "grad_weight":
+def kernels(gemm: ConvolutionGemm, device: torch.device) -> dict[str, Kernel]:
+    if gemm.role == "grad_weight":
         return {str(config): functools.partial(_weight_gradient, config) for config in (_Config(64, 4),)}
     return {str(config): functools.partial(_convolve, config) for config in (_Config(128, 8), _Config(64, 4))}
 
 
-def _matrix(task: Task, side: int, operand: Operand, axis: int) -> Matrix:
-    """An operand as the kernels read it, with `axis` last and zero-padded to a multiple of 16."""
-    spec, arch = task.specs[side], gpu.architecture(operand.device)
-    shape = task.geometry.matrix_shape(OPERANDS[task.product][side])
+def _matrix(gemm: ConvolutionGemm, index: int, operand: Operand, axis: int) -> Matrix:
+    """Return an operand as the kernels read it, with `axis` last and zero-padded to 16."""
+    spec, arch = gemm.specs[index], gpu.architecture(operand.device)
+    shape = gemm.geometry.matrix_shape(OPERANDS[gemm.role][index])
     scale, by_row = None, False
     if isinstance(operand, Dense):
         data = operand.values if spec.axis == 1 else operand.values.T
     else:
         assert isinstance(operand, GemmOperand)
-        operand = readable(operand, spec.product, task.plain)
+        operand = readable(operand, spec.product, gemm.plain)
         data, scale = operand.data, operand.outer_scale
         by_row = operand.layout.outer_scaled and operand.layout.cast.block is not None
     if spec.product.rotate:
@@ -289,21 +306,23 @@ def _matrix(task: Task, side: int, operand: Operand, axis: int) -> Matrix:
     if isinstance(operand, GemmOperand) and _multiplies_codes(spec.product, arch):
         data = data.view(operand.typed.dtype)
     else:
-        data = data.to(functools.reduce(torch.promote_types, _wide_dtypes(task, arch)))
+        data = data.to(functools.reduce(torch.promote_types, _wide_dtypes(gemm, arch)))
     return Matrix(data, data.shape[1], None if by_row else scale, scale if by_row else None)
 
 
-def _wide_dtypes(task: Task, arch: int) -> list[torch.dtype]:
-    return [_wide_dtype(spec.product, task.plain, arch) or task.plain for spec in task.specs]
+def _wide_dtypes(gemm: ConvolutionGemm, arch: int) -> list[torch.dtype]:
+    return [_wide_dtype(spec.product, gemm.plain, arch) or gemm.plain for spec in gemm.specs]
 
 
-def _how(task: Task, a: Matrix, rows: int, cols: int, step: int, promote: bool) -> _How:
+def _constants(
+    gemm: ConvolutionGemm, a: Matrix, rows: int, cols: int, step: int, promote: bool
+) -> _Constants:
     precision = None
     if a.data.dtype == torch.float32:  # three TF32 GEMMs carry all the bits of a rounded value
-        precision = "tf32x3" if task.specs[0].cast and task.specs[1].cast else "ieee"
+        precision = "tf32x3" if gemm.specs[0].cast and gemm.specs[1].cast else "ieee"
         step, cols = min(step, 32), min(cols, 32)
-    window = task.geometry.window
-    return _How(task.product, window, rows, cols, step, promote, precision, task.channels_last)
+    window = gemm.geometry.window
+    return _Constants(gemm.role, window, rows, cols, step, promote, precision, gemm.channels_last)
 
 
 def _pixels(shape: tuple[int, ...]) -> int:
@@ -316,44 +335,56 @@ def _pixels(shape: tuple[int, ...]) -> int:
 
 
 def _convolve(
-    config: _Config, task: Task, lhs: Operand, rhs: Operand, bias: torch.Tensor | None
+    config: _Config, gemm: ConvolutionGemm, lhs: Operand, rhs: Operand, bias: torch.Tensor | None
 ) -> torch.Tensor:
-    geometry, groups = task.geometry, task.geometry.groups
-    a, w = _matrix(task, 0, lhs, 1), _matrix(task, 1, rhs, 1 if task.product == "forward" else 0)
-    source, result = getattr(geometry, OPERANDS[task.product][0]), getattr(geometry, RESULTS[task.product])
+    geometry, groups = gemm.geometry, gemm.geometry.groups
+    a, w = _matrix(gemm, 0, lhs, 1), _matrix(gemm, 1, rhs, 1 if gemm.role == "forward" else 0)
+    source, result = getattr(geometry, OPERANDS[gemm.role][0]), getattr(geometry, RESULTS[gemm.role])
     summed, produced, pixels = source[1] // groups, result[1] // groups, _pixels(result)
-    fast = task.specs[0].product.fast_accumulate and a.data.dtype != torch.int8
+    fast = gemm.specs[0].product.fast_accumulate and a.data.dtype != torch.int8
     promote = a.scales is not None or w.scales is not None or (a.data.element_size() == 1 and not fast)
-    how = _how(task, a, config.rows, 16 if produced <= 16 else 64, 32 if summed <= 32 else 64, promote)
-    out = task.empty_result(lhs.device)
+    constants = _constants(
+        gemm, a, config.rows, 16 if produced <= 16 else 64, 32 if summed <= 32 else 64, promote
+    )
+    out = gemm.empty_result(lhs.device)
     launch(
         convolution_kernel,
-        ceil_div(pixels, how.rows) * groups * ceil_div(produced, how.cols),
+        ceil_div(pixels, constants.rows) * groups * ceil_div(produced, constants.cols),
         out.device,
         *(a, w, out, None if bias is None else bias.contiguous()),
-        *(pixels, *result[2:], *source[2:], groups, summed, produced, how),
+        *(pixels, *result[2:], *source[2:], groups, summed, produced, constants),
         num_warps=config.warps,
         maxnreg=255,  # given no limit, ptxas spills a little to fit more programs
     )
     return out
 
 
-def _weight_gradient(config: _Config, task: Task, lhs: Operand, rhs: Operand, bias: None) -> torch.Tensor:
-    """The sum is long and the result small, so programs share the pixels. Shares add in a fixed order."""
-    geometry, groups = task.geometry, task.geometry.groups
-    g, x = _matrix(task, 0, lhs, 0), _matrix(task, 1, rhs, 1)
+def _weight_gradient(
+    config: _Config, gemm: ConvolutionGemm, lhs: Operand, rhs: Operand, bias: None
+) -> torch.Tensor:
+    """Launch a split-K GEMM: the sum is long, and the result has too few tiles to fill the GPU.
+
+    The splits are added in a fixed order and not with atomics, so the result repeats from run to run.
+    """
+    geometry, groups = gemm.geometry, gemm.geometry.groups
+    g, x = _matrix(gemm, 0, lhs, 0), _matrix(gemm, 1, rhs, 1)
     outs, ins, pixels = geometry.out_channels // groups, geometry.w[1], _pixels(geometry.g)
-    how = _how(task, g, config.rows, 16 if ins <= 16 else 64, 64, promote=g.data.element_size() == 1)
-    tiles = geometry.window.taps * groups * ceil_div(outs, how.rows) * ceil_div(ins, how.cols)
-    all_steps = ceil_div(pixels, how.step)
+    constants = _constants(
+        gemm, g, config.rows, 16 if ins <= 16 else 64, 64, promote=g.data.element_size() == 1
+    )
+    tiles = geometry.window.taps * groups * ceil_div(outs, constants.rows) * ceil_div(ins, constants.cols)
+    all_steps = ceil_div(pixels, constants.step)
     steps = max(_LEAST_STEPS, ceil_div(all_steps, ceil_div(_ENOUGH_PROGRAMS, tiles)))
-    shares = g.data.new_empty((ceil_div(all_steps, steps), *geometry.matrix_shape("w")), dtype=torch.float32)
+    partials = g.data.new_empty(
+        (ceil_div(all_steps, steps), *geometry.matrix_shape("w")), dtype=torch.float32
+    )
     launch(
         weight_gradient_kernel,
-        tiles * len(shares),
-        shares.device,
-        *(g, x, shares, pixels, *geometry.g[2:], *geometry.x[2:], groups, outs, ins, steps, how),
-        num_warps=config.warps * (2 if how.precision == "ieee" else 1),  # without tensor cores it would spill
+        tiles * len(partials),
+        partials.device,
+        *(g, x, partials, pixels, *geometry.g[2:], *geometry.x[2:], groups, outs, ins, steps, constants),
+        num_warps=config.warps
+        * (2 if constants.precision == "ieee" else 1),  # without tensor cores it would spill
         maxnreg=255,
     )
-    return task.empty_result(shares.device).copy_(geometry.from_matrix("w", shares.sum(0)))
+    return gemm.empty_result(partials.device).copy_(geometry.from_matrix("w", partials.sum(0)))

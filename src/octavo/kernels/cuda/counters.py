@@ -1,4 +1,4 @@
-"""The counters that the programs of one launch share."""
+"""Counters with which the programs of one launch find out which of them finishes last."""
 
 from concurrent.futures import ThreadPoolExecutor
 
@@ -21,9 +21,10 @@ def _new_table(device: torch.device) -> Tensor:
 
 
 def zeroed_counters(count: int, device: torch.device) -> Tensor:
-    """Int32 zeros that the kernel must leave as zeros, which saves a launch to clear them.
+    """Return int32 zeros that the kernel must leave as zeros, which saves a launch to clear them.
 
-    Kernels on one stream take turns, so each stream has its own. A captured graph may be replayed on any.
+    Kernels on one stream run one after another, so each stream has its own counters. A CUDA graph may be
+    replayed on any stream, so a captured launch gets new ones.
     """
     on_gpu = device.type == "cuda"
     if count > _COUNTERS or is_capturing(device):

@@ -1,4 +1,7 @@
-"""The GEMMs that PyTorch reaches in cuBLAS and cuBLASLt."""
+"""The GEMMs that PyTorch reaches in cuBLAS and cuBLASLt: [m, k] · [n, k]ᵀ, with float32 sums.
+
+cuBLASLt's low-precision GEMMs want both operands with k last, which is why casts write a transposed copy.
+"""
 
 import functools
 from collections.abc import Callable
@@ -21,6 +24,7 @@ _HALVES = (torch.bfloat16, torch.float16)
 
 
 def _by_tensor(problem: GemmProblem) -> Gemm:
+    """FP8 with one scale for each operand, on Ada and later."""
     a_type, b_type, dtype = problem.a.gemm_dtype, problem.b.gemm_dtype, problem.dtype
     fast = problem.product.fast_accumulate
     return lambda a, b, bias: torch._scaled_mm(
@@ -29,6 +33,7 @@ def _by_tensor(problem: GemmProblem) -> Gemm:
 
 
 def _by_row(problem: GemmProblem) -> Gemm:
+    """FP8 with a scale for each row of each operand, on Ada and later."""
     a_type, b_type, dtype = problem.a.gemm_dtype, problem.b.gemm_dtype, problem.dtype
     fast = problem.product.fast_accumulate
     return lambda a, b, bias: torch._scaled_mm(
@@ -37,6 +42,7 @@ def _by_row(problem: GemmProblem) -> Gemm:
 
 
 def _by_128(problem: GemmProblem) -> Gemm:
+    """FP8 with DeepSeek's 1×128 and 128×128 blocks, on Hopper."""
     kinds, e4m3, dtype = functional.ScalingType, torch.float8_e4m3fn, problem.dtype
     a_kind, b_kind = (
         kinds.BlockWise1x128 if layout.rows_per_scale == 1 else kinds.BlockWise128x128
@@ -53,19 +59,19 @@ def _by_128(problem: GemmProblem) -> Gemm:
 
 
 def _mxfp8(problem: GemmProblem) -> Gemm:
+    """MXFP8 with swizzled E8M0 scales, on Blackwell."""
     a_type, b_type, e8m0 = problem.a.gemm_dtype, problem.b.gemm_dtype, torch.float8_e8m0fnu
 
     def gemm(a: GemmOperand, b: GemmOperand, bias: Tensor | None) -> Tensor:
-        codes, scales = (
-            (a.data.view(a_type), b.data.view(b_type).mT),
-            (a.scales.view(e8m0), b.scales.view(e8m0)),
-        )
+        codes = a.data.view(a_type), b.data.view(b_type).mT
+        scales = a.scales.view(e8m0), b.scales.view(e8m0)
         return torch._scaled_mm(*codes, *scales, bias, None, problem.dtype, False)
 
     return gemm
 
 
 def _nvfp4(problem: GemmProblem) -> Gemm:
+    """NVFP4 with swizzled E4M3 block scales and a tensor scale, on Blackwell."""
     kinds = [functional.ScalingType.BlockWise1x16, functional.ScalingType.TensorWise]
     swizzles = [functional.SwizzleType.SWIZZLE_32_4_4, functional.SwizzleType.NO_SWIZZLE]
 
@@ -80,13 +86,14 @@ def _nvfp4(problem: GemmProblem) -> Gemm:
 
 
 def _scheme(product: Product, dtype: torch.dtype, arch: int) -> Scheme | None:
+    """Return the cuBLASLt GEMM for these casts, or None if it has none and Triton must do the work."""
     lhs, rhs = product.lhs, product.rhs
     assert lhs is not None
     assert rhs is not None
     formats, blocks = (lhs.format, rhs.format), (lhs.block, rhs.block)
     if dtype == torch.float64 or "int8" in formats or formats == ("e5m2", "e5m2"):
         return None
-    if route_for(product, arch) is Route.MICRO:
+    if route_for(product, arch) is Route.BLOCK_SCALED:
         return _nvfp4 if lhs.scale == "e4m3" else None if formats == ("e2m1", "e2m1") else _mxfp8
     if blocks == (None, None):
         return _by_tensor
@@ -102,6 +109,7 @@ def scaled_kernels(product: Product, dtype: torch.dtype, arch: int) -> dict[str,
 
 
 def _plan(scheme: Scheme, problem: GemmProblem) -> Gemm:
+    """Wrap a scheme with what cuBLASLt leaves to its caller: some biases, and removing the padding."""
     gemm, (a, b, m, n, k, _, dtype, _) = scheme(problem), problem
     rows, cols = a.padded(m, k)[0], b.padded(n, k)[0]
     # cuBLASLt adds only a 16-bit bias, to a result of the same type.
@@ -118,12 +126,12 @@ def _plan(scheme: Scheme, problem: GemmProblem) -> Gemm:
 
 
 def _aligned(vector: Tensor) -> Tensor:
-    """A parameter that is a slice of a flat buffer can start anywhere."""
+    """Return a 16-byte aligned vector. A parameter that is a slice of a flat buffer can start anywhere."""
     return vector if vector.is_contiguous() and vector.data_ptr() % 16 == 0 else vector.clone()
 
 
 def _trimmed(result: Tensor, m: int, n: int) -> Tensor:
-    """Without the padding, and not as a view. Dropping rows copies nothing."""
+    """Remove the padding, without making a view. Dropping only rows copies nothing."""
     if result.shape[1] != n:
         return result[:m, :n].clone(memory_format=torch.contiguous_format)
     return result if len(result) == m else result.resize_(m, n)
@@ -137,13 +145,18 @@ def dense_gemm(
     bias: Tensor | None,
     dtype: torch.dtype,
 ) -> Tensor:
-    """Unquantised operands and emulated ones, with float32 sums."""
-    sides = [readable(side, product, plain) if isinstance(side, GemmOperand) else side for side in (lhs, rhs)]
+    """Multiply unquantised or emulated operands with cuBLAS, and apply their outer scales in float32."""
+    operands = [
+        readable(operand, product, plain) if isinstance(operand, GemmOperand) else operand
+        for operand in (lhs, rhs)
+    ]
     common = (
         emulation_dtype(product, plain, gpu.architecture(lhs.device)) if product.lhs or product.rhs else plain
     )
-    a, b = (_summed_axis_last(side).to(common) for side in sides)
-    a_scale, b_scale = (side.outer_scale if isinstance(side, GemmOperand) else None for side in sides)
+    a, b = (_summed_axis_last(operand).to(common) for operand in operands)
+    a_scale, b_scale = (
+        operand.outer_scale if isinstance(operand, GemmOperand) else None for operand in operands
+    )
     unscaled = a_scale is None and b_scale is None
     if common == torch.float32:
         result = float32_matmul(a, b.T)
@@ -161,7 +174,7 @@ def dense_gemm(
     return (result if bias is None else result.add_(bias)).to(dtype)
 
 
-def _summed_axis_last(side: GemmOperand | Dense) -> Tensor:
-    if isinstance(side, GemmOperand):
-        return side.data[: side.shape[0], : side.shape[1]]
-    return side.values if side.axis == 1 else side.values.T
+def _summed_axis_last(operand: GemmOperand | Dense) -> Tensor:
+    if isinstance(operand, GemmOperand):
+        return operand.data[: operand.shape[0], : operand.shape[1]]
+    return operand.values if operand.axis == 1 else operand.values.T

@@ -1,4 +1,7 @@
-"""Codes back to values, or to the wider form that a GEMM reads."""
+"""The Triton kernel of dequantisation: value = code · scale / tensor_scale, in float32, rounded once.
+
+It also widens codes that were saved packed, to save memory, into the form that a GEMM reads.
+"""
 
 import functools
 from dataclasses import replace
@@ -35,7 +38,7 @@ def expand_kernel(
     ROWS: tl.constexpr,
     COLS: tl.constexpr,
 ) -> None:
-    """Applies the scales that it is given. An output of bytes gets E4M3 codes."""
+    """Decode one tile and apply the scales that it is given. An output of bytes gets E4M3 codes."""
     E4M3: tl.constexpr = SPEC.e4m3
     ELEMENT: tl.constexpr = SPEC.element
     codes, scales, tensor_scale, pitch = parts
@@ -60,7 +63,7 @@ def expand_kernel(
 
 
 def expand(parts: Parts, out: torch.Tensor, shape: tuple[int, ...], layout: Layout) -> None:
-    side = output_spec(codes_spec(layout.cast, 1), layout, gpu.architecture(out.device))
+    spec = output_spec(codes_spec(layout.cast, 1), layout, gpu.architecture(out.device))
     down, across = ceil_div(out.shape[0], _ROWS), ceil_div(out.shape[1], _COLS)
     arguments = (
         (*map(as_bytes, parts), parts[0].shape[1]),
@@ -68,7 +71,7 @@ def expand(parts: Parts, out: torch.Tensor, shape: tuple[int, ...], layout: Layo
         out.shape[1],
         *shape,
         across,
-        side,
+        spec,
         _ROWS,
         _COLS,
     )
@@ -90,7 +93,7 @@ def _readable_layout(layout: Layout, product: Product, plain: torch.dtype | None
 def widening(
     layout: Layout, product: Product, plain: torch.dtype | None, device: torch.device
 ) -> Layout | None:
-    """What a GEMM reads in place of codes that were saved packed; None if it reads the layout as it is."""
+    """Return the layout that a GEMM reads in place of packed codes, or None if it reads them as they are."""
     if layout.content != "codes":
         return None
     wider = _readable_layout(layout, product, plain, gpu.architecture(device))
@@ -107,7 +110,7 @@ def widened(operand: GemmOperand, layout: Layout) -> GemmOperand:
 
 
 def readable(operand: GemmOperand, product: Product, plain: torch.dtype | None) -> GemmOperand:
-    """The operand as the GEMM reads it. Only codes that were saved packed need a launch."""
+    """Return the operand as the GEMM reads it. Only codes that were saved packed need a launch."""
     layout = widening(operand.layout, product, plain, operand.device)
     return operand if layout is None else widened(operand, layout)
 

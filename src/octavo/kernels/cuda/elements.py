@@ -1,4 +1,7 @@
-"""Triton: values to codes and back, and codes to memory."""
+"""Triton functions that round values to codes, decode them, and move packed codes to and from memory.
+
+A cast keeps up with memory only if it spends few instructions on each element, hence the inline PTX.
+"""
 
 from typing import TypeAlias
 
@@ -46,7 +49,7 @@ def float_of(bits: Tensor) -> Tensor:
 
 @triton.jit
 def widened(x: Tensor) -> Tensor:
-    """As float32."""
+    """Convert to float32. BF16 is the upper half of a float32, so shifts and masks do it."""
     if x.dtype == tl.bfloat16:
         x = tl.inline_asm_elementwise(_WIDEN_BF16, "=r,=r,r", [x], tl.float32, True, 2)
     return x.to(tl.float32)
@@ -54,7 +57,7 @@ def widened(x: Tensor) -> Tensor:
 
 @triton.jit
 def rounded_to(x: Tensor, DTYPE: tl.constexpr, ARCH: tl.constexpr) -> Tensor:
-    """Float32 values that `DTYPE` can hold."""
+    """Round float32 values to those that `DTYPE` can hold, and keep them in float32."""
     if tl.bfloat16 == DTYPE and ARCH >= 80:
         x = tl.inline_asm_elementwise(_ROUND_TO_BF16, "=r,r", [x], tl.float32, True, 1)
     else:
@@ -64,31 +67,32 @@ def rounded_to(x: Tensor, DTYPE: tl.constexpr, ARCH: tl.constexpr) -> Tensor:
 
 @triton.jit
 def reciprocal(x: Tensor) -> Tensor:
-    """Correctly rounded, in half the code of a division."""
+    """Return 1 / x, correctly rounded, in half the instructions of a division."""
     return tl.inline_asm_elementwise("rcp.rn.f32 $0, $1;", "=r,r", [x], tl.float32, True, 1)
 
 
 @triton.jit
 def sigmoid(x: Tensor) -> Tensor:
-    """Four instructions. Triton's own spends eight more on results below 1e-38, which are 0 here."""
+    """Return the sigmoid in four instructions. Triton's spends eight more on results below 1e-38, here 0."""
     denominator = 1 + tl.exp2(x * -1.4426950408889634)
     return tl.inline_asm_elementwise("rcp.approx.ftz.f32 $0, $1;", "=r,r", [denominator], tl.float32, True, 1)
 
 
 @triton.jit
 def magnitude_bits(x: Tensor) -> Tensor:
-    """These order like the magnitudes, with NaN above all; a float maximum would lose NaN."""
+    """Return the bits of `abs(x)`. Their integer maximum keeps a NaN, which a float maximum drops."""
     return bits_of(x) & 0x7FFFFFFF
 
 
 @triton.jit
 def infinity_as_nan(x: Tensor) -> Tensor:
+    """Turn infinities into NaN with one instruction, since inf · 0 is NaN."""
     return tl.fma(x, 0.0, x)
 
 
 @triton.jit
 def finite_amax(x: Tensor) -> Tensor:
-    """The bits of the largest finite magnitude. A float maximum passes over NaN unless all are."""
+    """Return the bits of the largest finite magnitude. A float maximum skips NaN unless all values are."""
     return bits_of(tl.maximum(tl.max(tl.abs(infinity_as_nan(x))), 0.0))
 
 
@@ -99,12 +103,13 @@ def nan() -> Tensor:
 
 @triton.jit
 def saturate(values: Tensor) -> Tensor:
-    """Infinity steps down to the largest float32. NaN passes."""
+    """Clamp infinities to the largest float32, and let NaN pass."""
     return tl.clamp(values, -_LARGEST, _LARGEST, propagate_nan=tl.PropagateNan.ALL)
 
 
 @triton.jit
 def mix(bits: Tensor) -> Tensor:
+    """Hash 32 bits, as `common/random_bits.py` does."""
     bits = (bits ^ (bits >> 16)) * _MIX_FIRST
     bits = (bits ^ (bits >> 15)) * _MIX_SECOND
     return bits ^ (bits >> 16)
@@ -112,7 +117,7 @@ def mix(bits: Tensor) -> Tensor:
 
 @triton.jit
 def random_bits(index: Tensor, rng: Tensor, rank: Tensor, SALT: tl.constexpr) -> Tensor:
-    """`index` is uint32."""
+    """Return 23 random bits for each uint32 index. `rng` points to the seed and the counter."""
     operand = mix(tl.cast(rank * 8 + SALT + 1, tl.uint32))
     key = mix(tl.load(rng).to(tl.uint32) + mix(tl.load(rng + 1).to(tl.uint32) + operand))
     return (mix(index * _INDEX_STEP + key) >> (32 - _RANDOM_BITS)).to(tl.int32)
@@ -120,9 +125,11 @@ def random_bits(index: Tensor, rng: Tensor, rank: Tensor, SALT: tl.constexpr) ->
 
 @triton.jit
 def _round_by_bits(x: Tensor, random: Tensor, ELEMENT: tl.constexpr) -> tuple[Tensor, Tensor]:
+    """Round in integer arithmetic, for the formats and roundings that have no conversion instruction."""
     SHIFT: tl.constexpr = 23 - ELEMENT.mantissa_bits
     LEAST: tl.constexpr = (127 + ELEMENT.min_exponent) << 23
     magnitude = tl.minimum(tl.abs(x), ELEMENT.largest)
+    # The power of two below the magnitude, which sets the format's step. Subnormals share the lowest.
     binade = tl.maximum(bits_of(magnitude) & INFINITY, LEAST)
     if random is None:
         # Adding a number whose last place is the format's step makes the hardware round to even.
@@ -130,6 +137,7 @@ def _round_by_bits(x: Tensor, random: Tensor, ELEMENT: tl.constexpr) -> tuple[Te
         count = bits_of(magnitude + lift) - bits_of(lift)
         rounded = (magnitude + lift) - lift
     else:
+        # Count steps in fixed point, so that adding the random bits carries with the right probability.
         per_step = float_of((254 << 23) - binade + ((ELEMENT.mantissa_bits + _RANDOM_BITS) << 23))
         count = ((magnitude * per_step).to(tl.int32) + random) >> _RANDOM_BITS
         rounded = count.to(tl.float32) * float_of(binade - (ELEMENT.mantissa_bits << 23))
@@ -145,7 +153,10 @@ def _round_by_bits(x: Tensor, random: Tensor, ELEMENT: tl.constexpr) -> tuple[Te
 def round_to(
     x: Tensor, random: Tensor, ELEMENT: tl.constexpr, ARCH: tl.constexpr, MAY_BE_NAN: tl.constexpr = False
 ) -> tuple[Tensor, Tensor]:
-    """The uint8 codes and the float32 values that `x` rounds to. The compiler drops whichever is unused."""
+    """Return the uint8 codes and float32 values that `x` rounds to. The compiler drops an unused one.
+
+    Ada and later GPUs round two values to FP8 with one saturating instruction.
+    """
     if ELEMENT.nan_code is not None and random is None and ARCH >= 89:
         FP8: tl.constexpr = tl.float8e4nv if ELEMENT.name == "e4m3" else tl.float8e5
         if ARCH == 89:
@@ -164,13 +175,14 @@ def round_to(
 
 @triton.jit
 def blackwell_fp4_pairs(x: Tensor) -> Tensor:
+    """Round neighbouring values to E2M1 and pack each pair into a byte, with Blackwell's instruction."""
     even, odd = tl.split(x.reshape(x.shape[0], x.shape[1] // 2, 2))
     return tl.inline_asm_elementwise(_BLACKWELL_E2M1, "=r,r,r", [even, odd], tl.int32, True, 1).to(tl.uint8)
 
 
 @triton.jit
 def decode(codes: Tensor, ELEMENT: tl.constexpr) -> Tensor:
-    """The float32 values of uint8 codes. Bits above a narrow code are ignored."""
+    """Return the float32 values of uint8 codes. Bits above a narrow code are ignored."""
     if ELEMENT.is_integer:
         values = codes.to(tl.int8, bitcast=True).to(tl.float32)
     else:
@@ -187,7 +199,7 @@ def decode(codes: Tensor, ELEMENT: tl.constexpr) -> Tensor:
 
 @triton.jit
 def decode_e4m3(codes: Tensor, PROLOGUE: tl.constexpr) -> Tensor:
-    """Ada and later GPUs decode two codes with one instruction."""
+    """Return the float32 values of E4M3 codes. Ada and later GPUs decode two with one instruction."""
     E4M3: tl.constexpr = PROLOGUE.e4m3
     return (
         codes.to(tl.float8e4nv, bitcast=True).to(tl.float32) if PROLOGUE.arch >= 89 else decode(codes, E4M3)
@@ -201,7 +213,7 @@ def align_up(count: Tensor, MULTIPLE: tl.constexpr) -> Tensor:
 
 @triton.jit
 def load_inside(pointers: Tensor, inside: Tensor, ALIGNED: tl.constexpr) -> Tensor:
-    """Zeros where `inside` is false. `ALIGNED` promises that it never is, and the compiler then drops it."""
+    """Load, with zeros where `inside` is false. `ALIGNED` promises that it never is, and drops the mask."""
     return tl.load(pointers) if ALIGNED else tl.load(pointers, inside, 0)
 
 
@@ -220,7 +232,7 @@ def store_rows(
     pitch: Tensor,
     ALIGNED: tl.constexpr = False,
 ) -> None:
-    """`row` is a column of row numbers, and `pitch` the length of a row."""
+    """Store a tile. `row` is a column of row numbers, and `pitch` is the length of a row."""
     col = left + tl.arange(0, tile.shape[1])[None, :]
     store_inside(target + row * pitch + col, tile, (row < height) & (col < pitch), ALIGNED)
 
@@ -236,7 +248,7 @@ def store_codes(
     BITS: tl.constexpr,
     ALIGNED: tl.constexpr,
 ) -> None:
-    """`left` counts elements, and `pitch` bytes."""
+    """Pack a tile of 8-, 6- or 4-bit codes and store it. `left` counts elements, and `pitch` bytes."""
     ROWS: tl.constexpr = codes.shape[0]
     COLS: tl.constexpr = codes.shape[1]
     if BITS == 8:
@@ -245,6 +257,7 @@ def store_codes(
         even, odd = tl.split(codes.reshape(ROWS, COLS // 2, 2))
         store_rows(target, even | (odd << 4), row, left // 2, height, pitch, ALIGNED)
     else:
+        # Four 6-bit codes make three bytes. Gathering those in registers keeps the stores contiguous.
         words = tl.sum(codes.reshape(ROWS, COLS // 4, 4).to(tl.int32) << (6 * tl.arange(0, 4)), 2)
         # A tile's width is a power of two, so the last quarter of these bytes is masked.
         byte = tl.arange(0, COLS)[None, :]
@@ -264,6 +277,7 @@ def load_codes(
     COLS: tl.constexpr,
     BITS: tl.constexpr,
 ) -> Tensor:
+    """Load a tile of packed codes, and return one code in each byte."""
     byte = tl.arange(0, COLS // 2 if BITS == 4 else COLS)[None, :]
     col = left // 8 * BITS + byte
     inside = (row < height) & (col < pitch) & (byte < COLS // 8 * BITS)

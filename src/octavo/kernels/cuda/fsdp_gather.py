@@ -1,4 +1,9 @@
-"""Triton: a weight's stand-in, in one pass."""
+"""The Triton kernel that expands all-gathered codes into a weight, [rows, cols], in one pass.
+
+    value = ±amax for a block's largest code, else code · scale
+
+The product is float32, rounded once to the weight's type. `kernels/reference/fsdp_gather.py` says why.
+"""
 
 import torch
 import triton
@@ -26,17 +31,17 @@ def gathered_weight_kernel(
     across: Tensor,
     count: Tensor,
     ELEMENT: tl.constexpr,
-    SIDE: tl.constexpr,
+    BLOCK: tl.constexpr,
 ) -> None:
-    """`SIDE` is that of the cast's square blocks, or None for one scale."""
+    """A program expands one tile. `BLOCK` is the size of the cast's square blocks, or None."""
     first, left = tile_corner(tl.program_id(0), tiles_across, _ROWS, _COLS)
     row, col = first + tl.arange(0, _ROWS)[:, None], left + tl.arange(0, _COLS)[None, :]
     values = decode(load_codes(codes, row, left, rows, pitch, _COLS, ELEMENT.bits), ELEMENT)
-    if SIDE is not None:  # a multiple of `_ROWS`, so the tile lies in one row of blocks
-        blocks += first // SIDE * across + tl.minimum(col // SIDE, across - 1)
-    unit, top, amax = tl.load(blocks), tl.load(blocks + count), tl.load(blocks + 2 * count)
+    if BLOCK is not None:  # a multiple of `_ROWS`, so the tile lies in one row of blocks
+        blocks += first // BLOCK * across + tl.minimum(col // BLOCK, across - 1)
+    unit, largest_code, amax = tl.load(blocks), tl.load(blocks + count), tl.load(blocks + 2 * count)
     largest = float_of((bits_of(values) >> 31 << 31) | bits_of(amax))
-    result = tl.where(tl.abs(values) < top, values * unit, largest)
+    result = tl.where(tl.abs(values) < largest_code, values * unit, largest)
     store_rows(out, result.to(out.dtype.element_ty), row, left, rows, cols)
 
 

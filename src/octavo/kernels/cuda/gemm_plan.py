@@ -1,4 +1,4 @@
-"""What the tensor-core GEMMs share: each is planned from its operands' layouts and shapes."""
+"""Plans a tensor-core GEMM, cuBLASLt's or Triton's, from its operands' layouts and shapes."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -17,7 +17,7 @@ Gemm = Callable[[GemmOperand, GemmOperand, Tensor | None], Tensor]
 
 
 class GemmProblem(NamedTuple):
-    """[m, k] · [n, k]ᵀ, in the layouts that the GEMM reads."""
+    """The GEMM [m, k] · [n, k]ᵀ, with the layouts in which it reads its operands."""
 
     a: Layout
     b: Layout
@@ -31,6 +31,8 @@ class GemmProblem(NamedTuple):
 
 @dataclass(frozen=True)
 class GemmKernel:
+    """A registry kernel that first widens operands which were saved packed, where its GEMM needs that."""
+
     planner: Callable[[GemmProblem], Gemm]
     plain: torch.dtype | None = None  # what an emulated GEMM's unquantised operands would be
 
@@ -49,7 +51,7 @@ class GemmKernel:
         dtype: torch.dtype,
         device: torch.device,
     ) -> Gemm:
-        """`shapes` are those of the matrices that were cast."""
+        """Return `gemm(lhs, rhs, bias)`. `shapes` are those of the matrices before they were cast."""
         a, b = (layout_for(spec, plain, gpu.architecture(device)) for spec in specs)
         (m, k), (n, _) = map(gemm_shape, shapes, specs)
         return self._planned(GemmProblem(a, b, m, n, k, specs[0].product, dtype, device))

@@ -1,4 +1,4 @@
-"""What the GPU under a tensor can do."""
+"""The GPU's architecture and CUDA version."""
 
 import functools
 
@@ -9,7 +9,7 @@ AMPERE, ADA, HOPPER, BLACKWELL = 80, 89, 90, 100
 
 @functools.cache
 def architecture(device: torch.device) -> int:
-    """90 for sm_90. 0 for a GPU that is not NVIDIA's. Without a GPU, the path is Hopper's."""
+    """Return 90 for sm_90, and 0 for a GPU that is not NVIDIA's. Other devices take Hopper's path."""
     if device.type != "cuda":
         return HOPPER
     if torch.version.hip:

@@ -1,4 +1,9 @@
-"""Launches a grouped layer's ops: one launch each, however many groups there are."""
+"""Triton kernels for a grouped layer: out[rows of group i] = x[rows of group i] · w[i]ᵀ, and its gradients.
+
+Each op is one launch however many groups there are. The group sizes stay on the GPU, since reading them would
+make the host wait, so each program finds its own group by a prefix sum. Groups are padded to 128 rows, so
+that no tile spans two. Sums are float32, or int32 for INT8, and the result is rounded once, after the scales.
+"""
 
 import functools
 from collections.abc import Callable
@@ -11,7 +16,7 @@ import triton.language as tl
 
 from octavo.core.cast import Cast
 from octavo.core.operand_plan import OperandSpec, codes_spec
-from octavo.kernels.common.grouped import GroupedOperand, Groups, Task
+from octavo.kernels.common.grouped import GroupedGemm, GroupedOperand, Groups
 from octavo.kernels.common.operands import Dense, ceil_div, round_up
 from octavo.kernels.cuda import gpu
 from octavo.kernels.cuda.dequantize import widened, widening
@@ -25,8 +30,8 @@ from octavo.kernels.cuda.triton_gemm import (
     LONGEST_INT32_SUM,
     Config,
     block_scale,
+    block_scaled_configs,
     configs,
-    micro_configs,
     output_tile,
     promotes,
     swizzled_scales,
@@ -36,8 +41,8 @@ from octavo.kernels.runtime.registry import Kernel
 _SIZES_AT_ONCE = tl.constexpr(128)
 
 
-class GroupedFactor(NamedTuple):
-    """One operand, as [rows, summed]. The strides count elements of `data`."""
+class KernelOperand(NamedTuple):
+    """One operand as the GEMM kernel takes it, [rows, summed]. The strides count elements of `data`."""
 
     data: Any
     block_scales: Any
@@ -54,7 +59,10 @@ class GroupedFactor(NamedTuple):
 def _find_group(
     groups: tl.tuple, wanted: Tensor, BY_ROW: tl.constexpr, MULTIPLE: tl.constexpr
 ) -> tuple[Tensor, ...]:
-    """Group number `wanted`, or the one with that padded row: its number, first row, padded top and size."""
+    """Return a group's number, first row, first padded row and size.
+
+    `wanted` is the group's number or, with `BY_ROW`, one of its padded rows.
+    """
     sizes, count = groups
     group, first, top, passed = 0, 0, 0, 0
     for start in range(0, count, _SIZES_AT_ONCE):
@@ -85,6 +93,7 @@ def pad_groups_kernel(
     ROWS: tl.constexpr,
     COLS: tl.constexpr,
 ) -> None:
+    """Copy x [rows, cols] so that each group starts at a multiple of `MULTIPLE` rows, with zeros between."""
     corner, left = tile_corner(tl.program_id(0), tl.cdiv(cols, COLS), ROWS, COLS)
     _, first, top, size = _find_group((sizes, count), corner, True, MULTIPLE)
     row, col = corner + tl.arange(0, ROWS)[:, None], left + tl.arange(0, COLS)[None, :]
@@ -106,7 +115,10 @@ def scale_groups_kernel(
     ROWS: tl.constexpr,
     COLS: tl.constexpr,
 ) -> None:
-    """A program reads one strip of one group twice: for the amaxes, and to scale it."""
+    """Give each column of a group its own scale, and store the scaled values in float32.
+
+    A program reads one strip of one group twice: for the amaxes, and to scale it.
+    """
     group, left = tile_corner(tl.program_id(0), tl.cdiv(cols, COLS), 1, COLS)
     _, _, top, size = _find_group((sizes, count), group, False, MULTIPLE)
     end = top + align_up(size, MULTIPLE)
@@ -126,41 +138,45 @@ def scale_groups_kernel(
 
 @triton.jit
 def _first_elements(
-    factor: tl.tuple,
+    operand: tl.tuple,
     tile: Tensor,
     start: Tensor,
     ROWS: tl.constexpr,
     STEP: tl.constexpr,
     UNCAST: tl.constexpr = False,
 ) -> Tensor:
-    """Rows past the end repeat others, which needs no mask; their results are not stored."""
+    """Return the addresses of a tile's first step.
+
+    Rows past the end repeat others, which spares the loop a mask. Their results are not stored.
+    """
     row = tile * ROWS + tl.arange(0, ROWS)
     # An uncast operand may lie transposed, and only a remainder lets the compiler see its rows as adjacent.
-    row = row % factor.rows if UNCAST else tl.minimum(row, factor.rows - 1)
+    row = row % operand.rows if UNCAST else tl.minimum(row, operand.rows - 1)
     summed = start + tl.arange(0, STEP)
-    return factor.data + row[:, None] * factor.row_stride + summed[None, :] * factor.summed_stride
+    return operand.data + row[:, None] * operand.row_stride + summed[None, :] * operand.summed_stride
 
 
 @triton.jit
 def _sums(
-    a: tl.tuple, b: tl.tuple, a_place: tl.tuple, b_place: tl.tuple, depth: Tensor, HOW: tl.constexpr
+    a: tl.tuple, b: tl.tuple, a_place: tl.tuple, b_place: tl.tuple, depth: Tensor, CONFIG: tl.constexpr
 ) -> Tensor:
-    """A place is the tile of rows, and where the sum starts."""
-    ROWS: tl.constexpr = HOW.rows
-    COLS: tl.constexpr = HOW.cols
-    STEP: tl.constexpr = HOW.step
-    A: tl.constexpr = HOW.a_layout
-    B: tl.constexpr = HOW.b_layout
-    PRECISION: tl.constexpr = HOW.precision
+    """Return one tile of the GEMM in float32. A place is a tile of rows and the start of the sum."""
+    ROWS: tl.constexpr = CONFIG.rows
+    COLS: tl.constexpr = CONFIG.cols
+    STEP: tl.constexpr = CONFIG.step
+    A: tl.constexpr = CONFIG.a_layout
+    B: tl.constexpr = CONFIG.b_layout
+    PRECISION: tl.constexpr = CONFIG.precision
     a_rows = _first_elements(a, *a_place, ROWS, STEP, A is None)
     b_rows = _first_elements(b, *b_place, COLS, STEP, B is None)
     SUM: tl.constexpr = tl.int32 if a.data.dtype.element_ty == tl.int8 else tl.float32
-    sums = tl.zeros((ROWS, COLS), tl.float32 if HOW.promote else SUM)
+    sums = tl.zeros((ROWS, COLS), tl.float32 if CONFIG.promote else SUM)
     for start in range(0, depth, STEP):
         inside = start + tl.arange(0, STEP)[None, :] < depth
         a_part = tl.load(a_rows + tl.cast(start, tl.int64) * a.summed_stride, inside, 0.0)
         b_part = tl.load(b_rows + tl.cast(start, tl.int64) * b.summed_stride, inside, 0.0)
-        if HOW.promote:
+        if CONFIG.promote:
+            # Promotion, as in `triton_gemm.py`: each step's sum is scaled and added in full float32.
             partial = tl.dot(a_part, b_part.T, out_dtype=SUM).to(tl.float32)
             if a.block_scales is not None:
                 a_scale = block_scale(
@@ -179,14 +195,14 @@ def _sums(
 
 
 @triton.jit
-def _micro_sums(
-    a: tl.tuple, b: tl.tuple, a_place: tl.tuple, b_place: tl.tuple, depth: Tensor, HOW: tl.constexpr
+def _block_scaled_sums(
+    a: tl.tuple, b: tl.tuple, a_place: tl.tuple, b_place: tl.tuple, depth: Tensor, CONFIG: tl.constexpr
 ) -> Tensor:
-    """Blackwell's block-scaled instructions, on tiles of 128 by 128 by 128."""
-    A_FORMAT: tl.constexpr = HOW.formats[0]
-    B_FORMAT: tl.constexpr = HOW.formats[1]
+    """Return one tile of the GEMM from Blackwell's block-scaled instructions, 128 by 128 by 128."""
+    A_FORMAT: tl.constexpr = CONFIG.formats[0]
+    B_FORMAT: tl.constexpr = CONFIG.formats[1]
     BYTES: tl.constexpr = 64 if A_FORMAT == "e2m1" else 128
-    BLOCKS: tl.constexpr = 128 // HOW.a_layout.cols_per_scale
+    BLOCKS: tl.constexpr = 128 // CONFIG.a_layout.cols_per_scale
     a_first, b_first = a_place[1] // 128, b_place[1] // 128
     a_rows = _first_elements(a, a_place[0], a_first * BYTES, 128, BYTES)
     b_rows = _first_elements(b, b_place[0], b_first * BYTES, 128, BYTES)
@@ -202,13 +218,14 @@ def _micro_sums(
 
 
 @triton.jit
-def _scaled_after(sums: Tensor, factor: tl.tuple, row: Tensor, group: Tensor) -> Tensor:
-    if factor.tensor_scale is not None:
-        sums *= tl.load(factor.tensor_scale)
-    if factor.row_scales is not None:
-        sums *= tl.load(factor.row_scales + row, row < factor.rows, 0.0)
-    if factor.group_scales is not None:
-        sums *= tl.load(factor.group_scales + group * factor.rows + row, row < factor.rows, 0.0)
+def _apply_outer_scales(sums: Tensor, operand: tl.tuple, row: Tensor, group: Tensor) -> Tensor:
+    """Multiply finished sums by those scales of one operand that are constant along the sum."""
+    if operand.tensor_scale is not None:
+        sums *= tl.load(operand.tensor_scale)
+    if operand.row_scales is not None:
+        sums *= tl.load(operand.row_scales + row, row < operand.rows, 0.0)
+    if operand.group_scales is not None:
+        sums *= tl.load(operand.group_scales + group * operand.rows + row, row < operand.rows, 0.0)
     return sums
 
 
@@ -222,13 +239,17 @@ def grouped_matmul_kernel(
     n: Tensor,
     depth: Tensor,
     pitch: Tensor,
-    HOW: tl.constexpr,
+    CONFIG: tl.constexpr,
 ) -> None:
-    """All groups' GEMMs. `out` has `n` columns and no padding."""
-    ROWS: tl.constexpr = HOW.rows
-    COLS: tl.constexpr = HOW.cols
-    MULTIPLE: tl.constexpr = HOW.multiple
-    if HOW.product == "grad_weight":
+    """A program computes one tile of one group. `out` has `n` columns and no padding.
+
+    `depth` is the length of the sum, and `pitch` the number of rows between two groups' weights.
+    """
+    ROWS: tl.constexpr = CONFIG.rows
+    COLS: tl.constexpr = CONFIG.cols
+    MULTIPLE: tl.constexpr = CONFIG.multiple
+    if CONFIG.role == "grad_weight":
+        # Each group has a whole [out, in] result, and sums over its own rows.
         tiles = tl.cdiv(a.rows, ROWS) * tl.cdiv(n, COLS)
         down, across = tile_corner(tl.program_id(0) % tiles, tl.cdiv(n, COLS), 1, 1)
         group, _, top, size = _find_group((sizes, count), tl.program_id(0) // tiles, False, MULTIPLE)
@@ -238,19 +259,20 @@ def grouped_matmul_kernel(
         down, across = output_tile(a.rows, n, ROWS, COLS)
         group, first, top, size = _find_group((sizes, count), down * ROWS, True, MULTIPLE)
         a_place, length = (down, 0), depth
-        if HOW.product == "forward":
+        if CONFIG.role == "forward":
             b_place = (group * (pitch // COLS) + across, 0)
         else:
             b_place = (across, group * pitch)
         first_row, rows_left = first + down * ROWS - top, top + size - down * ROWS
+    # The grid covers the largest padded height that the sizes could give, so some programs have no rows.
     if rows_left > 0:
-        if HOW.formats is None:
-            sums = _sums(a, b, a_place, b_place, length, HOW)
+        if CONFIG.formats is None:
+            sums = _sums(a, b, a_place, b_place, length, CONFIG)
         else:
-            sums = _micro_sums(a, b, a_place, b_place, length, HOW)
+            sums = _block_scaled_sums(a, b, a_place, b_place, length, CONFIG)
         row, col = tl.arange(0, ROWS)[:, None], tl.arange(0, COLS)[None, :]
-        sums = _scaled_after(sums, a, a_place[0] * ROWS + row, group)
-        sums = _scaled_after(sums, b, b_place[0] * COLS + col, group)
+        sums = _apply_outer_scales(sums, a, a_place[0] * ROWS + row, group)
+        sums = _apply_outer_scales(sums, b, b_place[0] * COLS + col, group)
         target = out + (first_row + row) * n + across * COLS + col
         tl.store(target, sums.to(out.dtype.element_ty), (row < rows_left) & (across * COLS + col < n))
 
@@ -260,6 +282,8 @@ _ROWS, _COLS = 32, 128  # of the kernels that only copy or scale
 
 @dataclass(frozen=True)
 class _Kernel:
+    """A registry kernel that is planned from one call's arguments."""
+
     plan: Callable[..., Kernel]  # from one call's arguments, of which it keeps only shapes and types
 
     def __call__(self, *arguments: Any) -> Any:
@@ -303,10 +327,10 @@ def _plan_scaling(x: torch.Tensor, groups: Groups, cast: Cast) -> Kernel:
 
 
 @dataclass(frozen=True)
-class _How:
-    """What the GEMM is compiled for."""
+class _Constants:
+    """The compile-time constants of the GEMM kernel."""
 
-    product: str
+    role: str  # "forward", "grad_input" or "grad_weight"
     multiple: int
     rows: int
     cols: int
@@ -318,89 +342,91 @@ class _How:
     formats: tuple[str, ...] | None  # for the block-scaled instructions
 
 
-def _promotes(task: Task, arch: int) -> bool:
-    product = task.specs[0].product
+def _promotes(gemm: GroupedGemm, arch: int) -> bool:
+    product = gemm.specs[0].product
     if route_for(product, arch) is not Route.SCALED:
         return False
     # A group's number of rows is not known here, and could overflow an int32 sum.
-    unbounded = task.product == "grad_weight" and product.lhs is not None and product.lhs.format == "int8"
+    unbounded = gemm.role == "grad_weight" and product.lhs is not None and product.lhs.format == "int8"
     return unbounded or promotes(product, arch)
 
 
-def _wide_dtype(task: Task, arch: int) -> torch.dtype:
-    product = task.specs[0].product
-    return emulation_dtype(product, task.plain, arch) if product.lhs or product.rhs else task.plain
+def _wide_dtype(gemm: GroupedGemm, arch: int) -> torch.dtype:
+    product = gemm.specs[0].product
+    return emulation_dtype(product, gemm.plain, arch) if product.lhs or product.rhs else gemm.plain
 
 
-def _matmul_kernels(task: Task, device: torch.device) -> dict[str, Kernel]:
+def _matmul_kernels(gemm: GroupedGemm, device: torch.device) -> dict[str, Kernel]:
     arch = gpu.architecture(device)
-    route = route_for(task.specs[0].product, arch)
-    if route is Route.MICRO:
-        offered = micro_configs(arch)
-    elif route is not Route.SCALED and _wide_dtype(task, arch) == torch.float32:
+    route = route_for(gemm.specs[0].product, arch)
+    if route is Route.BLOCK_SCALED:
+        offered = block_scaled_configs(arch)
+    elif route is not Route.SCALED and _wide_dtype(gemm, arch) == torch.float32:
         offered = [Config(64, 64, 8, 2)]
     else:  # a wider tile could span two groups' weights
-        offered = [config for config in configs(_promotes(task, arch), arch) if config.cols <= 128]
+        offered = [config for config in configs(_promotes(gemm, arch), arch) if config.cols <= 128]
     return {str(config): _Kernel(functools.partial(_plan_matmul, config)) for config in offered}
 
 
-class _Reader:
-    """Gives an operand as the GEMM's kernel takes it."""
+class _OperandView:
+    """Turns an operand into the `KernelOperand` that the GEMM kernel takes."""
 
-    def __init__(self, operand: GroupedOperand, spec: OperandSpec, task: Task, arch: int) -> None:
+    def __init__(self, operand: GroupedOperand, spec: OperandSpec, gemm: GroupedGemm, arch: int) -> None:
         matrix, self.layout = operand.matrix, None
         if isinstance(matrix, Dense):
-            self.dtype = _wide_dtype(task, arch)
+            self.dtype = _wide_dtype(gemm, arch)
             self.rows, self.summed = matrix.values.shape[:: 1 if matrix.axis == 1 else -1]
             return
         assert isinstance(matrix, GemmOperand)
-        self._wider = widening(matrix.layout, spec.product, task.plain, matrix.device)
+        self._wider = widening(matrix.layout, spec.product, gemm.plain, matrix.device)
         self.layout = layout = self._wider or matrix.layout
         self.dtype, (self.rows, self.summed) = layout.gemm_dtype, matrix.shape
         self._outer_scaled, self._by_row = layout.outer_scaled, layout.cast.block is not None
 
-    def __call__(self, operand: GroupedOperand) -> GroupedFactor:
+    def __call__(self, operand: GroupedOperand) -> KernelOperand:
         matrix: Any = operand.matrix
         scales: tuple[torch.Tensor | None, ...] = (None,) * 4
         if self.layout is None:
             data = matrix.values.to(self.dtype)
             data = data if matrix.axis == 1 else data.T
         else:
-            data, own, whole, _, _ = widened(matrix, self._wider) if self._wider else matrix
-            data, scales = data.view(self.dtype), (own, whole, None, operand.scales)
+            data, own, tensor_scale, _, _ = widened(matrix, self._wider) if self._wider else matrix
+            data, scales = data.view(self.dtype), (own, tensor_scale, None, operand.scales)
             if self._outer_scaled:
                 scales = (None, *((None, own) if self._by_row else (own, None)), operand.scales)
-        return GroupedFactor._make((data, *scales, self.rows, self.summed, *data.stride()))
+        return KernelOperand._make((data, *scales, self.rows, self.summed, *data.stride()))
 
 
-def _plan_matmul(config: Config, task: Task, lhs: GroupedOperand, rhs: GroupedOperand) -> Kernel:
-    device, product = lhs.matrix.device, task.specs[0].product
+def _plan_matmul(config: Config, gemm: GroupedGemm, lhs: GroupedOperand, rhs: GroupedOperand) -> Kernel:
+    device, product = lhs.matrix.device, gemm.specs[0].product
     arch = gpu.architecture(device)
-    a, b = _Reader(lhs, task.specs[0], task, arch), _Reader(rhs, task.specs[1], task, arch)
+    a, b = _OperandView(lhs, gemm.specs[0], gemm, arch), _OperandView(rhs, gemm.specs[1], gemm, arch)
     a_layout, b_layout = a.layout, b.layout
     # Cast operands are padded with zeros, and a depth that is a multiple of 16 keeps the loads wide.
     depth = round_up(a.summed, 16) if a_layout and b_layout else a.summed
-    promote = _promotes(task, arch)
+    promote = _promotes(gemm, arch)
     if a.dtype == torch.int8 and depth > LONGEST_INT32_SUM and not promote:
         promote, config = True, configs(True, arch)[0]
     formats = None
-    if a_layout and b_layout and route_for(product, arch) is Route.MICRO:
+    if a_layout and b_layout and route_for(product, arch) is Route.BLOCK_SCALED:
         formats = tuple(
-            "e4m3" if side.content == "e4m3" else side.cast.format for side in (a_layout, b_layout)
+            "e4m3" if layout.content == "e4m3" else layout.cast.format for layout in (a_layout, b_layout)
         )
     precision = "ieee" if a.dtype == torch.float32 else None
     tile = (config.rows, config.cols, PROMOTED_BLOCK // a.dtype.itemsize)
-    how = _How(task.product, task.groups.multiple, *tile, promote, precision, a_layout, b_layout, formats)
+    constants = _Constants(
+        gemm.role, gemm.groups.multiple, *tile, promote, precision, a_layout, b_layout, formats
+    )
     # Given no limit on registers, ptxas spills a little to fit more programs.
     options = {"num_warps": config.warps, "num_stages": config.stages, "maxnreg": 255}
-    launch, shape = launcher(grouped_matmul_kernel, device, how, **options), task.result_shape
-    count, n = len(task.groups.sizes), shape[-1]
+    launch, shape = launcher(grouped_matmul_kernel, device, constants, **options), gemm.result_shape
+    count, n = len(gemm.groups.sizes), shape[-1]
     tiles = ceil_div(a.rows, config.rows) * ceil_div(n, config.cols)
-    programs = tiles * count if task.product == "grad_weight" else tiles
+    programs = tiles * count if gemm.role == "grad_weight" else tiles
 
-    def matmul(task: Task, lhs: GroupedOperand, rhs: GroupedOperand) -> torch.Tensor:
-        out = torch.empty(shape, dtype=task.dtype, device=device)
-        launch(programs, a(lhs), b(rhs), out, task.groups.sizes, count, n, depth, task.pitch)
+    def matmul(gemm: GroupedGemm, lhs: GroupedOperand, rhs: GroupedOperand) -> torch.Tensor:
+        out = torch.empty(shape, dtype=gemm.dtype, device=device)
+        launch(programs, a(lhs), b(rhs), out, gemm.groups.sizes, count, n, depth, gemm.pitch)
         return out
 
     return matmul

@@ -1,7 +1,8 @@
-"""Launching Triton kernels.
+"""Launches Triton kernels, and holds every use of Triton's private API.
 
-Triton's own launcher binds and specialises every argument, and hashes the constants, at each call. That costs
+At each call, Triton's own launcher binds and specialises every argument and hashes the constants, which costs
 the host more than the launch. A `Launcher` goes through it once, and then calls the compiled kernel itself.
+On an untested version of Triton it warns, and always goes through Triton.
 """
 
 import functools
@@ -22,7 +23,10 @@ TESTED_TRITONS = ("3.6",)
 
 @functools.cache
 def _specialiser() -> Callable[[tuple[Any, ...]], Hashable] | None:
-    """Gives all that Triton compiles for in some arguments: types, alignments and ones. None if untested."""
+    """Return a function from arguments to what Triton compiles for: types, alignments and ones.
+
+    Return None where kernels cannot be launched directly.
+    """
     if torch.version.hip:
         return None
     if ".".join(triton.__version__.split(".")[:2]) not in TESTED_TRITONS:
@@ -39,13 +43,13 @@ def _specialiser() -> Callable[[tuple[Any, ...]], Hashable] | None:
 
 @functools.cache
 def _constant_names(function: Callable[..., None]) -> list[str]:
-    """A kernel's constants come after its other parameters."""
+    """Return the names of a kernel's constants, which must come after its other parameters."""
     parameters = inspect.signature(function).parameters.values()
     return [parameter.name for parameter in parameters if parameter.annotation is tl.constexpr]
 
 
 class Launcher:
-    """A kernel with its device, constants and options. A call gives the programs and the other arguments."""
+    """A kernel bound to its device, constants and options. A call gives the grid size and the arguments."""
 
     def __init__(self, kernel: Any, device: torch.device, *constants: Any, **options: Any) -> None:
         named = [options.pop(name) for name in _constant_names(kernel.fn)[len(constants) :]]
@@ -82,6 +86,7 @@ class Launcher:
         return self.kernel[(programs,)](*arguments, *self.constants, **self.options)
 
     def _remember(self, key: Hashable, kernel: Any) -> None:
+        """Keep what a direct launch of a compiled kernel needs."""
         if kernel is None or kernel.run.global_scratch_size or kernel.run.profile_scratch_size:
             return  # Triton allocates such scratch memory at each launch
         run = kernel.run
@@ -92,19 +97,19 @@ class Launcher:
 
 
 def _is_profiled() -> bool:
-    """Triton's profiler hooks into its launcher."""
+    """Whether a profiler has hooked Triton's launcher, and so must see every launch."""
     before, after = triton.knobs.runtime.launch_enter_hook, triton.knobs.runtime.launch_exit_hook
     return bool(getattr(before, "calls", before) or getattr(after, "calls", after))
 
 
 @functools.cache
 def launcher(kernel: Any, device: torch.device, *constants: Any, **options: Any) -> Launcher:
-    """Plans for all token counts share these."""
+    """Return the `Launcher` for these arguments, which the plans for all token counts share."""
     return Launcher(kernel, device, *constants, **options)
 
 
 def masked_or_not(make: Callable[[bool], Launcher], aligned: bool, could_be: bool) -> Launcher:
-    """`make(aligned)`. `could_be` says whether some token count would need no masks."""
+    """Return `make(aligned)`. If another token count `could_be` aligned, both variants compile together."""
     chosen = make(aligned)
     if could_be:
         chosen.alternative = make(not aligned)
@@ -112,6 +117,6 @@ def masked_or_not(make: Callable[[bool], Launcher], aligned: bool, could_be: boo
 
 
 def launch(kernel: Any, programs: int, device: torch.device, *arguments: Any, **options: Any) -> None:
-    """For a launch that has nothing else to plan. `arguments` may end in constants."""
+    """Launch a kernel that has no plan. `arguments` may end in constants."""
     count = len(kernel.arg_names) - len(_constant_names(kernel.fn))
     launcher(kernel, device, *arguments[count:], **options)(programs, *arguments[:count])

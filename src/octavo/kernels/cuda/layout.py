@@ -1,4 +1,4 @@
-"""Which kind of tensor-core GEMM serves a `Product`, and how it wants its operands to lie."""
+"""Picks the kind of tensor-core GEMM for a `Product`, and the layout in which it wants its operands."""
 
 import enum
 import functools
@@ -21,14 +21,17 @@ PROMOTED_BLOCK = 128
 
 
 class Route(enum.Enum):
+    """The kinds of GEMM."""
+
     PLAIN = "nothing is quantised"
     SCALED = "8-bit codes with float32 scales for a tensor, a row or 128 elements"
-    MICRO = "Blackwell's block-scaled instructions"
+    BLOCK_SCALED = "Blackwell's block-scaled instructions"
     EMULATED = "the rounded values, in a wider type"
 
 
 @functools.cache
 def route_for(product: Product, arch: int) -> Route:
+    """Return the kind of GEMM that multiplies these casts on the architecture `arch`."""
     casts = [cast for cast in (product.lhs, product.rhs) if cast]
     if len(casts) < 2:
         return Route.EMULATED if casts else Route.PLAIN
@@ -45,16 +48,17 @@ def route_for(product: Product, arch: int) -> Route:
         return Route.SCALED
     is_mx = scales == {"e8m0"} and blocks <= {(1, 32), (32, 32)} and "int8" not in formats
     is_nvfp4 = scales == {"e4m3"} and blocks <= {(1, 16), (16, 16)} and formats == {"e2m1"}
-    return Route.MICRO if arch >= gpu.BLACKWELL and (is_mx or is_nvfp4) else Route.EMULATED
+    return Route.BLOCK_SCALED if arch >= gpu.BLACKWELL and (is_mx or is_nvfp4) else Route.EMULATED
 
 
 def emulation_dtype(product: Product, plain: torch.dtype | None, arch: int) -> torch.dtype:
+    """Return the type in which rounded values are multiplied when no instruction takes their codes."""
     return torch.bfloat16 if arch >= gpu.AMPERE and gemm_fits_bf16(product, plain) else torch.float32
 
 
 @dataclass(frozen=True)
 class Layout:
-    """How a cast matrix lies in memory, with the summed axis last. Padding is zeros, in scales too."""
+    """How a cast matrix lies in memory, with the summed axis last. Padding is zeros, in the scales too."""
 
     cast: Cast
     content: str = "codes"  # "e4m3": narrower codes widened without loss; "values": floats
@@ -79,17 +83,17 @@ class Layout:
 
     @property
     def rows_per_scale(self) -> int:
-        """Block-scaled instructions read a scale for each row, so there a square tile's is repeated."""
+        """Block-scaled instructions read a scale for each row, so for them a square tile's is repeated."""
         return 1 if self.cast.block is None or self.scale_order == "swizzled" else self.cast.block[0]
 
     @property
     def cols_per_scale(self) -> int:
-        """0 where one scale spans the row."""
+        """The length of a block, or 0 if one scale spans the row."""
         return 0 if self.cast.block is None else max(self.cast.block[1], 0)
 
     @functools.cached_property
     def gemm_dtype(self) -> torch.dtype:
-        """What a GEMM reads the data as."""
+        """The type that a GEMM reads the data as."""
         name = "e4m3" if self.content == "e4m3" else self.cast.format
         return self.values_dtype or FP8_DTYPES.get(name) or codes_dtype(self.cast)
 
@@ -102,7 +106,7 @@ class Layout:
         return round_up(bands, self.scale_row_multiple), round_up(blocks, self.scale_col_multiple)
 
     def extent(self, rows: int, cols: int) -> tuple[int, int]:
-        """The rows and columns that a kernel must pass over to write all the padding."""
+        """Return the rows and columns that a kernel must pass over to write all the padding."""
         (height, width), (bands, blocks) = self.padded(rows, cols), self.scale_grid(rows, cols)
         return max(height, (bands - 1) * self.rows_per_scale + 1), max(
             width, (blocks - 1) * self.cols_per_scale + 1
@@ -146,16 +150,18 @@ class BufferSpec(NamedTuple):
 
 @functools.cache
 def layout_for(spec: OperandSpec, plain: torch.dtype | None, arch: int) -> Layout:
-    """The layout of a saved operand does not depend on `plain`."""
+    """Return the layout that an operand's GEMM wants. That of a saved operand does not depend on `plain`."""
     cast, product = spec.cast, spec.product
     assert cast is not None
     route = route_for(product, arch)
     if route is Route.PLAIN:
         return Layout(cast)
+    # cuBLASLt takes only sizes that are multiples of 16, which also keeps rows 16-byte aligned.
     options: dict[str, Any] = {"row_multiple": 16, "col_multiple": 16, "for_gemm": True}
     if route is Route.EMULATED:
         options["col_multiple"] = 64  # so that rows of packed 6-bit codes are 16-byte aligned too
-    if route is Route.MICRO:
+    if route is Route.BLOCK_SCALED:
+        # Blackwell reads scales in tiles of 128 rows by 4 blocks.
         options |= {
             "col_multiple": 128,
             "scale_row_multiple": 128,
@@ -165,8 +171,10 @@ def layout_for(spec: OperandSpec, plain: torch.dtype | None, arch: int) -> Layou
     elif cast.block == (1, -1):
         options |= {"scale_row_multiple": 16}
     elif route is Route.SCALED and cast.block == (1, PROMOTED_BLOCK):
+        # cuBLASLt reads the scales of 1×128 blocks with the rows adjacent in memory.
         options |= {"scale_row_multiple": 16, "scale_order": "columns"}
     elif route is Route.SCALED and cast.block is not None:
+        # cuBLASLt wants each row of 128×128 scales to fill whole runs of 16 bytes.
         options |= {"scale_col_multiple": 4}
     if not spec.keep:
         options |= content_for(cast, product, plain, arch)
@@ -174,13 +182,15 @@ def layout_for(spec: OperandSpec, plain: torch.dtype | None, arch: int) -> Layou
 
 
 def content_for(cast: Cast, product: Product, plain: torch.dtype | None, arch: int) -> dict[str, Any]:
-    """What the GEMM reads in place of packed codes, if it cannot read those."""
+    """Return the layout fields of what the GEMM reads in place of codes that it cannot read."""
     route = route_for(product, arch)
     if route is Route.EMULATED:
         return {"content": "values", "values_dtype": emulation_dtype(product, plain, arch)}
-    all_fp4 = all(side and side.format == "e2m1" for side in (product.lhs, product.rhs))
+    all_fp4 = all(each and each.format == "e2m1" for each in (product.lhs, product.rhs))
     # Neither PyTorch nor Triton reaches the FP6 instructions, but E4M3 holds every narrower value.
-    return {"content": "e4m3"} if route is Route.MICRO and cast.element.bits < 8 and not all_fp4 else {}
+    return (
+        {"content": "e4m3"} if route is Route.BLOCK_SCALED and cast.element.bits < 8 and not all_fp4 else {}
+    )
 
 
 class GemmOperand(NamedTuple):
@@ -206,7 +216,7 @@ class GemmOperand(NamedTuple):
 
     @property
     def outer_scale(self) -> Tensor | None:
-        """What multiplies the finished GEMM: one number, or one for each row."""
+        """The scale that multiplies the finished GEMM: one number, or one for each row."""
         return self.scales if self.layout.outer_scaled else self.tensor_scale
 
     @property
@@ -215,5 +225,6 @@ class GemmOperand(NamedTuple):
 
 
 def gemm_shape(shape: tuple[int, ...], spec: OperandSpec) -> tuple[int, int]:
+    """Return an operand's shape with the summed axis last, padded for a Hadamard transform."""
     rows, cols = shape if spec.axis == 1 else shape[::-1]
     return rows, round_up(cols, 16) if spec.product.rotate else cols

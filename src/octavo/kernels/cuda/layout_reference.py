@@ -1,4 +1,4 @@
-"""The layouts in plain PyTorch: what the Triton casts are checked against, and what stands in for them."""
+"""The GPU's layouts in plain PyTorch. Triton's casts are checked against these, and fall back to them."""
 
 from dataclasses import replace
 
@@ -40,6 +40,7 @@ def _padded(matrix: Tensor, shape: tuple[int, int]) -> Tensor:
 
 
 def _arranged(matrix: Quantized, layout: Layout) -> GemmOperand:
+    """Rearrange a reference cast into `layout`."""
     element = matrix.cast.element
 
     def oriented(part: Tensor) -> Tensor:
@@ -62,7 +63,7 @@ def _arranged(matrix: Quantized, layout: Layout) -> GemmOperand:
 def with_arranged_scales(
     matrix: Quantized, data: Tensor, layout: Layout, shape: tuple[int, ...]
 ) -> GemmOperand:
-    """`data` is the matrix's, as the layout wants it."""
+    """Return an operand from `data`, which is already in `layout`, and the scales of `matrix`."""
     scales, (rows, cols) = None, shape
     if layout.has_scales:
         scales = data.new_ones((), dtype=torch.float32) if matrix.scales is None else matrix.scales
@@ -100,7 +101,7 @@ def _scale_per_element(operand: GemmOperand, scales: Tensor, shape: tuple[int, .
 
 
 def values(operand: Operand) -> Tensor:
-    """The summed axis is padded to 128, so that any two operands fit together."""
+    """Return an operand's float32 values. The summed axis is padded to 128, so that any two fit together."""
     if not isinstance(operand, GemmOperand):
         result = reference.values(operand)
     else:
@@ -124,6 +125,9 @@ def values(operand: Operand) -> Tensor:
 def reference_gemm(
     lhs: Operand, rhs: Operand, product: Product, bias: Tensor | None, dtype: torch.dtype
 ) -> Tensor:
-    a, b = (values(side)[: side.shape[1 - side.axis], : side.shape[side.axis]] for side in (lhs, rhs))
+    a, b = (
+        values(operand)[: operand.shape[1 - operand.axis], : operand.shape[operand.axis]]
+        for operand in (lhs, rhs)
+    )
     result = float32_matmul(a, b.T)
     return (result if bias is None else result.add_(bias)).to(dtype)

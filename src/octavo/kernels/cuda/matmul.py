@@ -1,4 +1,4 @@
-"""The GEMMs that suit a GPU: cuBLASLt's where it has one, and Triton's."""
+"""Lists the GEMM kernels that suit a GPU: cuBLASLt's where it has one, and Triton's."""
 
 import functools
 
@@ -17,8 +17,8 @@ def kernels(
     route = route_for(product, arch)
     if route is Route.SCALED:
         return cublas.scaled_kernels(product, dtype, arch) | triton_gemm.scaled_kernels(product, arch)
-    if route is Route.MICRO:
-        return cublas.scaled_kernels(product, dtype, arch) | triton_gemm.micro_kernels(arch)
+    if route is Route.BLOCK_SCALED:
+        return cublas.scaled_kernels(product, dtype, arch) | triton_gemm.block_scaled_kernels(arch)
     dense: dict[str, Kernel] = {"cuBLAS": functools.partial(cublas.dense_gemm, plain)}
     if not (product.lhs and product.rhs and emulation_dtype(product, plain, arch) == torch.bfloat16):
         return dense
@@ -35,7 +35,7 @@ def describe(product: Product, dtype: torch.dtype | None, device: torch.device) 
     route = route_for(product, arch)
     if route is Route.PLAIN:
         return True, "cuBLAS, unquantised"
-    if route is Route.MICRO:
+    if route is Route.BLOCK_SCALED:
         return True, "block-scaled tensor cores"
     if route is Route.SCALED:
         return (
@@ -44,5 +44,5 @@ def describe(product: Product, dtype: torch.dtype | None, device: torch.device) 
         )
     wider = "BF16" if emulation_dtype(product, dtype, arch) == torch.bfloat16 else "float32"
     if not (product.lhs and product.rhs):
-        return False, "unquantised products, as only one operand is cast"
-    return False, f"{wider} products, as this GPU has no instruction for these casts"
+        return False, "unquantised GEMMs, as only one operand is cast"
+    return False, f"{wider} GEMMs, as this GPU has no instruction for these casts"

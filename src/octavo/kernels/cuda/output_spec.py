@@ -1,4 +1,4 @@
-"""What the cast's kernels are compiled for: flat constants, derived from an operand spec and its layout."""
+"""The compile-time constants of the cast kernels, derived from an operand spec and its layout."""
 
 import functools
 from dataclasses import dataclass
@@ -7,44 +7,45 @@ from octavo.core.formats import E4M3, Format
 from octavo.core.operand_plan import OperandSpec
 from octavo.kernels.cuda.layout import Layout
 
-_TILE_SIDES = (1, 2, 4, 8, 16, 32, 64, 128)
+_POWERS_OF_TWO = (1, 2, 4, 8, 16, 32, 64, 128)
 
 
 @dataclass(frozen=True, eq=False)
 class OutputSpec:
-    """The rowwise or the columnwise output of a cast. There is one of each kind, hashed by identity."""
+    """The rowwise or the columnwise output of a cast. Each is made once, and hashed by identity."""
 
     element: Format
     rule: str
     target: float
     stochastic: bool
-    rotate: bool
+    hadamard: bool
     transposed: bool
     salt: int
     slot: int
-    # "tile": the block fits the tile. "tensor", "row", "grid": a pass before finds it. "history". "none".
+    # "tile": a block fits one tile, and is reduced in registers. "tensor", "row", "grid": the amax pass finds
+    # it. "history": delayed scaling. "none": there is no scale.
     amax_from: str
     block_rows: int
     block_cols: int
     may_rescale: bool
-    may_be_empty: bool  # the history; then a pass before finds the amax, if the scale turns out to be unset
+    may_be_empty: bool  # the history may be empty, so an amax pass must run if the scale is unset
     layout: Layout
     arch: int
     e4m3: Format = E4M3
 
     @property
-    def needs_first_pass(self) -> bool:
+    def needs_amax_pass(self) -> bool:
         return self.amax_from in ("tensor", "row", "grid") or self.rule == "e4m3" or self.may_be_empty
 
     @property
-    def needs_only_the_tensors_amax(self) -> bool:
-        """Whether the first pass finds one number, which any kernel that sees the values could find."""
+    def needs_only_tensor_amax(self) -> bool:
+        """Whether the amax pass finds one number, which any kernel that sees the values could find."""
         whole = self.amax_from == "tensor" or (self.rule == "e4m3" and self.amax_from == "tile")
-        return whole and not self.rotate
+        return whole and not self.hadamard
 
     @property
-    def needs_second_look(self) -> bool:
-        """A delayed cast whose result depends on the whole tensor's amax after all."""
+    def needs_recast(self) -> bool:
+        """Whether this delayed cast may have to run again, once the whole tensor's amax is known."""
         return self.amax_from == "history" and (self.may_rescale or self.element.nan_code is None)
 
 
@@ -55,13 +56,15 @@ def output_spec(spec: OperandSpec, layout: Layout, arch: int, may_be_empty: bool
     if cast.block is None:
         amax_from = "history" if cast.delayed else "none" if cast.scale == "none" else "tensor"
     else:
-        amax_from = "row" if cols == -1 else "tile" if rows in _TILE_SIDES and cols in _TILE_SIDES else "grid"
+        amax_from = (
+            "row" if cols == -1 else "tile" if rows in _POWERS_OF_TWO and cols in _POWERS_OF_TWO else "grid"
+        )
     return OutputSpec(
         element=cast.element,
         rule=cast.scale,
         target=cast.target,
         stochastic=cast.stochastic,
-        rotate=spec.product.rotate,
+        hadamard=spec.product.rotate,
         transposed=spec.axis == 0,
         salt=spec.salt,
         slot=spec.slot or 0,
@@ -77,7 +80,7 @@ def output_spec(spec: OperandSpec, layout: Layout, arch: int, may_be_empty: bool
 
 @dataclass(frozen=True)
 class Tile:
-    """What one program reads."""
+    """The part of the source that one program reads, and the program's number of warps."""
 
     rows: int
     cols: int

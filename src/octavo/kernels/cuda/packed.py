@@ -1,4 +1,9 @@
-"""GEMMs with a packed weight: a Triton kernel that reads the codes for a few tokens, else tensor cores."""
+"""GEMMs with a packed weight: y [tokens, out] = x [tokens, in] · w [out, in]ᵀ + bias.
+
+With few tokens the time goes into reading the weight, so a Triton kernel reads the codes and decodes them in
+registers. With more, the weight is decoded a strip at a time for cuBLAS, or goes to the low-precision tensor
+cores as it is. Sums are float32, and y is rounded once.
+"""
 
 import torch
 import torch.nn.functional as F
@@ -25,7 +30,7 @@ _BLOCKS = (-1, 16, 32, 64, 128)
 
 @triton.jit
 def _weights(weight: tl.tuple, place: tl.tuple, COLS: tl.constexpr, SPEC: tl.constexpr) -> Tensor:
-    """[rows, COLS], with the scales that change along a row."""
+    """Return a float32 tile of the weight, multiplied by those scales that change along a row."""
     codes, scales, _, pitch, tile_rows = weight
     row, left, rows, cols = place
     ELEMENT: tl.constexpr = SPEC.element
@@ -59,16 +64,19 @@ def packed_kernel(
     ROWS: tl.constexpr,
     COLS: tl.constexpr,
 ) -> None:
-    """One token is summed in registers. More go through tensor cores, in the input's type."""
+    """A program computes `ROWS` outputs of `TOKENS` tokens.
+
+    One token would waste a tensor core's tile, so it is summed in float32 registers. More go through tensor
+    cores, for which the decoded weight is rounded to the input's type.
+    """
     batches = tl.cdiv(tokens, TOKENS)
+    # Neighbouring programs take the same rows, so that they share the codes in the L2 cache.
     row = (tl.program_id(0) // batches).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
     token = tl.program_id(0) % batches * TOKENS + tl.arange(0, TOKENS)
     running = tl.zeros((ROWS, COLS if TOKENS == 1 else TOKENS), tl.float32)
     for left in range(0, cols, COLS):
-        values, col = (
-            _weights(weight, (row, left, rows, cols), COLS, SPEC),
-            left + tl.arange(0, COLS)[None, :],
-        )
+        values = _weights(weight, (row, left, rows, cols), COLS, SPEC)
+        col = left + tl.arange(0, COLS)[None, :]
         inputs = tl.load(x + token[:, None] * cols + col, (token[:, None] < tokens) & (col < cols), 0.0)
         if TOKENS == 1:
             running += values * inputs.to(tl.float32)
@@ -90,10 +98,10 @@ def from_codes(
     x: torch.Tensor, weight: Quantized, bias: torch.Tensor | None, plan: OperandPlan
 ) -> torch.Tensor:
     (rows, cols), cast, tokens = weight.shape, weight.cast, len(x)
-    side = output_spec(codes_spec(cast, 1), Layout(cast), gpu.architecture(x.device))
+    spec = output_spec(codes_spec(cast, 1), Layout(cast), gpu.architecture(x.device))
     together, height, width = (1, 8, 512) if tokens == 1 else (16, 32, 128)
     y, parts = x.new_empty((tokens, rows)), (*map(as_bytes, weight.parts), weight.codes.shape[1])
-    arguments = (x, (*parts, block_extent(cast, weight.shape, 1)[0]), bias, y, tokens, rows, cols, side)
+    arguments = (x, (*parts, block_extent(cast, weight.shape, 1)[0]), bias, y, tokens, rows, cols, spec)
     programs = ceil_div(rows, height) * ceil_div(tokens, together)
     launch(packed_kernel, programs, x.device, *arguments, together, height, width, num_warps=4, maxnreg=255)
     return y
@@ -102,13 +110,15 @@ def from_codes(
 def from_strips(
     x: torch.Tensor, weight: Quantized, bias: torch.Tensor | None, plan: OperandPlan
 ) -> torch.Tensor:
-    def product(strip: Quantized, addend: torch.Tensor | None) -> torch.Tensor:
+    """Decode the weight a strip at a time into the input's type, and multiply with cuBLAS."""
+
+    def gemm(strip: Quantized, addend: torch.Tensor | None) -> torch.Tensor:
         values = x.new_empty(strip.shape)
         expand(strip.parts, values, strip.shape, Layout(strip.cast))
         return F.linear(x, values, None if addend is None else addend.to(x.dtype))
 
     with autocast_disabled():
-        return by_strips(x, weight, bias, product)
+        return by_strips(x, weight, bias, gemm)
 
 
 def kernels(plan: OperandPlan, tokens: int, device: torch.device) -> dict[str, Kernel]:
@@ -121,9 +131,9 @@ def kernels(plan: OperandPlan, tokens: int, device: torch.device) -> dict[str, K
 
 
 def for_tensor_cores(weight: Quantized, plan: OperandPlan, dtype: torch.dtype) -> GemmOperand | None:
-    """The weight as the low-precision GEMM reads it, if the GPU has one for the codes as they lie."""
+    """Return the weight as a low-precision GEMM's operand, if the GPU can read its codes as they lie."""
     arch = gpu.architecture(weight.device)
-    if route_for(plan.w_forward.product, arch) not in (Route.SCALED, Route.MICRO):
+    if route_for(plan.w_forward.product, arch) not in (Route.SCALED, Route.BLOCK_SCALED):
         return None
     layout = layout_for(plan.w_forward, dtype, arch)
     if layout.content != "codes" or layout.padded(*weight.shape) != tuple(weight.shape):

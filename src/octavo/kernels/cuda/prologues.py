@@ -1,7 +1,8 @@
-"""Triton: where a cast's tile comes from. It is read, or a fused op computes it in registers.
+"""Where the cast's kernel gets its tile: from memory, or from a prologue that computes it in registers.
 
-A computed tile is rounded to the op's output type before it is cast. So its codes are those of a plain cast
-of the op's output, which never has to reach memory.
+The prologues of the norm, the activation and RoPE are in those ops' files. A computed tile is rounded to the
+op's output type before it is cast. So its codes are those of a plain cast of the op's output, although that
+output never has to reach memory.
 """
 
 import functools
@@ -28,7 +29,10 @@ _DTYPES = {torch.float32: tl.float32, torch.bfloat16: tl.bfloat16, torch.float16
 
 @dataclass(frozen=True, eq=False)
 class Prologue:
-    """What a tile's source is compiled for. The last three describe saved activations to `block_scales`."""
+    """The compile-time description of a tile's source.
+
+    The last three fields describe the cast of saved activations, in the form that `block_scales` reads.
+    """
 
     op: str  # "read", "stack", "norm", "activation", "activation_gradient" or "rope_gradient"
     dtype: Any  # what the tile is rounded to
@@ -56,7 +60,7 @@ class Prologue:
 
     @property
     def targets(self) -> int:
-        """The matrices that the tiles lie in. Triton cannot take `len` of a tuple that holds a None."""
+        """The number of matrices that the tiles lie in. Triton has no `len` for tuples with None."""
         return 1 if self.packed else self.tiles
 
 
@@ -77,12 +81,16 @@ def _load(x: Tensor, pitch: Tensor, at: tl.tuple, ALIGNED: tl.constexpr) -> Tens
 
 @triton.jit
 def read_tile(x: Tensor, pitch: Tensor, at: tl.tuple, ALIGNED: tl.constexpr) -> Tensor:
+    """Load a float32 tile. `at` is its row and column numbers, and the matrix's rows and columns."""
     return widened(_load(x, pitch, at, ALIGNED))
 
 
 @triton.jit
 def _stacked(source: tl.tuple, at: tl.tuple, ALIGNED: tl.constexpr) -> Tensor:
-    """Matrices one under another, such as the weights of q, k and v. Each row picks its matrix."""
+    """Load a tile of matrices that are stacked row-wise, such as the weights of q, k and v.
+
+    Each row picks its own matrix's address, so the matrices are never copied together.
+    """
     matrices, tops = source
     row, _, _, cols = at
     origin = matrices[0] + row * 0
@@ -97,6 +105,7 @@ def _stacked(source: tl.tuple, at: tl.tuple, ALIGNED: tl.constexpr) -> Tensor:
 def _as_output(
     y: Tensor, at: tl.tuple, DTYPE: tl.constexpr, PROLOGUE: tl.constexpr, ALIGNED: tl.constexpr
 ) -> Tensor:
+    """Round a computed tile to the op's output type, and zero what lies beyond the matrix."""
     row, col, rows, cols = at
     rounded = rounded_to(y, DTYPE, PROLOGUE.arch)
     return rounded if ALIGNED else tl.where((row < rows) & (col < cols), rounded, 0.0)
@@ -111,9 +120,10 @@ def source_tiles(
     WRITE: tl.constexpr,
     ROUND: tl.constexpr = True,
 ) -> tl.tuple:
-    """One float32 tile, or a gated activation's two gradients. Zeros lie beyond the matrix.
+    """Return one float32 tile, or a gated activation's two gradients. Zeros lie beyond the matrix.
 
-    With `WRITE`, an activation also stores its output and what it saves, if `source` has room for them.
+    With `WRITE`, an activation also stores its output and its saved inputs, if `source` has buffers for them.
+    Without `ROUND`, the tile is left unrounded.
     """
     ALIGNED: tl.constexpr = TILE.aligned
     DTYPE: tl.constexpr = PROLOGUE.dtype if ROUND else tl.float32
@@ -140,6 +150,6 @@ def source_tiles(
 
 @triton.jit
 def place_of_tile(place: tl.tuple, PART: tl.constexpr, PROLOGUE: tl.constexpr) -> tl.tuple:
-    """Where one of `source_tiles` lies in the matrix that is cast, and that matrix's size."""
+    """Return where one of `source_tiles` lies in the matrix that is cast, and that matrix's size."""
     top, left, rows, cols = place
     return (top, left + PART * cols, rows, 2 * cols) if PROLOGUE.packed else place

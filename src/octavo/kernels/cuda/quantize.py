@@ -1,4 +1,8 @@
-"""Plans and launches the Triton cast."""
+"""Plans and launches the cast, whose kernels are in `quantize_kernels.py`.
+
+A cast takes up to three launches: an amax pass if a scale spans more than a tile, the cast itself, and a
+recast if a delayed scale may turn out unusable. Fused ops use the same plan, with a prologue.
+"""
 
 import dataclasses
 import functools
@@ -30,9 +34,9 @@ from octavo.kernels.cuda.quantize_kernels import cast_kernel, recast_kernel, tra
 from octavo.kernels.runtime.registry import Kernel
 from octavo.kernels.runtime.torch_internals import allocator
 
-# 64 elements a thread spread a program's fixed work thin, and keep many loads in flight.
+# With 64 elements a thread, a program's fixed work counts for little and many loads are in flight.
 _LIGHT_TILES = (Tile(64, 128, 4), Tile(128, 128, 8))
-# 32 leave registers for random bits, a Hadamard transform or masks.
+# With 32 elements a thread, registers are left for random bits, a Hadamard transform or masks.
 _TILES = (Tile(64, 128, 8), Tile(64, 64, 4), Tile(128, 64, 8), Tile(128, 128, 16), Tile(128, 128, 8))
 _AMAX_TILE = _TRANSPOSE_TILE = Tile(64, 128, 4)
 # A fused op's own arithmetic needs registers too.
@@ -49,12 +53,14 @@ def kernels(request: CastRequest, device: torch.device) -> dict[str, Kernel]:
     if not specs:
         return {}
     fitting = _fitting(_LIGHT_TILES, specs)[:1] * _is_light(specs) + _fitting(_TILES, specs)
-    offered = list(dict.fromkeys(fitting))[: 2 if any(spec.rotate for spec in specs) else 4]  # or it spills
+    offered = list(dict.fromkeys(fitting))[: 2 if any(spec.hadamard for spec in specs) else 4]  # or it spills
     return {str(tile): _CastKernel(tile) for tile in offered}
 
 
 @dataclasses.dataclass(frozen=True)
 class _CastKernel:
+    """The cast with one tile size, as the registry holds it."""
+
     tile: Tile
 
     def __call__(self, source: Tensor | tuple[Tensor, ...], request: CastRequest, state: CastState) -> Any:
@@ -63,16 +69,22 @@ class _CastKernel:
         return self.plan(request, heights, first.shape[1], first.device)(source, state)
 
     def plan(self, request: CastRequest, heights: tuple[int, ...], cols: int, device: torch.device) -> Kernel:
-        """Several `heights` are those of matrices that are cast as one, each under the last."""
+        """Return `cast(source, state, amax)`. Several `heights` are matrices that are stacked row-wise."""
         prologue = prologue_for("stack" if len(heights) > 1 else "read", request.source_dtype, device)
         plan = CastPlan(request, (sum(heights), cols), device, prologue, self.tile)
         if len(heights) > 1:
             plan.tops = tuple([sum(heights[:count]) for count in range(1, len(heights))])
-        return plan if all(spec.cast for spec in request.specs) else functools.partial(_partly, plan)
+        return (
+            plan
+            if all(spec.cast for spec in request.specs)
+            else functools.partial(_with_uncast_operand, plan)
+        )
 
 
-def _partly(plan: "CastPlan", source: Any, state: CastState, amax: Tensor | None = None) -> CastResult:
-    """Adds the operand that has no cast."""
+def _with_uncast_operand(
+    plan: "CastPlan", source: Any, state: CastState, amax: Tensor | None = None
+) -> CastResult:
+    """Run `plan`, and add the operand that the recipe leaves unquantised."""
     (operands, sums), request = plan(source, state), plan.request
     x = (torch.cat(source) if plan.tops else source.view(-1, source.shape[-1])).to(request.source_dtype)
     for index, spec in enumerate(request.specs):
@@ -94,9 +106,9 @@ def output_specs(
 
 
 def takes_amax(specs: Sequence[OutputSpec]) -> bool:
-    """Whether a workspace with the tensor's amax spares the cast its first pass."""
-    early = [spec for spec in specs if spec.needs_first_pass or spec.amax_from == "history"]
-    return bool(early) and all(spec.needs_only_the_tensors_amax for spec in early)
+    """Whether a workspace that holds the tensor's amax spares the cast its amax pass."""
+    early = [spec for spec in specs if spec.needs_amax_pass or spec.amax_from == "history"]
+    return bool(early) and all(spec.needs_only_tensor_amax for spec in early)
 
 
 def fused_cast(
@@ -106,7 +118,10 @@ def fused_cast(
     prologue: Prologue,
     widths: Sequence[int] = (),
 ) -> "CastPlan | None":
-    """A cast of what `prologue` computes, or None if no kernel does both. `widths` lie side by side in it."""
+    """Return a cast of what `prologue` computes, or None if no one kernel can do both.
+
+    `widths` are those of matrices that lie side by side in the result.
+    """
     if request is None or not request.specs or not all(spec.cast for spec in request.specs):
         return None
     specs = output_specs(request, device)
@@ -118,7 +133,7 @@ def fused_cast(
     light = lighter.get(prologue.op, _FUSED_LIGHT_TILES)
     tiles = light if _is_light(specs) else (_FUSED_FP4_TILE,) * nibbles + _FUSED_TILES
     tile = _fitting(tiles, specs)[0]
-    if prologue.tiles > 1 and any(spec.needs_second_look for spec in specs):
+    if prologue.tiles > 1 and any(spec.needs_recast for spec in specs):
         return None
     if prologue.packed and shape[1] % 128:  # a tile or its padding would reach from one half into the other
         return None
@@ -126,18 +141,20 @@ def fused_cast(
 
 
 def _is_light(specs: Sequence[OutputSpec]) -> bool:
-    """Whether one hardware conversion gives each code."""
+    """Whether one hardware conversion gives each code, so that a thread has registers for a larger tile."""
     return all(
         spec.element.nan_code is not None
         and spec.arch >= gpu.ADA
         and spec.layout.content == "codes"
         and spec.amax_from != "grid"
-        and not (spec.stochastic or spec.rotate or spec.needs_second_look)
+        and not (spec.stochastic or spec.hadamard or spec.needs_recast)
         for spec in specs
     )
 
 
 def _fitting(tiles: Sequence[Tile], specs: Sequence[OutputSpec]) -> list[Tile]:
+    """Return the tiles that hold whole blocks of every output."""
+
     def holds_blocks(tile: Tile, spec: OutputSpec) -> bool:
         rows, cols = (tile.cols, tile.rows) if spec.transposed else (tile.rows, tile.cols)
         return spec.amax_from != "tile" or (spec.block_rows <= rows and spec.block_cols <= cols)
@@ -146,32 +163,32 @@ def _fitting(tiles: Sequence[Tile], specs: Sequence[OutputSpec]) -> list[Tile]:
 
 
 def _register_limit(specs: Sequence[OutputSpec], tile: Tile, tiles: int) -> int:
-    """128 keeps 512 threads on a multiprocessor. Given no limit, ptxas spills a little to fit more."""
+    """Return `maxnreg`. 128 keeps 512 threads on an SM; given no limit, ptxas spills to fit more."""
     threads = 32 * tile.warps
-    demanding = any(spec.stochastic or spec.rotate or spec.needs_second_look for spec in specs)
+    demanding = any(spec.stochastic or spec.hadamard or spec.needs_recast for spec in specs)
     return min(255, 65536 // threads) if demanding or tiles * tile.rows * tile.cols > 32 * threads else 128
 
 
 def _workspace_length(spec: OutputSpec, rows: int, cols: int) -> int:
-    if not (spec.needs_first_pass or spec.needs_second_look):
+    if not (spec.needs_amax_pass or spec.needs_recast):
         return 0
     blocks = {"row": rows, "grid": ceil_div(rows, spec.block_rows) * ceil_div(cols, spec.block_cols)}
     return round_up(FIRST_BLOCK.value + blocks.get(spec.amax_from, 0), 4)
 
 
 class _Launches(NamedTuple):
-    """One way through a cast: in the steady state, or allowing for an empty history."""
+    """The launches of a cast, either once its delayed scales are set or while a history may be empty."""
 
-    workspace_lengths: list[int]  # outputs that share an amax have one workspace; none, if none needs any
+    workspace_lengths: list[int]  # outputs that share an amax have one workspace; empty if none is needed
     new_workspace: Callable[[], Tensor]  # for all of them
-    first_pass: Launcher | None
-    first_pass_outputs: tuple[int, int]  # the first and the last
+    amax_pass: Launcher | None
+    amax_pass_outputs: tuple[int, int]  # the first and the last
     cast: Launcher
-    second_looks: list[tuple[int, Launcher]]
+    recasts: list[tuple[int, Launcher]]
 
 
 class CastPlan:
-    """A cast of one shape: its buffers, grids and kernels. A call allocates and launches."""
+    """A cast of one shape, with its buffers, grids and kernels worked out. A call allocates and launches."""
 
     def __init__(
         self,
@@ -210,7 +227,7 @@ class CastPlan:
         self._delayed_slots = sum({1 << spec.slot for spec in self.specs if spec.amax_from == "history"})
 
     def __call__(self, source: Any, state: CastState, amax: Tensor | None = None) -> CastResult:
-        """`amax` is a workspace that holds the tensor's amax already, if the plan `takes_amax`."""
+        """Cast `source`. If the plan `takes_amax`, `amax` may be a workspace that holds its amax already."""
         if self.tops:
             source = source, self.tops
         launches = self._steady if not self._delayed_slots or self.is_steady(state) else self._guarded
@@ -218,50 +235,55 @@ class CastPlan:
         if amax is not None and self.takes_amax:
             workspaces = amax, amax
         elif launches.workspace_lengths:
-            (workspaces,) = self._first_pass(launches, source, (state,))
+            (workspaces,) = self._amax_pass(launches, source, (state,))
         target, result = self.allocate(state, workspaces)
         rows, cols, across = self._rows, self._cols, self._across
         launches.cast(self._programs, source, rows, cols, across, (target,), state.rank)
-        for index, recast in launches.second_looks:
+        for index, recast in launches.recasts:
             recast(self._programs, source, rows, cols, across, target[index], target[2], state.rank)
         return result
 
-    def of_two(self, source: Any, states: Sequence[CastState]) -> list[CastResult]:
-        """For a prologue that computes two matrices, each for a layer of its own."""
+    def cast_pair(self, source: Any, states: Sequence[CastState]) -> list[CastResult]:
+        """Cast the two matrices that one prologue computes, each for its own layer."""
         steady = not self._delayed_slots or all(map(self.is_steady, states))
         launches, workspaces = self._steady if steady else self._guarded, [(None, None)] * 2
         if launches.workspace_lengths:
-            workspaces = self._first_pass(launches, source, states)
+            workspaces = self._amax_pass(launches, source, states)
         first, second = map(self.allocate, states, workspaces)
         targets = first[0], second[0]
         launches.cast(self._programs, source, self._rows, self._cols, self._across, targets, states[0].rank)
         return [first[1], second[1]]
 
     def find_amax(self, source: Any) -> Tensor:
-        """The first pass alone, for a matrix that is cast more than once."""
-        return self._first_pass(self._steady, (source, self.tops) if self.tops else source, (NO_STATE,))[0][0]
+        """Run only the amax pass, for a matrix that is cast more than once. Return the workspace."""
+        return self._amax_pass(self._steady, (source, self.tops) if self.tops else source, (NO_STATE,))[0][0]
 
     def is_steady(self, state: CastState) -> bool:
-        """A captured graph outlives what the host knows, since loading weights empties the histories."""
+        """Whether the host knows that the delayed scales are set, so that no amax pass is needed.
+
+        A CUDA graph must keep that pass, since weights that are loaded after the capture empty the histories.
+        """
         unknown = self._delayed_slots & ~getattr(state.scales, FILLED_SLOTS, 0)
         for scales in state.sibling_scales:
             unknown |= self._delayed_slots & ~getattr(scales, FILLED_SLOTS, 0)
         return not (unknown or (self._on_gpu and torch.cuda.is_current_stream_capturing()))
 
     def allocate(self, state: CastState, workspaces: Sequence[Tensor | None]) -> tuple[Any, CastResult]:
-        """What the kernel takes as a target, and what that will amount to."""
+        """Allocate the outputs. Return the kernel's `target` argument, and the result that it will fill."""
         device, empty = self.device, torch.empty
         outputs: list[Any] = [None, None]
         operands: list[Any] = []
-        for index, (new_data, new_scales, new_whole, pitch, layout, shape) in enumerate(self._outputs):
-            data, scales, whole = new_data(), new_scales and new_scales(), new_whole and new_whole()
+        for index, (new_data, new_scales, new_tensor_scale, pitch, layout, shape) in enumerate(self._outputs):
+            data = new_data()
+            scales = new_scales and new_scales()
+            tensor_scale = new_tensor_scale and new_tensor_scale()
             if layout.for_gemm:  # without the constructor, which is a Python function
-                operands.append(tuple.__new__(GemmOperand, (data, scales, whole, layout, shape)))
+                operands.append(tuple.__new__(GemmOperand, (data, scales, tensor_scale, layout, shape)))
             else:
-                operands.append(Quantized(data, scales, whole, layout.cast, shape, axis=1))
+                operands.append(Quantized(data, scales, tensor_scale, layout.cast, shape, axis=1))
             if self._as_bytes:
                 data, scales = as_bytes(data), as_bytes(scales)
-            outputs[index] = data, pitch, scales, whole, workspaces[index]
+            outputs[index] = data, pitch, scales, tensor_scale, workspaces[index]
         sums = total = None
         if self.request.sums_dtype is not None:
             total = empty(self._width, dtype=self.request.sums_dtype, device=device)
@@ -279,9 +301,9 @@ class CastPlan:
             return torch.zeros(count, dtype=torch.int32, device=self.device)
         return zeroed_counters(count, self.device)
 
-    def _first_pass(self, launches: _Launches, source: Any, states: Sequence[CastState]) -> list[Any]:
-        """Gives each matrix's two workspaces."""
-        lengths, new_workspace, first_pass, (first, last), _, _ = launches
+    def _amax_pass(self, launches: _Launches, source: Any, states: Sequence[CastState]) -> list[Any]:
+        """Launch the amax pass, and return each matrix's two workspaces."""
+        lengths, new_workspace, amax_pass, (first, last), _, _ = launches
         workspaces: list[Any] = []
         targets: tuple[Any, ...] = ()
         for state in states:
@@ -290,8 +312,8 @@ class CastPlan:
             workspaces.append(own)
             known = None if state.scales is None else (state.scales, *state.sibling_scales)
             targets += ((known, own[first], own[last]),)
-        if first_pass is not None:
-            first_pass(self._amax_programs, source, self._rows, self._cols, self._amax_across, targets)
+        if amax_pass is not None:
+            amax_pass(self._amax_programs, source, self._rows, self._cols, self._amax_across, targets)
         return workspaces
 
     @functools.cached_property
@@ -306,21 +328,21 @@ class CastPlan:
         shared = len(specs) == 2 and specs[0].salt == specs[1].salt and specs[0].amax_from != "grid"
         distinct = specs[:1] if shared else specs
         lengths = [_workspace_length(spec, *size) for spec, size in zip(distinct, self._shapes, strict=False)]
-        early = tuple([index for index, spec in enumerate(distinct) if spec.needs_first_pass])
-        limit, first_pass = _register_limit(specs, self._tile, self._prologue.tiles), None
+        early = tuple([index for index, spec in enumerate(distinct) if spec.needs_amax_pass])
+        limit, amax_pass = _register_limit(specs, self._tile, self._prologue.tiles), None
         if early:
             constants = (*[specs[index] for index in early], None)[:2]
-            first_pass = self._launcher(amax_kernel, (*constants, self._prologue), self._amax_tile, 255)
+            amax_pass = self._launcher(amax_kernel, (*constants, self._prologue), self._amax_tile, 255)
         return _Launches(
             lengths if any(lengths) else [],
             allocator((sum(lengths),), torch.int32, self.device),
-            first_pass,
+            amax_pass,
             (early[0], early[-1]) if early else (0, 0),
             self._launcher(cast_kernel, (*(*specs, None)[:2], self._prologue), self._tile, limit),
             [
                 (index, self._launcher(recast_kernel, (spec, self._prologue), self._tile, limit))
                 for index, spec in enumerate(specs)
-                if spec.needs_second_look
+                if spec.needs_recast
             ],
         )
 
@@ -349,6 +371,7 @@ class CastPlan:
         return one_scale and _is_light(self.specs) and unpadded
 
     def transpose(self, target: tuple[Any, ...]) -> None:
+        """Write the columnwise codes from the rowwise ones that another kernel wrote into `target`."""
         programs, across, launch = self._transposition
         launch(programs, target[0], target[1], self._rows, self._cols, across)
 
@@ -361,4 +384,5 @@ class CastPlan:
 
 
 def as_bytes(part: Tensor | None) -> Any:
+    """View int8 and E4M3 tensors as uint8, so that one compiled kernel serves them all."""
     return part.view(torch.uint8) if part is not None and part.dtype in _NOT_BYTES else part

@@ -1,13 +1,20 @@
-"""Triton: the cast. One read of a tile writes both orientations, their scales, the amax and column sums.
+"""The Triton kernels of the cast: code = round(x · multiplier), for a source of [rows, cols].
 
-An output is its data, the data's pitch, its scales, its tensor scale and its amax workspace. A target is one
-matrix's two outputs, its scaling state, and the buffers for its column sums.
+The multiplication is in float32, and its result is rounded once, to nearest even or stochastically.
+`scales.py` derives the multiplier from the amax.
+
+A cast is bound by memory, and tensor cores want each GEMM's operand with its summed axis last. So one read of
+a tile gives everything: the rowwise codes [rows, cols], the columnwise codes [cols, rows], their scales in
+the GEMM's layout, the amax for delayed scaling, and the column sums that are a bias's gradient.
+
+An output is the tuple (data, pitch, scales, tensor scale, amax workspace). A target is one matrix's two
+outputs, its scaling state, and the buffers for its column sums.
 """
 
 import triton
 import triton.language as tl
 
-from octavo.kernels.cuda.amax import FIRST_BLOCK, delayed_scale, grid_index, reviewed_scale
+from octavo.kernels.cuda.amax import FIRST_BLOCK, delayed_scale, grid_index, rescaled
 from octavo.kernels.cuda.elements import (
     INFINITY,
     Tensor,
@@ -32,7 +39,7 @@ from octavo.kernels.cuda.tiles import oriented, oriented_place, tile_corner
 
 @triton.jit
 def _block_amax(tile: Tensor, place: tl.tuple, workspace: Tensor, SPEC: tl.constexpr) -> Tensor:
-    """[rows, blocks]: a square block's amax stands in each of its rows."""
+    """Return the bits of each block's amax, as [rows, blocks]. A square block's is repeated in its rows."""
     top, left, rows, cols = place
     ROWS: tl.constexpr = tile.shape[0]
     row = top + tl.arange(0, ROWS)[:, None]
@@ -61,15 +68,15 @@ def _per_element(per_block: Tensor, COLS: tl.constexpr) -> Tensor:
 def _scale_by_blocks(
     tile: Tensor, place: tl.tuple, out: tl.tuple, SPEC: tl.constexpr, ALIGNED: tl.constexpr
 ) -> tuple[Tensor, Tensor]:
-    """Stores the scales. Gives each element's multiplier and the inverse that is stored for it."""
+    """Store the blocks' scales. Return each element's multiplier, and the scale that undoes it."""
     top, left, rows, cols = place
-    _, _, scales, whole_scale, workspace = out
+    _, _, scales, tensor_scale_out, workspace = out
     LAYOUT: tl.constexpr = SPEC.layout
     tensor_scale = 1.0
     if SPEC.rule == "e4m3":
         tensor_scale = guarded_ratio(SPEC.e4m3.largest * SPEC.element.largest, tl.load(workspace))
-        stored_whole = reciprocal(tensor_scale) if LAYOUT.for_gemm else tensor_scale
-        tl.store(whole_scale, stored_whole, tl.program_id(0) == 0)
+        stored_tensor_scale = reciprocal(tensor_scale) if LAYOUT.for_gemm else tensor_scale
+        tl.store(tensor_scale_out, stored_tensor_scale, tl.program_id(0) == 0)
     multiplier, stored = block_scales(_block_amax(tile, place, workspace, SPEC), tensor_scale, SPEC)
     if LAYOUT.has_scales:
         row = top + tl.arange(0, stored.shape[0])[:, None]
@@ -77,24 +84,31 @@ def _scale_by_blocks(
         index, inside = scale_places(row, col, rows, cols, LAYOUT)
         starts_row = col == 0 if LAYOUT.cols_per_scale == 0 else col % LAYOUT.cols_per_scale == 0
         padded = stored if ALIGNED else tl.where((row < rows) & (col < cols), stored, 0)
+        # Only a block's first element stores its scale. Scales in the padding are zero.
         tl.store(scales + index, padded, inside & starts_row & (row % LAYOUT.rows_per_scale == 0))
     return _per_element(multiplier, tile.shape[1]), _per_element(scale_values(stored, SPEC), tile.shape[1])
 
 
 @triton.jit
 def _scaled(
-    tile: Tensor, place: tl.tuple, out: tl.tuple, whole: Tensor, SPEC: tl.constexpr, ALIGNED: tl.constexpr
+    tile: Tensor,
+    place: tl.tuple,
+    out: tl.tuple,
+    tensor_wide: Tensor,
+    SPEC: tl.constexpr,
+    ALIGNED: tl.constexpr,
 ) -> tuple[Tensor, Tensor]:
-    """Stores the scales. Gives the values to round, and what undoes their scaling."""
+    """Store the scales. Return the values to round, and the scale that undoes their multiplier."""
     scales = out[2]
     if SPEC.amax_from == "history" or SPEC.amax_from == "none":
-        scale = whole if SPEC.amax_from == "history" else tl.full((), 1.0, tl.float32)
+        scale = tensor_wide if SPEC.amax_from == "history" else tl.full((), 1.0, tl.float32)
+        # A delayed scale cannot show an infinity, so the element itself must not saturate to a finite code.
         scaled, unscale = infinity_as_nan(tile) * scale, reciprocal(scale)
         if SPEC.layout.has_scales:
             tl.store(scales, unscale, tl.program_id(0) == 0)
     else:
         if SPEC.amax_from == "tensor":
-            multiplier, stored = whole
+            multiplier, stored = tensor_wide
             unscale = scale_values(stored, SPEC)
             if SPEC.layout.has_scales:
                 tl.store(scales, stored, tl.program_id(0) == 0)
@@ -109,28 +123,30 @@ def _write_output(
     tile: Tensor,
     source_place: tl.tuple,
     out: tl.tuple,
-    whole: Tensor,
-    noise: tl.tuple,
+    tensor_wide: Tensor,
+    rng_state: tl.tuple,
     SPEC: tl.constexpr,
     ALIGNED: tl.constexpr,
 ) -> None:
+    """Scale, round and store one output. `tile` already has the summed axis last."""
     data, pitch, _, _, _ = out
     E4M3: tl.constexpr = SPEC.e4m3
     ELEMENT: tl.constexpr = SPEC.element
     LAYOUT: tl.constexpr = SPEC.layout
     place = oriented_place(*source_place, SPEC)
     top, left, rows, cols = place
-    scaled, unscale = _scaled(tile, place, out, whole, SPEC, ALIGNED)
+    scaled, unscale = _scaled(tile, place, out, tensor_wide, SPEC, ALIGNED)
     row = top + tl.arange(0, tile.shape[0])[:, None]
     col = left + tl.arange(0, tile.shape[1])[None, :]
     random = None
     if SPEC.stochastic:  # the index is the element's in the source, whichever way it is written
         major, minor, length = (col, row, rows) if SPEC.transposed else (row, col, cols)
-        random = random_bits((major * length).to(tl.uint32) + minor.to(tl.uint32), *noise, SPEC.salt)
+        random = random_bits((major * length).to(tl.uint32) + minor.to(tl.uint32), *rng_state, SPEC.salt)
     MAY_BE_NAN: tl.constexpr = SPEC.amax_from == "history" or SPEC.amax_from == "none"
     codes, values = round_to(scaled, random, ELEMENT, SPEC.arch, MAY_BE_NAN)
     height = align_up(rows, LAYOUT.row_multiple)
     if LAYOUT.content == "values":
+        # This GEMM is emulated, so it reads the rounded values with their block scales folded in.
         if not LAYOUT.outer_scaled:
             values = saturate(values * unscale)
         store_rows(data, values.to(data.dtype.element_ty), row, left, height, pitch, ALIGNED)
@@ -144,18 +160,23 @@ def _write_output(
 
 @triton.jit
 def _record(tile: Tensor, records: tl.tuple, workspace: Tensor, SPEC: tl.constexpr) -> None:
+    """Merge a tile's finite amax into each layer's record, with one atomic for each."""
     amax = finite_amax(tile)
     if records is not None:
         for index in tl.static_range(len(records)):
             tl.atomic_max(records[index].to(tl.pointer_type(tl.int32)) + SPEC.slot, amax, sem="relaxed")
-    if SPEC.needs_second_look:
+    if SPEC.needs_recast:
         tl.atomic_max(workspace, tl.max(magnitude_bits(tile)), sem="relaxed")
         tl.atomic_max(workspace + 1, amax, sem="relaxed")
 
 
 @triton.jit
 def _sum_columns(tile: Tensor, place: tl.tuple, sums: tl.tuple) -> None:
-    """Each tile leaves its sums, and the last of a strip adds them up: one launch, in a fixed order."""
+    """Add a tile's column sums to the bias's gradient.
+
+    Each tile stores its own sums, and the last tile of a strip to finish adds them all. That takes no second
+    launch, and the order is fixed, unlike that of float atomics.
+    """
     top, left, rows, cols = place
     partial, total, counters = sums
     col, bands = left + tl.arange(0, tile.shape[1]), tl.cdiv(rows, tile.shape[0])
@@ -169,20 +190,21 @@ def _sum_columns(tile: Tensor, place: tl.tuple, sums: tl.tuple) -> None:
             for start in range(0, bands, 16):
                 band = start + tl.arange(0, 16).to(tl.int64)[:, None]
                 inside = (band < bands) & (col[None, :] < cols)
+                # ".cg" reads from L2, since other SMs wrote these and the L1 caches are not coherent.
                 running += tl.load(partial + band * cols + col[None, :], inside, 0.0, cache_modifier=".cg")
             tl.store(total + col, tl.sum(running, 0).to(total.dtype.element_ty), col < cols)
 
 
 @triton.jit
-def _whole_scale(known: tl.tuple, workspace: Tensor, SPEC: tl.constexpr) -> Tensor:
-    """A delayed scale; or a current one's multiplier and what is stored. Both orientations may share it."""
+def _tensor_wide_scale(known: tl.tuple, workspace: Tensor, SPEC: tl.constexpr) -> Tensor:
+    """Return a delayed multiplier, or a current one with its stored scale. Both outputs may share it."""
     if SPEC.amax_from == "history":
-        whole = delayed_scale(known, workspace, SPEC)
+        tensor_wide = delayed_scale(known, workspace, SPEC)
     elif SPEC.amax_from == "tensor":
-        whole = block_scales(tl.load(workspace), 1.0, SPEC)
+        tensor_wide = block_scales(tl.load(workspace), 1.0, SPEC)
     else:
-        whole = 1.0
-    return whole
+        tensor_wide = 1.0
+    return tensor_wide
 
 
 @triton.jit
@@ -195,21 +217,23 @@ def cast_tile(
     SECOND: tl.constexpr,
     ALIGNED: tl.constexpr,
 ) -> None:
+    """Write the one or two outputs of a float32 tile, record its amax, and add up its columns."""
     first, second, state, sums = target
     known, records, rng = state
+    # Outputs with the same salt hold the same codes, and so share one scale and one amax.
     OWN_SCALE: tl.constexpr = SECOND is not None and SECOND.salt != FIRST.salt
-    scale = _whole_scale(known, first[4], FIRST)
-    turned = oriented(tile, FIRST)
-    _write_output(turned, place, first, scale, (rng, rank), FIRST, ALIGNED)
+    scale = _tensor_wide_scale(known, first[4], FIRST)
+    summed_last = oriented(tile, FIRST)
+    _write_output(summed_last, place, first, scale, (rng, rank), FIRST, ALIGNED)
     if FIRST.amax_from == "history":
-        _record(turned, records, first[4], FIRST)
+        _record(summed_last, records, first[4], FIRST)
     if SECOND is not None:
         if OWN_SCALE:
-            scale = _whole_scale(known, second[4], SECOND)
-        turned = oriented(tile, SECOND)
-        _write_output(turned, place, second, scale, (rng, rank), SECOND, ALIGNED)
+            scale = _tensor_wide_scale(known, second[4], SECOND)
+        summed_last = oriented(tile, SECOND)
+        _write_output(summed_last, place, second, scale, (rng, rank), SECOND, ALIGNED)
         if OWN_SCALE and SECOND.amax_from == "history":
-            _record(turned, records, second[4], SECOND)
+            _record(summed_last, records, second[4], SECOND)
     if sums is not None:
         _sum_columns(tile, place, sums)
 
@@ -227,6 +251,10 @@ def cast_kernel(
     PROLOGUE: tl.constexpr,
     TILE: tl.constexpr,
 ) -> None:
+    """A program reads or computes one tile of the source, and casts it.
+
+    The sizes that change with the token count are not specialised, so a new count compiles nothing.
+    """
     top, left = tile_corner(tl.program_id(0), tiles_across, TILE.rows, TILE.cols)
     tiles = source_tiles(source, (top, left, rows, cols), PROLOGUE, TILE, True)
     for part in tl.static_range(len(tiles)):
@@ -249,17 +277,18 @@ def recast_kernel(
     PROLOGUE: tl.constexpr,
     TILE: tl.constexpr,
 ) -> None:
-    """The second look at a delayed cast. Unless the first one clipped or met a NaN, it reads two numbers."""
+    """Cast a tile again if its delayed scale clipped or it met a NaN. Otherwise read just two numbers."""
     known, _, rng = state
     _, _, scales, _, workspace = out
-    scale, redo = reviewed_scale(known, workspace, SPEC)
+    scale, redo = rescaled(known, workspace, SPEC)
     if redo:
         top, left = tile_corner(tl.program_id(0), tiles_across, TILE.rows, TILE.cols)
         place = (top, left, rows, cols)
-        turned = oriented(source_tiles(source, place, PROLOGUE, TILE, False)[0], SPEC)
-        _write_output(turned, place, out, scale, (rng, rank), SPEC, TILE.aligned)
+        summed_last = oriented(source_tiles(source, place, PROLOGUE, TILE, False)[0], SPEC)
+        _write_output(summed_last, place, out, scale, (rng, rank), SPEC, TILE.aligned)
         if SPEC.element.nan_code is None:
             tl.debug_barrier()
+            # The format has no NaN code, so a NaN scale carries it. The barrier orders the two stores.
             tl.store(scales, nan(), (tl.load(workspace) >= INFINITY) & (tl.program_id(0) == 0))
 
 
@@ -272,9 +301,10 @@ def transpose_kernel(
     tiles_across: Tensor,
     TILE: tl.constexpr,
 ) -> None:
-    """Finishes a cast with one scale whose rowwise codes a row kernel wrote, and writes both paddings.
+    """Make columnwise codes from the rowwise ones that a norm wrote, and write the padding of both.
 
-    `cols` is a multiple of 16, so only the rows are padded.
+    With one scale for the tensor the codes are the same, so only bytes move. `cols` is a multiple of 16, so
+    only the rows are padded.
     """
     ROWS: tl.constexpr = TILE.rows
     COLS: tl.constexpr = TILE.cols

@@ -1,4 +1,7 @@
-"""Triton: the scale rules, and where a scale is stored."""
+"""Triton functions for the scale rules of `kernels/reference/scales.py`, and for where a scale is stored.
+
+An amax arrives as the bits of a float32, so that NaN compares above everything.
+"""
 
 import triton
 import triton.language as tl
@@ -22,13 +25,13 @@ _SMALLEST_E8M0_BITS = tl.constexpr(0x00400000)
 
 @triton.jit
 def divide(numerator: Tensor, denominator: Tensor) -> Tensor:
-    """Correctly rounded, which `/` is not."""
+    """Divide with correct rounding, which Triton's `/` does not."""
     return tl.div_rn(tl.full(denominator.shape, numerator, tl.float32), denominator)
 
 
 @triton.jit
 def guarded_ratio(target: Tensor, amax: Tensor) -> Tensor:
-    """As in `reference`; `amax` comes as its bits."""
+    """Return `target / amax`, kept finite and normal. It is 1 for zero, and NaN unless `amax` is finite."""
     ratio = tl.maximum(
         tl.minimum(bits_of(divide(target, float_of(amax))), LARGEST_BITS), _SMALLEST_NORMAL_BITS
     )
@@ -37,7 +40,7 @@ def guarded_ratio(target: Tensor, amax: Tensor) -> Tensor:
 
 @triton.jit
 def float_scale(amax: Tensor, SPEC: tl.constexpr) -> Tensor:
-    """The `float32` and `pow2` rules, for a finite amax."""
+    """Return the multiplier under the `float32` and `pow2` rules, for a finite amax."""
     scale = guarded_ratio(SPEC.target, amax)
     if SPEC.rule == "pow2":
         scale = float_of(bits_of(scale) & INFINITY)
@@ -46,7 +49,7 @@ def float_scale(amax: Tensor, SPEC: tl.constexpr) -> Tensor:
 
 @triton.jit
 def block_scales(amax: Tensor, tensor_scale: Tensor, SPEC: tl.constexpr) -> tuple[Tensor, Tensor]:
-    """What multiplies each block, 0 for a void one, and what is stored."""
+    """Return each block's multiplier and stored scale. A multiplier of 0 makes all its codes zero."""
     E4M3: tl.constexpr = SPEC.e4m3
     finite = amax < INFINITY
     if SPEC.rule == "pow2":
@@ -68,6 +71,7 @@ def block_scales(amax: Tensor, tensor_scale: Tensor, SPEC: tl.constexpr) -> tupl
             byte = tl.maximum((amax >> 23) - SPEC.element.max_exponent, 0)
         else:
             needed = bits_of(float_of(amax) * (1 / SPEC.element.largest))
+            # Adding a full mantissa rounds the exponent up.
             byte = tl.where(needed > _SMALLEST_E8M0_BITS, (needed + 0x7FFFFF) >> 23, 0)
         multiplier, stored = float_of((254 - byte) << 23), tl.where(finite, byte, 255).to(tl.uint8)
     return tl.where(finite, multiplier, 0.0), stored
@@ -75,7 +79,7 @@ def block_scales(amax: Tensor, tensor_scale: Tensor, SPEC: tl.constexpr) -> tupl
 
 @triton.jit
 def scale_values(stored: Tensor, SPEC: tl.constexpr) -> Tensor:
-    """Stored scales as the float32 numbers that multiply the codes."""
+    """Return stored scales as the float32 numbers that multiply the codes."""
     E4M3: tl.constexpr = SPEC.e4m3
     if SPEC.rule == "e4m3":
         values = decode(stored, E4M3)
@@ -92,7 +96,7 @@ def scale_values(stored: Tensor, SPEC: tl.constexpr) -> Tensor:
 def scale_places(
     row: Tensor, col: Tensor, rows: Tensor, cols: Tensor, LAYOUT: tl.constexpr
 ) -> tuple[Tensor, Tensor]:
-    """The index of the scale of each element (row, col), and whether the padded scales reach that far."""
+    """Return the index of each element's scale, and whether the padded scales reach that far."""
     band = row // LAYOUT.rows_per_scale
     bands = align_up(tl.cdiv(rows, LAYOUT.rows_per_scale), LAYOUT.scale_row_multiple)
     if LAYOUT.cols_per_scale == 0:
@@ -101,6 +105,7 @@ def scale_places(
         block = col // LAYOUT.cols_per_scale
         blocks = align_up(tl.cdiv(cols, LAYOUT.cols_per_scale), LAYOUT.scale_col_multiple)
     if LAYOUT.scale_order == "swizzled":
+        # Blackwell's order: 512 bytes hold 128 rows by 4 blocks, as [row % 32][row // 32][block].
         index = (
             512 * (band // 128 * (blocks // 4) + block // 4)
             + band % 32 * 16

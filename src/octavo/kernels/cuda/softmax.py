@@ -1,4 +1,10 @@
-"""Triton: scaled, masked softmax, a row to a program. What a causal mask hides is not read."""
+"""Triton kernels for y = softmax(x · scale + mask) over the rows of [batch, heads, queries, keys].
+
+    grad = (g − sum(g · y)) · y · scale
+
+The arithmetic is float32, and each result is rounded once. A program holds a row in registers, so memory is
+read once, and what a causal mask hides is not read at all.
+"""
 
 import torch
 import triton
@@ -15,7 +21,7 @@ HIDDEN = tl.constexpr(float("-inf"))
 
 @triton.jit
 def under_mask(scores: Tensor, mask: tl.tuple, place: tl.tuple, col: Tensor, visible: Tensor) -> Tensor:
-    """`place` is the sample, head and query."""
+    """Add a float mask, and set hidden scores to −inf. `place` is the sample, head and query."""
     if mask is not None:
         data, lowest, sample_step, head_step, query_step = mask
         sample, head, query = place
@@ -29,6 +35,7 @@ def under_mask(scores: Tensor, mask: tl.tuple, place: tl.tuple, col: Tensor, vis
 
 
 def mask_arguments(mask: torch.Tensor | None) -> tuple[object, ...] | None:
+    """Return a mask as kernels take it: its data, its type's lowest number and three strides."""
     if mask is None:
         return None
     if mask.dtype == torch.bool:
@@ -38,6 +45,7 @@ def mask_arguments(mask: torch.Tensor | None) -> tuple[object, ...] | None:
 
 @triton.jit
 def _scores(x: Tensor, scale: Tensor, mask: tl.tuple, place: tl.tuple, col: Tensor, ends: tl.tuple) -> Tensor:
+    """Load part of a row's scaled and masked scores. `ends` is the row's length and last visible column."""
     cols, last = ends
     # Whole vectors are loaded or skipped, so that the loads stay wide.
     read = (col < cols) & (col // 16 <= last // 16)
@@ -58,24 +66,26 @@ def softmax_kernel(
     BLOCK: tl.constexpr,
     LONG: tl.constexpr,
 ) -> None:
+    """A program takes one row. The part of a `LONG` row beyond `BLOCK` goes through an online softmax."""
     row, col = tl.program_id(0).to(tl.int64), tl.arange(0, BLOCK)
     place = (row // queries // heads, row // queries % heads, row % queries)
     ends = (cols, (row % queries).to(tl.int32) if CAUSAL else cols)
     x, y = x + row * cols, y + row * cols
     head = _scores(x, scale, mask, place, col, ends)
-    top = tl.maximum(tl.max(head), LOWEST)
-    total = tl.sum(tl.exp(head - top))
+    # A finite maximum makes a row that is all hidden give zeros, not NaN.
+    row_max = tl.maximum(tl.max(head), LOWEST)
+    total = tl.sum(tl.exp(head - row_max))
     if LONG:
         for left in range(BLOCK, cols, BLOCK):
             scores = _scores(x, scale, mask, place, left + col, ends)
-            higher = tl.maximum(top, tl.max(scores))
-            total, top = total * tl.exp(top - higher) + tl.sum(tl.exp(scores - higher)), higher
+            new_max = tl.maximum(row_max, tl.max(scores))
+            total, row_max = total * tl.exp(row_max - new_max) + tl.sum(tl.exp(scores - new_max)), new_max
     inverse = tl.where(total == 0, 0.0, 1 / total)
-    tl.store(y + col, (tl.exp(head - top) * inverse).to(y.dtype.element_ty), col < cols)
+    tl.store(y + col, (tl.exp(head - row_max) * inverse).to(y.dtype.element_ty), col < cols)
     if LONG:
         for left in range(BLOCK, cols, BLOCK):
-            shares = tl.exp(_scores(x, scale, mask, place, left + col, ends) - top) * inverse
-            tl.store(y + left + col, shares.to(y.dtype.element_ty), left + col < cols)
+            probs = tl.exp(_scores(x, scale, mask, place, left + col, ends) - row_max) * inverse
+            tl.store(y + left + col, probs.to(y.dtype.element_ty), left + col < cols)
 
 
 @triton.jit
@@ -96,20 +106,21 @@ def softmax_backward_kernel(
     BLOCK: tl.constexpr,
     LONG: tl.constexpr,
 ) -> None:
+    """A program takes one row of g and y, and writes the same row of the gradient."""
     row, col = tl.program_id(0).to(tl.int64), tl.arange(0, BLOCK)
     last = (row % queries).to(tl.int32) if CAUSAL else cols
     g, y, grad = g + row * cols, y + row * cols, grad + row * cols
-    incoming, shares = _pair(g, y, col, cols, last)
-    mean = tl.sum(incoming * shares)
+    grad_y, probs = _pair(g, y, col, cols, last)
+    mean = tl.sum(grad_y * probs)
     if LONG:
         for left in range(BLOCK, cols, BLOCK):
-            far_incoming, far_shares = _pair(g, y, left + col, cols, last)
-            mean += tl.sum(far_incoming * far_shares)
-    tl.store(grad + col, ((incoming - mean) * shares * scale).to(grad.dtype.element_ty), col < cols)
+            far_grad_y, far_probs = _pair(g, y, left + col, cols, last)
+            mean += tl.sum(far_grad_y * far_probs)
+    tl.store(grad + col, ((grad_y - mean) * probs * scale).to(grad.dtype.element_ty), col < cols)
     if LONG:
         for left in range(BLOCK, cols, BLOCK):
-            far_incoming, far_shares = _pair(g, y, left + col, cols, last)
-            result = (far_incoming - mean) * far_shares * scale
+            far_grad_y, far_probs = _pair(g, y, left + col, cols, last)
+            result = (far_grad_y - mean) * far_probs * scale
             tl.store(grad + left + col, result.to(grad.dtype.element_ty), left + col < cols)
 
 

@@ -1,4 +1,4 @@
-"""Triton: reading a tile of the source, and turning it so that the summed axis is last."""
+"""Triton functions that locate and load a tile, and turn it so that the summed axis is last."""
 
 import triton
 import triton.language as tl
@@ -13,7 +13,7 @@ _NEGATIVE_SIGNS = tl.constexpr(NEGATIVE_SIGN_BITS)
 def tile_corner(
     number: Tensor, tiles_across: Tensor, ROWS: tl.constexpr, COLS: tl.constexpr
 ) -> tuple[Tensor, Tensor]:
-    """In 64 bits, and so is every address that is derived from it."""
+    """Return a tile's top row and left column in 64 bits, so that addresses past 2³¹ stay right."""
     return (number // tiles_across).to(tl.int64) * ROWS, (number % tiles_across).to(tl.int64) * COLS
 
 
@@ -27,7 +27,10 @@ def load_tile(
 
 @triton.jit
 def _hadamard(tile: Tensor) -> Tensor:
-    """The butterflies of `reference`, in its order, so the bits are the same."""
+    """Multiply each run of 16 along the last axis by `diag(signs) · H / 4`, in float32.
+
+    It uses the reference's butterflies in the same order, and not a tensor core, so the bits are the same.
+    """
     RUNS: tl.constexpr = tile.numel // 16
     sixteenth = tl.where((_NEGATIVE_SIGNS >> tl.arange(0, 16)) & 1 == 1, -0.0625, 0.0625)
     mixed = tile.reshape(RUNS, 16) * sixteenth[None, :]
@@ -40,9 +43,10 @@ def _hadamard(tile: Tensor) -> Tensor:
 
 @triton.jit
 def oriented(tile: Tensor, SPEC: tl.constexpr) -> Tensor:
+    """Transpose a tile for a columnwise output, and apply the Hadamard transform if its GEMM has one."""
     if SPEC.transposed:
         tile = tl.trans(tile)
-    if SPEC.rotate:
+    if SPEC.hadamard:
         tile = _hadamard(tile)
     return tile
 
@@ -51,9 +55,9 @@ def oriented(tile: Tensor, SPEC: tl.constexpr) -> Tensor:
 def oriented_place(
     top: Tensor, left: Tensor, rows: Tensor, cols: Tensor, SPEC: tl.constexpr
 ) -> tuple[Tensor, ...]:
-    """The tile's corner and the matrix's size, as `oriented` leaves them."""
+    """Return the tile's corner and the matrix's size, as `oriented` leaves them."""
     if SPEC.transposed:
         top, left, rows, cols = left, top, cols, rows
-    if SPEC.rotate:
+    if SPEC.hadamard:
         cols = tl.cdiv(cols, 16) * 16
     return top, left, rows, cols

@@ -1,4 +1,11 @@
-"""Launches the Triton GEMMs."""
+"""Triton kernels for the GEMMs that cuBLASLt lacks: out [m, n] = a [m, k] · b [n, k]ᵀ · scales + bias.
+
+Sums are float32, or int32 for INT8. The scales that are constant along k and the bias are applied in float32,
+and the result is rounded once.
+
+Before Blackwell, tensor cores keep only about 14 bits of an FP8 sum. With promotion, each step of 128 is
+summed there, multiplied by its block scales, and added to a float32 sum in ordinary registers.
+"""
 
 import functools
 from typing import Any, NamedTuple
@@ -20,8 +27,8 @@ from octavo.kernels.runtime.registry import Kernel
 _GROUP = tl.constexpr(8)
 
 
-class Factor(NamedTuple):
-    """The tensors of one operand."""
+class KernelOperand(NamedTuple):
+    """The tensors of one operand, as the kernels take them."""
 
     data: Any
     block_scales: Any
@@ -30,7 +37,10 @@ class Factor(NamedTuple):
 
 @triton.jit
 def output_tile(m: Tensor, n: Tensor, ROWS: tl.constexpr, COLS: tl.constexpr) -> tuple[Tensor, Tensor]:
-    """Neighbouring programs go down a few rows of tiles, so that they share operands in the L2 cache."""
+    """Return the row and column of this program's tile.
+
+    Neighbouring programs go down a few rows of tiles before they go across, so they share operands in L2.
+    """
     per_group = _GROUP * tl.cdiv(n, COLS)
     first, within = tl.program_id(0) // per_group * _GROUP, tl.program_id(0) % per_group
     height = tl.minimum(tl.cdiv(m, ROWS) - first, _GROUP)
@@ -41,7 +51,10 @@ def output_tile(m: Tensor, n: Tensor, ROWS: tl.constexpr, COLS: tl.constexpr) ->
 def _rows_of(
     data: Tensor, tile: Tensor, count: Tensor, width: Tensor, ROWS: tl.constexpr, STEP: tl.constexpr
 ) -> Tensor:
-    """Rows past the end repeat the last, which needs no mask; their results are not stored."""
+    """Return the addresses of a tile's first step.
+
+    Rows past the end repeat the last, which spares the loop a mask. Their results are not stored.
+    """
     row = tl.minimum(tile * ROWS + tl.arange(0, ROWS), count - 1)
     return data + row[:, None] * width + tl.arange(0, STEP)[None, :]
 
@@ -56,7 +69,7 @@ def _outer_scale(scale: Tensor, index: Tensor, count: Tensor, LAYOUT: tl.constex
 
 
 @triton.jit
-def _finish(
+def _epilogue(
     sums: Tensor,
     corner: tl.tuple,
     a: tl.tuple,
@@ -65,6 +78,7 @@ def _finish(
     A: tl.constexpr,
     B: tl.constexpr,
 ) -> None:
+    """Apply the outer scales and the bias to a tile of float32 sums, round it and store it."""
     out, bias, m, n = result
     row = corner[0] * sums.shape[0] + tl.arange(0, sums.shape[0])[:, None]
     col = corner[1] * sums.shape[1] + tl.arange(0, sums.shape[1])[None, :]
@@ -87,6 +101,7 @@ def block_scale(
     ROWS: tl.constexpr,
     LAYOUT: tl.constexpr,
 ) -> Tensor:
+    """Return the scale of each row of a tile, for the block that starts at `start` along k."""
     if LAYOUT.rows_per_scale >= ROWS:  # one number for the whole tile
         row = tile * ROWS
     else:
@@ -110,13 +125,11 @@ def scaled_matmul_kernel(
     COLS: tl.constexpr,
     STEP: tl.constexpr,
 ) -> None:
-    """FP8, INT8 or BF16 data. With PROMOTE, each step's sum is scaled and added in full float32."""
+    """A program computes one tile from FP8, INT8 or BF16 data, `STEP` elements of k at a time."""
     down, across = output_tile(m, n, ROWS, COLS)
     width = align_up(k, A.col_multiple)
-    a_rows, b_rows = (
-        _rows_of(a.data, down, m, width, ROWS, STEP),
-        _rows_of(b.data, across, n, width, COLS, STEP),
-    )
+    a_rows = _rows_of(a.data, down, m, width, ROWS, STEP)
+    b_rows = _rows_of(b.data, across, n, width, COLS, STEP)
     SUM: tl.constexpr = tl.int32 if a.data.dtype.element_ty == tl.int8 else tl.float32
     sums = tl.zeros((ROWS, COLS), tl.float32 if PROMOTE else SUM)
     for start in range(0, width, STEP):
@@ -131,20 +144,20 @@ def scaled_matmul_kernel(
             sums = tl.fma(partial, 1.0, sums)  # Triton would fold a plain `+` back into the dot
         else:
             sums = tl.dot(a_part, b_part.T, sums, out_dtype=SUM)
-    _finish(sums.to(tl.float32), (down, across), a, b, (out, bias, m, n), A, B)
+    _epilogue(sums.to(tl.float32), (down, across), a, b, (out, bias, m, n), A, B)
 
 
 @triton.jit
 def swizzled_scales(
     scales: Tensor, tile: Tensor, step: Tensor, steps: Tensor, BLOCKS: tl.constexpr
 ) -> Tensor:
-    """The scales of 128 rows and 128 summed elements, which lie together."""
+    """Load the scales of 128 rows by 128 elements of k, which lie together, as [128, blocks]."""
     run = tl.load(scales + (tile * steps + step) * (128 * BLOCKS) + tl.arange(0, 128 * BLOCKS))
     return run.reshape(BLOCKS // 4, 32, 4, 4).permute(2, 1, 0, 3).reshape(128, BLOCKS)
 
 
 @triton.jit(do_not_specialize=["m", "k"])
-def micro_matmul_kernel(
+def block_scaled_matmul_kernel(
     a: tl.tuple,
     b: tl.tuple,
     out: Tensor,
@@ -157,8 +170,12 @@ def micro_matmul_kernel(
     A_FORMAT: tl.constexpr,
     B_FORMAT: tl.constexpr,
 ) -> None:
-    """Blackwell's block-scaled instructions, on tiles of 128 by 128 by 128."""
+    """A program computes one tile with Blackwell's MX and NVFP4 instructions.
+
+    The tensor cores apply the block scales. Tiles are 128 by 128 by 128, to match the layout of those.
+    """
     down, across = output_tile(m, n, 128, 128)
+    # Two FP4 codes share a byte.
     BYTES: tl.constexpr = 64 if A_FORMAT == "e2m1" else 128
     BLOCKS: tl.constexpr = 128 // A.cols_per_scale
     steps = tl.cdiv(k, 128)
@@ -172,13 +189,15 @@ def micro_matmul_kernel(
         sums = tl.dot_scaled(
             a_part, a_scales, tl.constexpr(A_FORMAT), b_part.T, b_scales, tl.constexpr(B_FORMAT), sums
         )
-    _finish(sums, (down, across), a, b, (out, bias, m, n), A, B)
+    _epilogue(sums, (down, across), a, b, (out, bias, m, n), A, B)
 
 
-LONGEST_INT32_SUM = 2**31 // 127**2
+LONGEST_INT32_SUM = 2**31 // 127**2  # a longer INT8 sum could overflow, and so is promoted
 
 
 class Config(NamedTuple):
+    """A tile size, with its warps and the pipeline stages that it keeps in shared memory."""
+
     rows: int
     cols: int
     warps: int
@@ -189,7 +208,7 @@ class Config(NamedTuple):
 
 
 def promotes(product: Product, arch: int) -> bool:
-    """Block scales need it, and so do FP8 sums before Blackwell, which tensor cores keep in fewer bits."""
+    """Whether the GEMM needs promotion: for block scales, or for accurate FP8 sums before Blackwell."""
     casts = [cast for cast in (product.lhs, product.rhs) if cast]
     if any(cast.block not in WHOLE for cast in casts):
         return True
@@ -197,7 +216,11 @@ def promotes(product: Product, arch: int) -> bool:
 
 
 def configs(promote: bool, arch: int) -> list[Config]:
-    """Promotion keeps two sums in registers. Ada and sm_120 have 99 KiB of shared memory, the others 227."""
+    """Return the tile configurations, best first.
+
+    Promotion keeps two sums in registers, so its tiles are smaller. Ada and sm_120 have 99 KiB of shared
+    memory for the stages, and Hopper and sm_100 have 227.
+    """
     if arch not in (gpu.HOPPER, gpu.BLACKWELL) or (promote and arch == gpu.BLACKWELL):
         return (
             [Config(64, 128, 8, 3), Config(64, 64, 4, 4)]
@@ -224,18 +247,23 @@ def bf16_kernels(plain: torch.dtype, arch: int) -> dict[str, Kernel]:
     }
 
 
-def micro_configs(arch: int) -> list[Config]:
+def block_scaled_configs(arch: int) -> list[Config]:
     if arch == gpu.BLACKWELL:
         return [Config(128, 128, 4, 4), Config(128, 128, 8, 3)]
     return [Config(128, 128, 8, 2)]
 
 
-def micro_kernels(arch: int) -> dict[str, Kernel]:
-    return {str(config): GemmKernel(functools.partial(_micro, config)) for config in micro_configs(arch)}
+def block_scaled_kernels(arch: int) -> dict[str, Kernel]:
+    return {
+        str(config): GemmKernel(functools.partial(_block_scaled, config))
+        for config in block_scaled_configs(arch)
+    }
 
 
-def _factor(operand: GemmOperand) -> Factor:
-    return Factor(operand.typed, None if operand.layout.outer_scaled else operand.scales, operand.outer_scale)
+def _kernel_operand(operand: GemmOperand) -> KernelOperand:
+    return KernelOperand(
+        operand.typed, None if operand.layout.outer_scaled else operand.scales, operand.outer_scale
+    )
 
 
 def _plan(kernel: object, config: Config, problem: GemmProblem, *constants: object) -> Gemm:
@@ -246,7 +274,16 @@ def _plan(kernel: object, config: Config, problem: GemmProblem, *constants: obje
 
     def gemm(a: GemmOperand, b: GemmOperand, bias: torch.Tensor | None) -> torch.Tensor:
         out = torch.empty((m, n), dtype=dtype, device=device)
-        launch(tiles, _factor(a), _factor(b), out, None if bias is None else bias.contiguous(), m, n, k)
+        launch(
+            tiles,
+            _kernel_operand(a),
+            _kernel_operand(b),
+            out,
+            None if bias is None else bias.contiguous(),
+            m,
+            n,
+            k,
+        )
         return out
 
     return gemm
@@ -259,8 +296,8 @@ def _scaled(config: Config, promote: bool, problem: GemmProblem) -> Gemm:
     return _plan(scaled_matmul_kernel, config, problem, promote, config.rows, config.cols, step)
 
 
-def _micro(config: Config, problem: GemmProblem) -> Gemm:
+def _block_scaled(config: Config, problem: GemmProblem) -> Gemm:
     formats = (
         "e4m3" if layout.content == "e4m3" else layout.cast.format for layout in (problem.a, problem.b)
     )
-    return _plan(micro_matmul_kernel, config, problem, *formats)
+    return _plan(block_scaled_matmul_kernel, config, problem, *formats)

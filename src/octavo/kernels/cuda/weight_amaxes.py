@@ -1,4 +1,8 @@
-"""The amaxes of several GEMMs' weights, in one launch."""
+"""The Triton kernel that finds max(abs(w)) for the weights of several GEMMs in one launch.
+
+Nothing is rounded. A layer has up to seven weights, and a launch for each would cost the host more than the
+reading costs the GPU.
+"""
 
 import itertools
 from collections.abc import Sequence
@@ -19,7 +23,10 @@ _CHUNK = 8192
 
 @triton.jit
 def weight_amaxes_kernel(weights: tl.tuple, workspaces: tl.tensor, CHUNK: tl.constexpr) -> None:
-    """Several tensors' amaxes. Each comes with its length, its first program and its workspace's offset."""
+    """A program reduces one chunk, and merges it into its GEMM's workspace with one atomic.
+
+    Each weight comes with its length, its first program and its workspace's offset.
+    """
     values, length, first, offset = weights[0]
     for index in tl.static_range(1, len(weights)):
         reached = tl.program_id(0) >= weights[index][2]

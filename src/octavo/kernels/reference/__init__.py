@@ -31,6 +31,7 @@ __all__ = ["dequantize", "hadamard", "matmul", "quantize", "values"]
 
 
 def reference_cast(x: Tensor, request: CastRequest, state: CastState) -> CastResult:
+    """Cast `x` for each spec of the request, after a Hadamard transform where its GEMM has one."""
     operands: list[Operand] = []
     for spec in request.specs:
         source = hadamard(x, spec.axis) if spec.product.rotate else x
@@ -69,7 +70,7 @@ def empty_parts(shape: Sequence[int], spec: OperandSpec, plain: torch.dtype, dev
 
 
 def describe(product: Product, dtype: torch.dtype | None, device: torch.device) -> tuple[bool, str]:
-    return False, "plain PyTorch, with float32 products"
+    return False, "plain PyTorch, with float32 GEMMs"
 
 
 def restorer(shape: Sequence[int], spec: OperandSpec, plain: torch.dtype, device: torch.device) -> Restorer:

@@ -1,4 +1,12 @@
-"""The definition of the AdamW update. All arithmetic is float32, rounded after each operation."""
+"""The definition of the AdamW update.
+
+    m = m + (g − m) · (1 − beta1)
+    v = v · beta2 + g · (1 − beta2) · g
+    w = w · (1 − lr · decay) − m · lr / (1 − beta1^t) / (√v / √(1 − beta2^t) + eps)
+
+All arithmetic is float32, rounded after each operation, so that every back end gives the same bits. Weights
+and moments that are stored in fewer bits are rounded stochastically.
+"""
 
 from collections.abc import Sequence
 
@@ -15,9 +23,9 @@ from octavo.kernels.common.adamw import (
     QUIET_NAN,
     ROOT_MANTISSA_BITS,
     STATE_DTYPES,
-    Kind,
-    Settings,
-    Trained,
+    Formats,
+    Hyperparameters,
+    ParameterState,
 )
 from octavo.kernels.common.random_bits import RANDOM_BITS, mix, random_bits
 from octavo.kernels.reference.scales import divide
@@ -25,30 +33,30 @@ from octavo.kernels.reference.scales import divide
 _STEP_BITS = 25  # float32 counts no further
 
 
-def update(batch: Sequence[Trained], kind: Kind, settings: Settings) -> None:
+def update(batch: Sequence[ParameterState], kind: Formats, settings: Hyperparameters) -> None:
     device = batch[0].weight.device
     lr, sign, rate1, rate2, beta2, eps, weight_decay = (
         torch.full((), number, dtype=torch.float32, device=device) for number in settings.numbers
     )
     lr = settings.lr.reshape(()) if isinstance(settings.lr, Tensor) else lr
     grad_factor = sign if settings.grad_scale is None else sign / settings.grad_scale.reshape(())
-    steps = torch.stack([trained.step for trained in batch]) + 1
+    steps = torch.stack([parameter.step for parameter in batch]) + 1
     step_sizes = lr / _bias_correction(rate1, steps)
     root_factors = divide(1.0, _sqrt(_bias_correction(rate2, steps)))
 
-    for trained, step, step_size, root_factor in zip(batch, steps, step_sizes, root_factors, strict=True):
-        length = trained.weight.numel()
-        random = random_bits(torch.arange(length, device=device), mix(trained.seed + mix(step.long())))
-        first, second = expand(trained.first, trained.second, length)
-        grad = trained.grad.flatten().float() * grad_factor
+    for parameter, step, step_size, root_factor in zip(batch, steps, step_sizes, root_factors, strict=True):
+        length = parameter.weight.numel()
+        random = random_bits(torch.arange(length, device=device), mix(parameter.seed + mix(step.long())))
+        first, second = expand(parameter.first, parameter.second, length)
+        grad = parameter.grad.flatten().float() * grad_factor
         first = first + (grad - first) * rate1
         second = second * beta2 + grad * rate2 * grad
-        weight = trained.weight.flatten().float() * (1 - lr * weight_decay)
+        weight = parameter.weight.flatten().float() * (1 - lr * weight_decay)
         weight = weight - first * step_size / (_sqrt(second) * root_factor + eps)
 
         moments = compress(first, second, kind.state_format, random)
         results = (_narrowed(weight, kind.weight_dtype, random), *moments, step)
-        targets = (trained.weight, trained.first, trained.second, trained.step)
+        targets = (parameter.weight, parameter.first, parameter.second, parameter.step)
         for target, result in zip(targets, results, strict=True):
             result = result.view(target.shape)
             if settings.found_inf is not None:
@@ -57,7 +65,7 @@ def update(batch: Sequence[Trained], kind: Kind, settings: Settings) -> None:
 
 
 def expand(first: Tensor, second: Tensor, length: int) -> tuple[Tensor, Tensor]:
-    """Stored moments as flat float32 tensors."""
+    """Return stored moments as flat float32 tensors."""
     if first.dtype != torch.uint8:
         return first.flatten().float(), second.flatten().float()
     codes = first[:length].int()
@@ -69,9 +77,9 @@ def expand(first: Tensor, second: Tensor, length: int) -> tuple[Tensor, Tensor]:
 def compress(
     first: Tensor, second: Tensor, state_format: str, random: Tensor | int = 1 << (RANDOM_BITS - 1)
 ) -> tuple[Tensor, Tensor]:
-    """Flat float32 moments as they are stored. Without `random`, they round to the nearest.
+    """Return flat float32 moments in their storage format. Without `random`, they round to nearest.
 
-    A step must round stochastically: it moves the second moment by far less than a code.
+    A step must round stochastically, since it moves the second moment by far less than one code.
     """
     if state_format != "fp8":
         dtype = STATE_DTYPES[state_format]
@@ -82,7 +90,7 @@ def compress(
 
 
 def _bias_correction(rate: Tensor, steps: Tensor) -> Tensor:
-    """`1 − (1 − rate)**steps`, by squaring. Working on the complement keeps float32 accurate."""
+    """Return `1 − (1 − rate)**steps` by repeated squaring, on the complement to stay accurate."""
     total, remaining = torch.zeros_like(steps), steps.int()
     for bit in range(_STEP_BITS):
         total = torch.where(remaining & (1 << bit) != 0, total + rate * (1 - total), total)
@@ -91,12 +99,12 @@ def _bias_correction(rate: Tensor, steps: Tensor) -> Tensor:
 
 
 def _sqrt(x: Tensor) -> Tensor:
-    """Correctly rounded, which PyTorch's float32 root is not on every CPU."""
+    """Return the correctly rounded root, which PyTorch's float32 one is not on every CPU."""
     return x.double().sqrt().float() if x.is_cpu else x.sqrt()
 
 
 def _leading_bits(x: Tensor, mantissa_bits: int, random: Tensor | int) -> Tensor:
-    """The exponent and the first mantissa bits of `abs(x)`. The carry from `random` does the rounding."""
+    """Return the exponent and leading mantissa bits of `abs(x)`, rounded by the carry from `random`."""
     magnitude = (x.view(torch.int32) & 0x7FFFFFFF).clamp(max=QUIET_NAN)
     return (magnitude + (random >> mantissa_bits)).int() >> (23 - mantissa_bits)
 

@@ -1,4 +1,4 @@
-"""The definition of delayed scaling's step."""
+"""The definition of delayed scaling's update, which follows each optimizer step."""
 
 import math
 from collections import defaultdict
@@ -15,9 +15,9 @@ from octavo.kernels.reference.scales import float_scale
 
 
 def advance(layers: Sequence[DelayedScales]) -> None:
-    """Each recorded amax enters its history and sets its scale; a cast that recorded none is left as it is.
+    """Push each recorded amax into its history and set its scale. A cast that recorded none is left alone.
 
-    Layers with the same casts advance together, in a number of calls that does not grow with them.
+    Layers with the same casts advance together, in a number of PyTorch calls that does not grow with them.
     """
     alike: dict[tuple[Slot, ...], list[DelayedScales]] = defaultdict(list)
     for layer in layers:

@@ -1,7 +1,7 @@
-"""Attention whose two GEMMs take E4M3 operands, on [batch, heads, tokens, width].
+"""The definition of FP8 attention: both GEMMs take E4M3 operands, on [batch, heads, tokens, width].
 
-Queries and keys have a scale for each token of each head, and values one for all. The sum that normalises
-the probabilities is taken after they are rounded, so a row's weights add up to one.
+Queries and keys have a scale for each token of each head, and values have one scale. Scores are float32. The
+probabilities are rounded to E4M3 before they are normalised, so each row still adds up to one.
 """
 
 import math
@@ -19,16 +19,17 @@ Weights = Callable[[Tensor, Tensor | None, float, bool], Tensor]
 
 
 def rounded_weights(scores: Tensor, mask: Tensor | None, scale: float, causal: bool) -> Tensor:
+    """Return the softmax of the scores, with the numerators rounded to E4M3."""
     bits = masked_scores(scores, mask, scale, causal) / math.log(2)
-    top = bits.amax(-1, keepdim=True).ceil().clamp(min=torch.finfo(bits.dtype).min)
-    weights = (bits - top + PROBABILITY_BITS).exp2().to(torch.float8_e4m3fn).float()
+    row_max = bits.amax(-1, keepdim=True).ceil().clamp(min=torch.finfo(bits.dtype).min)
+    weights = (bits - row_max + PROBABILITY_BITS).exp2().to(torch.float8_e4m3fn).float()
     return weights / weights.sum(-1, keepdim=True).clamp(min=FLOAT32_TINY)
 
 
 def attend(
     q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, scale: float, causal: bool, weigh: Weights
 ) -> Tensor:
-    """One sample and one group of heads at a time, so the scores never exist whole."""
+    """Attend for one sample and one group of heads at a time, so that the scores never exist whole."""
     batch, heads, queries, _ = q.shape
     group, out = heads // k.shape[1], q.new_empty((batch, queries, heads, v.shape[-1]))
     for sample in range(batch):
@@ -53,9 +54,9 @@ def forward(
     decode: Callable[[Quantized], Tensor] = dequantize,
     weigh: Weights = rounded_weights,
 ) -> Tensor:
-    """The matrices have a row for each token of each head; `extents` counts samples and both kinds of heads.
+    """Return the output, [batch, queries, heads, width].
 
-    Gives [batch, queries, heads, width].
+    The matrices have a row for each token of each head. `extents` counts samples, query heads and key heads.
     """
     batch, heads, shared_heads = extents
     queries = decode(q).unflatten(0, (batch, heads, -1))

@@ -7,27 +7,27 @@ from torch import Tensor
 
 from octavo.core.operand_plan import OperandSpec
 from octavo.core.recipe import Product
-from octavo.kernels.common.convolution import OPERANDS, Task
+from octavo.kernels.common.convolution import OPERANDS, ConvolutionGemm
 from octavo.kernels.common.operands import HADAMARD_SIZE, NEGATIVE_SIGN_BITS, Operand, round_up
 from octavo.kernels.common.precision import float32_convolutions
 from octavo.kernels.reference.hadamard import hadamard
 
 
-def inverse_hadamard(rotated: Tensor, axis: int) -> Tensor:
-    """A window shifts one operand against the other, so their two transforms would not cancel."""
-    negative = (NEGATIVE_SIGN_BITS >> torch.arange(HADAMARD_SIZE, device=rotated.device)) & 1
-    signs = (1 - 2 * negative).float().repeat(rotated.shape[axis] // HADAMARD_SIZE).unsqueeze(1 - axis)
-    return hadamard(rotated * signs, axis).mul_(signs)
+def inverse_hadamard(transformed: Tensor, axis: int) -> Tensor:
+    """Undo a Hadamard transform. A window shifts one operand, so two transforms would not cancel."""
+    negative = (NEGATIVE_SIGN_BITS >> torch.arange(HADAMARD_SIZE, device=transformed.device)) & 1
+    signs = (1 - 2 * negative).float().repeat(transformed.shape[axis] // HADAMARD_SIZE).unsqueeze(1 - axis)
+    return hadamard(transformed * signs, axis).mul_(signs)
 
 
-def float32_convolution(task: Task, a: Tensor, b: Tensor, bias: Tensor | None = None) -> Tensor:
-    """The GEMM of two 4-D tensors, for as many samples as they hold."""
-    geometry = task.geometry
+def float32_convolution(gemm: ConvolutionGemm, a: Tensor, b: Tensor, bias: Tensor | None = None) -> Tensor:
+    """Compute one of the three GEMMs from two 4-D tensors, for as many samples as they hold."""
+    geometry = gemm.geometry
     options = (*geometry.window[1:], False, (0, 0), geometry.groups)
     with float32_convolutions(a.device):
-        if task.product == "forward":
+        if gemm.role == "forward":
             return torch.ops.aten.convolution(a, b, None if bias is None else bias.float(), *options)
-        for_input = task.product == "grad_input"
+        for_input = gemm.role == "grad_input"
         shape = (len(a), *geometry.x[1:]) if for_input else geometry.w
         unread = torch.empty(shape, dtype=a.dtype, device=a.device, memory_format=torch.channels_last)
         x, w = (unread, b) if for_input else (b, unread)
@@ -35,28 +35,34 @@ def float32_convolution(task: Task, a: Tensor, b: Tensor, bias: Tensor | None = 
         return torch.ops.aten.convolution_backward(a, x, w, None, *options, wanted)[0 if for_input else 1]
 
 
-def rounded_tensors(values: Callable[[Operand], Tensor], task: Task, *operands: Operand) -> list[Tensor]:
-    """What the operands stand for. `values` reads those of the back end that cast them."""
+def rounded_tensors(
+    values: Callable[[Operand], Tensor], gemm: ConvolutionGemm, *operands: Operand
+) -> list[Tensor]:
+    """Return the operands' values as 4-D tensors. `values` decodes the back end's operands."""
     tensors = []
-    for name, spec, operand in zip(OPERANDS[task.product], task.specs, operands, strict=True):
-        shape = task.geometry.matrix_shape(name)
+    for name, spec, operand in zip(OPERANDS[gemm.role], gemm.specs, operands, strict=True):
+        shape = gemm.geometry.matrix_shape(name)
         matrix, summed = values(operand)[: shape[1 - spec.axis]], shape[spec.axis]
         if spec.product.rotate:
             matrix = inverse_hadamard(matrix[:, : round_up(summed, HADAMARD_SIZE)], 1)
         matrix = matrix[:, :summed]
-        tensors.append(task.geometry.from_matrix(name, matrix if spec.axis == 1 else matrix.T))
+        tensors.append(gemm.geometry.from_matrix(name, matrix if spec.axis == 1 else matrix.T))
     return tensors
 
 
 def convolve(
-    values: Callable[[Operand], Tensor], task: Task, lhs: Operand, rhs: Operand, bias: Tensor | None
+    values: Callable[[Operand], Tensor],
+    gemm: ConvolutionGemm,
+    lhs: Operand,
+    rhs: Operand,
+    bias: Tensor | None,
 ) -> Tensor:
-    a, b = rounded_tensors(values, task, lhs, rhs)
-    return task.empty_result(a.device).copy_(float32_convolution(task, a, b, bias))
+    a, b = rounded_tensors(values, gemm, lhs, rhs)
+    return gemm.empty_result(a.device).copy_(float32_convolution(gemm, a, b, bias))
 
 
 def adapted(spec: OperandSpec, device: torch.device) -> OperandSpec:
-    """A spec with the same rounding, whose result lies as the back end's convolution reads it."""
+    """Return a spec with the same rounding, but the layout that this back end's convolution reads."""
     return spec
 
 

@@ -1,4 +1,4 @@
-"""The definition of what codes stand for."""
+"""The definition of dequantisation."""
 
 from torch import Tensor
 
@@ -9,7 +9,7 @@ from octavo.kernels.reference.scales import scale_values
 
 
 def dequantize(matrix: Quantized) -> Tensor:
-    """`code · scale / tensor_scale` in float32. A value that rounded up past float32 saturates."""
+    """Return `code · scale / tensor_scale` in float32. A value that rounded up past float32 saturates."""
     element = matrix.cast.element
     rows, cols = matrix.shape
     values = decode(unpack(matrix.codes[:rows], element.bits, cols), element)

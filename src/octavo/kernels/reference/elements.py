@@ -1,4 +1,4 @@
-"""Single values to codes and back, and codes to bytes."""
+"""The definition of the element formats: values to codes and back, and codes to packed bytes."""
 
 import math
 
@@ -11,28 +11,30 @@ from octavo.kernels.common.random_bits import RANDOM_BITS
 
 
 def power_of_two(exponent: Tensor) -> Tensor:
-    """Exactly `2**exponent`, for int32 exponents from -126 to 127."""
+    """Return exactly `2**exponent`, for int32 exponents from -126 to 127."""
     return ((exponent + 127) << 23).view(torch.float32)
 
 
 def exponent_of(magnitude: Tensor) -> Tensor:
-    """`floor(log2(magnitude))`; -127 for zero and subnormals."""
+    """Return `floor(log2(magnitude))`, or -127 for zero and subnormals."""
     return (magnitude.view(torch.int32) >> 23) - 127
 
 
 def encode(values: Tensor, element: Format, random: Tensor | None = None) -> Tensor:
-    """One uint8 code for each float32 value.
+    """Round float32 values to one uint8 code each.
 
     Ties go to even, or `random` decides between the two neighbours. Zero keeps its sign, large values
     saturate, and NaN gives the format's NaN, or zero where it has none.
     """
     magnitude = values.abs().nan_to_num(nan=0.0).clamp(max=element.largest)
     exponent = exponent_of(magnitude).clamp(min=element.min_exponent)
+    # The magnitude in units of the format's spacing at its exponent. Rounding this rounds the value.
     steps = magnitude * power_of_two(element.mantissa_bits - exponent)
     if random is None:
         count = steps.round().int()
     else:
         count = ((steps * 2.0**RANDOM_BITS).int() + random.int()) >> RANDOM_BITS
+    # A count that rounds up to the next power of two carries into the exponent field by itself.
     code = ((exponent - element.min_exponent) << element.mantissa_bits) + count
     signed = -code & 0xFF if element.is_integer else code | (1 << (element.bits - 1))
     code = torch.where(values.signbit(), signed, code)
@@ -55,7 +57,7 @@ def decode(codes: Tensor, element: Format) -> Tensor:
 
 
 def pack(codes: Tensor, bits: int) -> Tensor:
-    """Rows of uint8 codes as little-endian bit strings, padded with zero codes to whole groups."""
+    """Pack rows of uint8 codes into little-endian bit strings, padded with zero codes to whole groups."""
     return _regroup(codes, bits, 8)
 
 

@@ -1,4 +1,7 @@
-"""The definition of a weight's stand-in: made from its codes, it casts to those codes and scales again."""
+"""The definition of a gathered weight, which FSDP2's low-precision all-gather builds from received codes.
+
+Casting it gives the very codes and scales that were sent, so a layer can treat it as its weight.
+"""
 
 import torch
 from torch import Tensor
@@ -9,11 +12,12 @@ from octavo.kernels.reference.quantize import spread
 
 
 def fill(out: Tensor, codes: Tensor, blocks: Tensor, cast: Cast) -> None:
-    """`blocks` is [3, blocks down, blocks across]: a code's unit, the block's largest code, and its amax.
+    """Write the gathered weight into `out`.
 
-    The largest code becomes the amax itself, so that a cast finds the same scale. No other value comes near
-    enough to a neighbouring code to round to it.
+    `blocks` is [3, blocks down, blocks across]: each block's scale, largest code and amax. The largest code
+    becomes the amax itself, so that a cast finds the same scale. Every other value is its code times the
+    scale.
     """
-    unit, top, amax = (spread(each, cast, out.shape, 1) for each in blocks)
+    unit, largest_code, amax = (spread(each, cast, out.shape, 1) for each in blocks)
     values = decode(unpack(codes[: len(out)], cast.element.bits, out.shape[1]), cast.element)
-    out.data.copy_(torch.where(values.abs() < top, values * unit, amax.copysign(values)))
+    out.data.copy_(torch.where(values.abs() < largest_code, values * unit, amax.copysign(values)))

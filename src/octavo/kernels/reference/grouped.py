@@ -1,4 +1,4 @@
-"""The definition of a grouped layer's ops."""
+"""The definition of a grouped layer's ops: padding the groups, scaling their columns, and the GEMM."""
 
 from collections.abc import Callable
 
@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from octavo.core.cast import Cast
-from octavo.kernels.common.grouped import GroupedOperand, Groups, Task
+from octavo.kernels.common.grouped import GroupedGemm, GroupedOperand, Groups
 from octavo.kernels.common.operands import Operand
 from octavo.kernels.common.precision import float32_matmul
 from octavo.kernels.reference.scales import block_scales, scale_values
@@ -20,7 +20,7 @@ def pad_groups(x: Tensor, groups: Groups) -> Tensor:
 
 
 def scale_groups(padded: Tensor, groups: Groups, cast: Cast) -> tuple[Tensor, Tensor]:
-    """For a cast whose block is a group's whole column: the float32 values to round, and their scales."""
+    """Give each column of each group its own scale. Return the float32 values to round, and the scales."""
     scaled = padded.to(torch.float32, copy=True)
     parts = [scaled[top:][: -(-size // groups.multiple) * groups.multiple] for _, top, size in groups.spans()]
     amax = torch.stack([part.abs().amax(0) if len(part) else part.sum(0) for part in parts])
@@ -32,15 +32,15 @@ def scale_groups(padded: Tensor, groups: Groups, cast: Cast) -> tuple[Tensor, Te
 
 
 def matmul(
-    values: Callable[[Operand], Tensor], task: Task, lhs: GroupedOperand, rhs: GroupedOperand
+    values: Callable[[Operand], Tensor], gemm: GroupedGemm, lhs: GroupedOperand, rhs: GroupedOperand
 ) -> Tensor:
-    """`values` reads the operands of the back end that cast them."""
+    """Multiply group by group in float32. `values` decodes the operands of the back end that cast them."""
     a, b = values(lhs.matrix), values(rhs.matrix)
-    result = a.new_zeros(task.result_shape)
-    for group, target, *windows in task.pieces():
+    result = a.new_zeros(gemm.result_shape)
+    for group, target, *windows in gemm.pieces():
         left, right = (
-            matrix[window] if side.scales is None else matrix[window] * side.scales[group, :, None]
-            for matrix, side, window in zip((a, b), (lhs, rhs), windows, strict=True)
+            matrix[window] if operand.scales is None else matrix[window] * operand.scales[group, :, None]
+            for matrix, operand, window in zip((a, b), (lhs, rhs), windows, strict=True)
         )
         result[target] = float32_matmul(left, right.T)
-    return result.to(task.dtype)
+    return result.to(gemm.dtype)

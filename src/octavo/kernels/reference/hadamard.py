@@ -1,4 +1,4 @@
-"""The Hadamard transform, which spreads an outlier over its 16 neighbours."""
+"""The definition of the Hadamard transform, which spreads an outlier over its 16 neighbours."""
 
 import torch
 from torch import Tensor

@@ -1,4 +1,4 @@
-"""The definition of a GEMM."""
+"""The definition of a GEMM: dequantise, multiply and add the bias in float32, and round once."""
 
 import torch
 from torch import Tensor
@@ -10,7 +10,7 @@ from octavo.kernels.reference.dequantize import dequantize
 
 
 def values(operand: Operand) -> Tensor:
-    """What an operand stands for, in float32, with the summed axis last."""
+    """Return an operand's values in float32, with the summed axis last."""
     if isinstance(operand, Quantized):
         matrix = dequantize(operand)
     else:

@@ -1,4 +1,4 @@
-"""GEMMs with a packed weight, [out, in], which is decoded a strip of rows at a time."""
+"""The definition of y = x · wᵀ + bias for a packed weight, [out, in], decoded a strip of rows at a time."""
 
 from collections.abc import Callable, Iterator
 
@@ -21,11 +21,12 @@ def strips(weight: Quantized) -> Iterator[tuple[slice, Quantized]]:
 
 
 def by_strips(
-    x: Tensor, weight: Quantized, bias: Tensor | None, product: Callable[[Quantized, Tensor | None], Tensor]
+    x: Tensor, weight: Quantized, bias: Tensor | None, gemm: Callable[[Quantized, Tensor | None], Tensor]
 ) -> Tensor:
+    """Assemble y from `gemm(strip, bias)` of each strip, so that the decoded weight never exists whole."""
     y = None
     for rows, strip in strips(weight):
-        part = product(strip, None if bias is None else bias[rows])
+        part = gemm(strip, None if bias is None else bias[rows])
         if part.shape[1] == weight.shape[0]:
             return part.to(x.dtype)
         y = x.new_empty((len(x), weight.shape[0])) if y is None else y
@@ -34,9 +35,9 @@ def by_strips(
 
 
 def linear(x: Tensor, weight: Quantized, bias: Tensor | None, plan: OperandPlan) -> Tensor:
-    def product(strip: Quantized, addend: Tensor | None) -> Tensor:
+    def gemm(strip: Quantized, addend: Tensor | None) -> Tensor:
         sums = float32_matmul(wide, dequantize(strip).T)
         return sums if addend is None else sums + addend
 
     wide = x.float()
-    return by_strips(x, weight, bias, product)
+    return by_strips(x, weight, bias, gemm)

@@ -1,4 +1,7 @@
-"""The definition of a cast."""
+"""The definition of a cast: code = round(x · multiplier), with one multiplier for each block.
+
+The multiplication is in float32, and `scales.py` derives the multiplier from the block's amax.
+"""
 
 import math
 
@@ -15,7 +18,7 @@ from octavo.kernels.reference.scales import block_scales, divide, float_scale
 
 
 def quantize(x: Tensor, spec: OperandSpec, state: CastState) -> Quantized:
-    """Cast the matrix `x`, with blocks along `use.axis`."""
+    """Cast the matrix `x`, with blocks along `spec.axis`."""
     cast = spec.cast
     assert cast is not None
     x = x.float()
@@ -62,7 +65,7 @@ def _infinity_as_nan(x: Tensor) -> Tensor:
 
 
 def _delayed_scale(x: Tensor, cast: Cast, slot: int | None, state: CastState) -> Tensor:
-    """The scale to cast with. Records the largest finite magnitude."""
+    """Return the multiplier from the history, or from x itself if that is empty. Record x's finite amax."""
     assert cast.delayed is not None
     amax = _block_amax(x.nan_to_num(0.0, 0.0, 0.0), cast, 1)
     for recorded in state.amaxes:

@@ -1,4 +1,7 @@
-"""Rotary positions: entries i and i + width/2 of each head turn together, in float32."""
+"""The definition of RoPE, in float32. Entries i and i + width/2 of each head form a pair (a, b).
+
+(a, b) → (a · cos − b · sin, b · cos + a · sin)
+"""
 
 import torch
 from torch import Tensor
@@ -14,11 +17,11 @@ def forward(x: Tensor, cos: Tensor, sin: Tensor, transposed: bool) -> Tensor:
     low, high = -sin[..., :half], sin[..., sin.shape[-1] - half :]
     if transposed:  # which gives the gradient
         low, high = high, low
-    turned = (
+    halves = (
         first * cos[..., :half] + second * low,
         second * cos[..., cos.shape[-1] - half :] + first * high,
     )
-    return torch.cat(turned, -1).to(x.dtype)
+    return torch.cat(halves, -1).to(x.dtype)
 
 
-backward = forward  # told to take the transpose
+backward = forward  # called with `transposed=True`

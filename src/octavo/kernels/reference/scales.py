@@ -1,4 +1,4 @@
-"""The scale rules: from a block's amax to what multiplies its values, and to what is stored."""
+"""The definition of the scale rules, which give a block's multiplier and stored scale from its amax."""
 
 import math
 
@@ -14,18 +14,18 @@ E8M0_NAN = 255
 
 
 def divide(numerator: float, denominator: Tensor) -> Tensor:
-    """Correctly rounded; `number / tensor` multiplies by a reciprocal instead."""
+    """Divide with correct rounding. `number / tensor` would multiply by a reciprocal instead."""
     return torch.full_like(denominator, numerator) / denominator
 
 
 def guarded_ratio(target: float, amax: Tensor) -> Tensor:
-    """`target / amax`, finite and with a finite inverse. 1 for a zero amax, NaN for a non-finite one."""
+    """Return `target / amax`, finite and with a finite inverse. It is 1 for zero, and NaN unless finite."""
     ratio = divide(target, amax).clamp(FLOAT32_TINY, FLOAT32_MAX)
     return torch.where(amax.isfinite(), torch.where(amax == 0, 1.0, ratio), math.nan)
 
 
 def float_scale(amax: Tensor, cast: Cast) -> Tensor:
-    """The `float32` and `pow2` rules."""
+    """Return the multiplier under the `float32` and `pow2` rules."""
     scale = guarded_ratio(cast.target, amax)
     if cast.scale == "pow2":
         return torch.where(scale.isnan(), scale, power_of_two(exponent_of(scale)))
@@ -33,6 +33,7 @@ def float_scale(amax: Tensor, cast: Cast) -> Tensor:
 
 
 def _e8m0_byte(amax: Tensor, cast: Cast) -> Tensor:
+    """Return an MX scale's biased exponent: rounded up so that nothing clips, or down as the OCP does."""
     if cast.scale == "e8m0-floor":
         return (exponent_of(amax) - cast.element.max_exponent + 127).clamp(min=0)
     needed = amax * (1 / cast.element.largest)
@@ -41,11 +42,15 @@ def _e8m0_byte(amax: Tensor, cast: Cast) -> Tensor:
 
 
 def block_scales(amax: Tensor, cast: Cast) -> tuple[Tensor, Tensor, Tensor | None]:
-    """Each block's multiplier and stored scale, and the tensor scale. A NaN multiplier voids the block."""
+    """Return each block's multiplier and stored scale, and the tensor scale.
+
+    A NaN multiplier means that all the block's codes are zero.
+    """
     if cast.scale in ("float32", "pow2"):
         scale = float_scale(amax, cast)
         return scale, divide(1.0, scale), None
     if cast.scale == "e4m3":
+        # NVFP4: the tensor scale brings the largest block scale to E4M3's largest value.
         whole = amax.amax() if amax.numel() else amax.new_zeros(())
         tensor_scale = guarded_ratio(E4M3.largest * cast.element.largest, whole)
         stored = encode(amax * (tensor_scale * (1 / cast.element.largest)), E4M3)
@@ -59,7 +64,7 @@ def block_scales(amax: Tensor, cast: Cast) -> tuple[Tensor, Tensor, Tensor | Non
 
 
 def scale_values(stored: Tensor) -> Tensor:
-    """Stored scales as the float32 numbers that multiply the codes."""
+    """Return stored scales as the float32 numbers that multiply the codes."""
     if stored.dtype == torch.float32:
         return stored
     if stored.dtype == torch.float8_e4m3fn:

@@ -1,6 +1,7 @@
-"""softmax(x · scale + mask) over the last axis of [batch, heads, queries, keys], in float32.
+"""The definition of softmax(x · scale + mask), over the last axis of [batch, heads, queries, keys].
 
-A mask has that shape, perhaps by broadcasting. False, −inf and its type's lowest number hide an entry.
+The arithmetic is float32. A mask broadcasts to that shape, and False, −inf or its type's lowest number hides
+an entry. A row that is all hidden gives zeros.
 """
 
 import math
@@ -29,6 +30,7 @@ def forward(x: Tensor, mask: Tensor | None, scale: float, causal: bool, dtype: t
 
 
 def backward(g: Tensor, y: Tensor, scale: float, causal: bool, dtype: torch.dtype) -> Tensor:
-    pull = wide(g) * y
-    grad = (pull - y * pull.sum(-1, keepdim=True)) * scale
+    """Return y · (g − sum(g · y)) · scale."""
+    weighted = wide(g) * y
+    grad = (weighted - y * weighted.sum(-1, keepdim=True)) * scale
     return (grad.tril() if causal else grad).to(dtype)

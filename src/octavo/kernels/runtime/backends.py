@@ -1,4 +1,4 @@
-"""Which back end runs an op."""
+"""Chooses the back end that runs an op, and loads its modules."""
 
 import contextlib
 import functools
@@ -25,7 +25,7 @@ _blocks_lock = threading.Lock()
 
 
 class Backend(Protocol):
-    """How a back end lays its operands out, and the cast and GEMM of that layout in plain PyTorch."""
+    """What a back end's package provides: its operand layouts, and a plain PyTorch cast and GEMM for them."""
 
     def reference_cast(self, x: Tensor, request: CastRequest, state: CastState) -> CastResult: ...
 
@@ -34,31 +34,38 @@ class Backend(Protocol):
     ) -> Tensor: ...
 
     def values(self, operand: Operand) -> Tensor:
-        """What an operand stands for, padding included: float32, with the summed axis last."""
+        """Return an operand's values in float32, with its padding and with the summed axis last."""
 
     def empty_saved(self, shape: Sequence[int], spec: OperandSpec, device: torch.device) -> Parts:
-        """Tensors like those that a matrix of `shape` is kept in for backward, with flat scales."""
+        """Allocate the parts in which a matrix of `shape` is saved for backward, with flat scales."""
 
     def to_parts(self, operand: Operand) -> Parts:
-        """A forward operand as tensors of its own, so that it can pass from one op to others."""
+        """Return a forward operand as separate tensors, which can pass from one op to another."""
 
     def empty_parts(
         self, shape: Sequence[int], spec: OperandSpec, plain: torch.dtype, device: torch.device
     ) -> Parts:
-        """Tensors like those that `to_parts` gives, with flat scales."""
+        """Allocate parts like those that `to_parts` returns, with flat scales."""
 
     def restorer(
         self, shape: Sequence[int], spec: OperandSpec, plain: torch.dtype, device: torch.device
     ) -> Restorer:
-        """Makes an operand of its saved parts, or of those that `to_parts` gave. The scales may be flat."""
+        """Return a function that rebuilds an operand from saved parts, or from those of `to_parts`."""
 
     def describe(self, product: Product, dtype: torch.dtype | None, device: torch.device) -> tuple[bool, str]:
-        """Whether the hardware multiplies the GEMM's codes itself, and in a phrase what it runs on."""
+        """Return whether the hardware multiplies the GEMM's codes itself, and a phrase for summaries."""
 
 
 @contextlib.contextmanager
 def backend(name: str) -> Iterator[None]:
-    """Run on the named back end inside the block, whatever OCTAVO_BACKEND says. It holds for all threads."""
+    """Run all ops on one back end inside a `with` block, in all threads, whatever OCTAVO_BACKEND says.
+
+    Args:
+        name: "reference" (plain PyTorch, on any device), "cpu" (Numba) or "cuda" (Triton and cuBLASLt).
+
+    Raises:
+        OctavoError: If the name is unknown, or an op in the block gets tensors that the back end cannot read.
+    """
     global _forced
     require_choice("back end", name, BACKENDS)
     block = object()
@@ -73,6 +80,7 @@ def backend(name: str) -> Iterator[None]:
 
 
 def backend_name(device: torch.device) -> str:
+    """Return the back end for tensors on `device`: the forced one, or else the device's own."""
     name = _forced or os.environ.get("OCTAVO_BACKEND")
     if not name:
         return device.type if device.type in BACKENDS else "reference"
@@ -89,18 +97,18 @@ def backend_name(device: torch.device) -> str:
 
 @functools.cache
 def load_backend(name: str) -> Backend:
-    """Imported on first use, since Numba and Triton are slow to import."""
+    """Import a back end's package. This waits until first use, since Numba and Triton import slowly."""
     return cast(Backend, importlib.import_module(f"octavo.kernels.{name}"))
 
 
 @functools.cache
 def op_module(backend: str, op: str) -> Any:
-    """A back end's file for an op."""
+    """Import a back end's file for an op."""
     return importlib.import_module(f"octavo.kernels.{backend}.{op}")
 
 
 def kernels_of(backend: str, op: str, *subject: Any) -> Mapping[str, Callable[..., Any]]:
-    """The kernels that a back end offers for an op, best first. `reference` is only the definition."""
+    """Return a back end's kernels for an op, best first. `reference` has none beside its definition."""
     return {} if backend == "reference" else op_module(backend, op).kernels(*subject)
 
 

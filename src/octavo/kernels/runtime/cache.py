@@ -1,4 +1,4 @@
-"""Files that only save time. One that is missing, damaged or cannot be written is simply made again."""
+"""Octavo's disk cache. An entry that is missing, damaged or cannot be written is simply made again."""
 
 import contextlib
 import functools
@@ -22,7 +22,7 @@ def cache_folder() -> Path:
 
 @functools.cache
 def source_digest(*folders: str) -> str:
-    """Changes with any file that a kernel is assembled from: all of them, or those in `folders`."""
+    """Return a hash of the kernels' source files: all of them, or those in `folders`."""
     package = Path(__file__).parents[2]
     patterns = ["core/*.py", *(f"kernels/{folder}/*.py" for folder in folders or ["*"])]
     sources = sorted(path for pattern in patterns for path in package.glob(pattern))

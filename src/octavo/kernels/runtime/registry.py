@@ -1,6 +1,7 @@
-"""The kernel registry. Which kernel serves a call: the shipped order, or what autotuning found.
+"""The kernel registry, which picks a kernel for each call: the default, or the one that autotuning found.
 
-A step never measures. Dispatch is one lookup; the first call with a new key picks a kernel and checks it.
+Dispatch is one dictionary lookup. The first call with a new key picks a kernel and runs its self-check
+against the reference. Kernels are timed only inside `measuring()`, never in a training step.
 """
 
 import contextlib
@@ -26,10 +27,10 @@ _WORTH_A_CHANGE = 0.98  # a candidate must beat the shipped kernel by more than 
 
 @dataclass(frozen=True)
 class Entry:
-    """One kind of call, and the kernels that can serve it."""
+    """One kind of call, and the candidate kernels that can serve it."""
 
     op: str
-    variant: str  # what the kernels are compiled, and so checked, for
+    variant: str  # what the kernels are compiled and checked for
     size: str
     device: torch.device
     kernels: Mapping[str, Kernel]  # best first, by the shipped rules
@@ -39,11 +40,14 @@ class Entry:
 
     @property
     def key(self) -> str:
-        return f"{self.op}: {self.variant}: {self.size}"
+        """The name under which tuning plans and cached timings store a choice. They call a GEMM "product"."""
+        return f"{self.op.replace('GEMM', 'product')}: {self.variant}: {self.size}"
 
 
 @dataclass(frozen=True)
 class Verdict:
+    """The outcome of one kernel's self-check. `problem` is None if it passed."""
+
     op: str
     kernel: str
     problem: str | None
@@ -51,7 +55,7 @@ class Verdict:
 
 @dataclass(frozen=True)
 class Measurement:
-    """Seconds a call for each verified kernel, in the shipped order."""
+    """The seconds that a call takes with each verified kernel, the default first."""
 
     seconds: dict[str, float]
 
@@ -77,9 +81,9 @@ _epoch = 0
 
 
 def lookup(key: Hashable, describe: Callable[[], Entry]) -> Kernel:
-    """The kernel for a kind of call. `key` is quick to hash, and settles all that `describe` gives.
+    """Return the kernel for a kind of call. `key` must be quick to hash and must determine `describe()`.
 
-    A kernel may have a `plan` method, which does beforehand whatever follows from the operands' shapes.
+    A kernel may have a `plan` method, which works out beforehand whatever follows from the operands' shapes.
     """
     kernel = _resolved.get(key)
     if kernel is None:
@@ -107,19 +111,19 @@ def _forget_plans() -> None:
 
 
 def planner(function: Planner) -> Planner:
-    """Remembers a function's plans, until a choice or a measurement may change their kernels."""
+    """Cache a function's plans, until a new choice or measurement may change their kernels."""
     cached = functools.lru_cache(maxsize=_MOST_PLANS)(function)
     _planners.append(cached)
     return cast(Planner, cached)
 
 
 def resolved(key: Hashable) -> Kernel | None:
-    """The kernel that `run` has settled on, until a choice or a measurement changes that."""
+    """Return the kernel that `lookup` has picked for `key`, if that choice still holds."""
     return _resolved.get(key)
 
 
 def epoch() -> int:
-    """Changes whenever a key's kernel may."""
+    """Return a number that changes whenever the kernel of some key may have changed."""
     return _epoch
 
 
@@ -177,6 +181,7 @@ def checking_all() -> Iterator[None]:
 
 
 def _resolve(entry: Entry, arguments: tuple[Any, ...]) -> Kernel:
+    """Pick the chosen, measured or default kernel, skipping any that fails its self-check."""
     wanted = _choices.get(entry.key)
     if _checking_all or _table is not None:
         verified = [name for name in entry.kernels if _is_verified(entry, name)]
@@ -226,6 +231,7 @@ def _is_verified(entry: Entry, name: str) -> bool:
 
 
 def _problem(entry: Entry, name: str) -> str | None:
+    """Run a kernel's self-check, and return what went wrong or None."""
     if is_capturing(entry.device):
         raise OctavoError(
             "A kernel cannot be checked while a CUDA graph is being captured; run one whole step first."
@@ -240,7 +246,7 @@ def _problem(entry: Entry, name: str) -> str | None:
 
 
 def size_class(*extents: int) -> tuple[int, ...]:
-    """Sizes up to the same power of two share a choice, so a changing token count needs no new one."""
+    """Round sizes up to powers of two, as exponents, so that a changing token count needs no new choice."""
     return tuple([(extent - 1).bit_length() for extent in extents])
 
 

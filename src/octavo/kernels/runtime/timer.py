@@ -19,7 +19,7 @@ _SAMPLE_SECONDS = 0.01  # short calls are repeated until one sample is this long
 
 @dataclass(frozen=True)
 class Timing:
-    """Seconds a call, one sample a round."""
+    """The seconds that a call took in each round."""
 
     samples: list[float]
 
@@ -28,7 +28,7 @@ class Timing:
         return statistics.median(self.samples)
 
     def ratios_to(self, baseline: "Timing") -> tuple[float, float, float]:
-        """The quartiles of the round-by-round ratio, in which a slow spell of the machine cancels."""
+        """Return the quartiles of the ratio in each round, in which a slow spell of the machine cancels."""
         ratios = [ours / theirs for ours, theirs in zip(self.samples, baseline.samples, strict=True)]
         low, middle, high = statistics.quantiles(ratios, n=4, method="inclusive")
         return low, middle, high

@@ -43,7 +43,7 @@ def _entry(key: str, device: torch.device) -> str:
 
 
 def load_seconds(key: str, device: torch.device) -> dict[str, float]:
-    """Empty unless a whole entry is there."""
+    """Return the stored seconds for each kernel, or nothing if the entry is missing or damaged."""
     try:
         seconds = json.loads(read_entry(_entry(key, device)) or b"")["seconds"]
         return seconds if all(0 < value < math.inf for value in seconds.values()) else {}

@@ -9,14 +9,14 @@ from octavo.core.errors import TensorError, require_choice
 from octavo.kernels.common.fused import FUNCTIONS
 from octavo.nn.autograd import refuse_second_derivative
 from octavo.nn.fused.consumers import (
-    Feeding,
-    Handover,
+    Consumers,
+    SharedCast,
     as_rows,
     backend_for,
-    hand_over,
+    forward_outputs,
     op_arguments,
-    outputs,
     require_floats,
+    shared_cast_for,
 )
 from octavo.ops import activation as activation_ops
 
@@ -31,18 +31,18 @@ class _ActivationFunction(torch.autograd.Function):
         x: Tensor,
         up: Tensor | None,
         bias: Tensor | None,
-        how: tuple[str, bool, bool],
-        handover: Handover | None,
+        kind: tuple[str, bool, bool],
+        shared_cast: SharedCast | None,
     ) -> tuple[Tensor, ...]:
-        (_, gated, compact), backend = how, backend_for(x)
+        (_, gated, save_fp8), backend = kind, backend_for(x)
         codes, scales, y, *parts = activation_ops.forward(
-            x, up, bias, *how, backend, *op_arguments(handover, x)
+            x, up, bias, *kind, backend, *op_arguments(shared_cast, x)
         )
-        ctx.save_for_backward(*((codes, scales, None) if compact else (x, up, bias)))
+        ctx.save_for_backward(*((codes, scales, None) if save_fp8 else (x, up, bias)))
         packed = gated and up is None
-        ctx.options, ctx.has_up = (*how, backend, packed), up is not None
+        ctx.options, ctx.has_up = (*kind, backend, packed), up is not None
         ctx.bias_dtype = bias.dtype if bias is not None and bias.requires_grad else None
-        return outputs(ctx, handover, y, (x.shape[0], x.shape[1] // (1 + packed)), x.dtype, parts)
+        return forward_outputs(ctx, shared_cast, y, (x.shape[0], x.shape[1] // (1 + packed)), x.dtype, parts)
 
     @staticmethod
     def backward(ctx: Any, g: Tensor | None, *_: object) -> tuple[Tensor | None, ...]:
@@ -58,7 +58,8 @@ class _ActivationFunction(torch.autograd.Function):
         return grad, grad_up if ctx.has_up else None, grad_bias, None, None
 
 
-def activate(x: Tensor, up: Tensor | None, bias: Tensor | None, name: str, feeding: Feeding) -> Tensor:
+def activate(x: Tensor, up: Tensor | None, bias: Tensor | None, name: str, consumers: Consumers) -> Tensor:
+    """Return the named activation of `x + bias`, gated by `up`, with its codes attached for `consumers`."""
     width = _checked_width(x, up, bias, name)
     if up is not None and up.dtype != x.dtype:
         dtype = torch.promote_types(x.dtype, up.dtype)
@@ -66,16 +67,18 @@ def activate(x: Tensor, up: Tensor | None, bias: Tensor | None, name: str, feedi
     if bias is not None and bias.dtype == torch.float64:
         bias = bias.to(torch.promote_types(x.dtype, torch.float32))
     differentiated = any(part is not None and part.requires_grad for part in (x, up, bias))
-    compact = feeding.compact and differentiated and torch.is_grad_enabled() and x.dtype != torch.float64
-    how, handover = (GATED.get(name, name), name in GATED, compact), hand_over(feeding, x, x.dtype)
+    save_fp8 = consumers.save_fp8 and differentiated and torch.is_grad_enabled() and x.dtype != torch.float64
+    kind = GATED.get(name, name), name in GATED, save_fp8
+    shared_cast = shared_cast_for(consumers, x, x.dtype)
     y, *parts = _ActivationFunction.apply(
-        as_rows(x), None if up is None else as_rows(up), bias, how, handover
+        as_rows(x), None if up is None else as_rows(up), bias, kind, shared_cast
     )
     y = y.view(*x.shape[:-1], width)
-    return y if handover is None else handover.attach(y, parts)
+    return y if shared_cast is None else shared_cast.attach(y, parts)
 
 
 def _checked_width(x: Tensor, up: Tensor | None, bias: Tensor | None, name: str) -> int:
+    """Check the arguments, and return the width of the output."""
     require_choice("activation", name, ACTIVATIONS)
     require_floats("A fused activation", x, up, bias)
     if x.ndim == 0:

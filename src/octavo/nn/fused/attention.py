@@ -1,4 +1,4 @@
-"""Attention on [batch, heads, tokens, width]: PyTorch's fused kernels, FP8 products, or the probabilities."""
+"""Attention on [batch, heads, tokens, width]: in PyTorch's fused kernels, in FP8, or unfused."""
 
 import math
 from typing import Any, NamedTuple
@@ -16,7 +16,7 @@ from octavo.nn.fused.softmax import check_mask, softmax
 from octavo.ops import attention as attention_ops
 
 
-class Attending(NamedTuple):
+class AttentionOptions(NamedTuple):
     scale: float | None = None
     causal: bool = False
     dropout: float = 0.0
@@ -25,52 +25,55 @@ class Attending(NamedTuple):
 
 
 class _Fp8Function(torch.autograd.Function):
-    """Saves only the codes. Backward attends again to their values, unquantised, in PyTorch's kernels."""
+    """FP8 attention, which saves only codes. Backward attends to their values again, in PyTorch's kernels."""
 
     @staticmethod
-    def forward(ctx: Any, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, how: Attending) -> Tensor:
+    def forward(
+        ctx: Any, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, options: AttentionOptions
+    ) -> Tensor:
         backend, cast = backend_name(q.device), attention_ops.cast
         parts = [*cast(q, True, backend), *cast(k, True, backend), *cast(v, False, backend)]
         ctx.save_for_backward(mask, *parts)
-        ctx.how, ctx.backend = how, backend
-        return attention_ops.forward(parts, mask, how.scale, how.causal, q.dtype, backend)
+        ctx.options, ctx.backend = options, backend
+        return attention_ops.forward(parts, mask, options.scale, options.causal, q.dtype, backend)
 
     @staticmethod
     def backward(ctx: Any, g: Tensor) -> tuple[Tensor | None, ...]:
         refuse_second_derivative()
         mask, *parts = ctx.saved_tensors
-        options = (mask, ctx.how.scale, ctx.how.causal, ctx.backend)
-        return *attention_ops.backward(g, parts, *options), None, None
+        scale, causal = ctx.options.scale, ctx.options.causal
+        return *attention_ops.backward(g, parts, mask, scale, causal, ctx.backend), None, None
 
 
 def _rounded(x: Tensor, by_row: bool) -> Tensor:
-    """The values of x's codes, with x's own gradient."""
+    """Return the values of x's codes, with a straight-through gradient."""
     backend = backend_name(x.device)
     parts = attention_ops.cast(x.detach(), by_row, backend)
     return attention_ops.values(*parts, x.dtype, backend) + (x - x.detach())
 
 
 def _with_probabilities(
-    q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, how: Attending
+    q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, options: AttentionOptions
 ) -> tuple[Tensor, Tensor]:
-    assert how.scale is not None
-    if how.fp8:
+    """Attend with separate GEMMs, for when the probabilities are wanted or no fused kernel fits."""
+    assert options.scale is not None
+    if options.fp8:
         q, k, v = _rounded(q, True), _rounded(k, True), _rounded(v, False)
     (batch, heads, queries, _), (_, shared, keys, width) = q.shape, v.shape
     # A group's heads stand one under another, so keys and values are not repeated.
     stacked = (batch, shared, heads // shared * queries)
     scores = (q.reshape(*stacked, q.shape[3]) @ k.transpose(2, 3)).view(batch, heads, queries, keys)
-    weights = F.dropout(softmax(scores, mask, how.scale, how.causal, scores.dtype), how.dropout)
-    if how.fp8:
+    weights = F.dropout(softmax(scores, mask, options.scale, options.causal, scores.dtype), options.dropout)
+    if options.fp8:
         weights = _rounded(weights, True)
     return (weights.reshape(*stacked, keys) @ v).view(batch, heads, queries, width), weights
 
 
 def attend(
-    q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, how: Attending
+    q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, options: AttentionOptions
 ) -> tuple[Tensor, Tensor | None]:
-    """The output, and the probabilities if they are asked for."""
-    _check(q, k, v, mask, how)
+    """Return the output, and the probabilities if they are asked for."""
+    _check(q, k, v, mask, options)
     kind = q.device.type
     if kind != "meta" and torch.is_autocast_enabled(kind) and q.dtype != torch.float64:
         q, k, v = (part.to(torch.get_autocast_dtype(kind)) for part in (q, k, v))
@@ -78,19 +81,23 @@ def attend(
         raise TensorError(
             f"Queries, keys and values are {q.dtype}, {k.dtype} and {v.dtype}; give them one type."
         )
-    how = how._replace(scale=1 / math.sqrt(max(q.shape[3], 1)) if how.scale is None else float(how.scale))
+    options = options._replace(
+        scale=1 / math.sqrt(max(q.shape[3], 1)) if options.scale is None else float(options.scale)
+    )
     if mask is not None:
         mask = mask[(None,) * (4 - mask.ndim)]
     learned_mask = mask is not None and mask.requires_grad
-    if how.probabilities or (how.fp8 and (how.dropout > 0 or learned_mask or q.dtype == torch.float64)):
-        out, weights = _with_probabilities(q, k, v, mask, how)
-        return out, weights if how.probabilities else None
-    if how.fp8:
-        return _Fp8Function.apply(q, k, v, mask, how).transpose(1, 2), None
-    return stock_attention(q, k, v, mask, how.scale, how.causal, how.dropout), None
+    if options.probabilities or (
+        options.fp8 and (options.dropout > 0 or learned_mask or q.dtype == torch.float64)
+    ):
+        out, weights = _with_probabilities(q, k, v, mask, options)
+        return out, weights if options.probabilities else None
+    if options.fp8:
+        return _Fp8Function.apply(q, k, v, mask, options).transpose(1, 2), None
+    return stock_attention(q, k, v, mask, options.scale, options.causal, options.dropout), None
 
 
-def _check(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, how: Attending) -> None:
+def _check(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, options: AttentionOptions) -> None:
     require_floats("Attention", q, k, v)
     fits = q.ndim == k.ndim == v.ndim == 4 and k.shape[:3] == v.shape[:3] and q.shape[::3] == k.shape[::3]
     if not fits or k.shape[1] == 0 or q.shape[1] % k.shape[1]:
@@ -99,5 +106,5 @@ def _check(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, how: Attending)
             f"queries {tuple(q.shape)}, keys {tuple(k.shape)} and values {tuple(v.shape)}."
         )
     check_mask(mask, (*q.shape[:3], k.shape[2]), q.device)
-    if not 0 <= how.dropout <= 1:
-        raise UsageError(f"Dropout is a probability from 0 to 1, not {how.dropout!r}.")
+    if not 0 <= options.dropout <= 1:
+        raise UsageError(f"Dropout is a probability from 0 to 1, not {options.dropout!r}.")

@@ -20,22 +20,22 @@ from octavo.ops.half_block import AfterAttention, BeforeAttention, LayerPlan, No
 from octavo.ops.library import are_plain, as_one_op
 from octavo.ops.linear import plan_linear
 
-# The seven linear layers are q, k, v, o, gate, up and down. These read one input each.
+# The seven linear layers are q, k, v, o, gate, up and down. Each of these groups shares an input.
 _SIBLINGS = ((0, 1, 2), (3,), (4, 5), (6,))
 _DTYPES = (torch.float32, torch.bfloat16, torch.float16)
 
 
 class Options(NamedTuple):
-    """How a layer is built, apart from its tensors."""
+    """What a layer's plan depends on, apart from its tensors."""
 
     norms: tuple[NormKind, NormKind]
     activation: str
-    compact: tuple[bool, bool, bool]  # for the two norms and the activation
+    save_fp8: tuple[bool, bool, bool]  # for the two norms and the activation
     merged: tuple[bool, bool]  # q, k and v; gate and up
     head_size: int
 
 
-class _Facts(NamedTuple):
+class _TensorInfo(NamedTuple):
     shape: torch.Size
     dtype: torch.dtype
     device: torch.device
@@ -43,7 +43,7 @@ class _Facts(NamedTuple):
 
 
 class _BeforeFunction(torch.autograd.Function):
-    """It passes x on, so that the gradient along the residual path comes back here, to the norm."""
+    """The half block before attention. It returns x too, so that its norm adds the residual's gradient."""
 
     @staticmethod
     def forward(ctx: Any, step: "LayerStep", x: Tensor, *tensors: Any) -> tuple[Tensor, ...]:
@@ -55,7 +55,7 @@ class _BeforeFunction(torch.autograd.Function):
         if step.tracked:
             weights = () if plan.consumers.first.keeps_weight_cast else tensors[4:7]
             ctx.save_for_backward(
-                normed if plan.compact else rows, moments, tensors[0], *tensors[2:4], *codes, *weights
+                normed if plan.save_fp8 else rows, moments, tensors[0], *tensors[2:4], *codes, *weights
             )
             ctx.run = functools.partial(plan.backward, step.state_of(0, "backward"))
         batch, tokens, _ = x.shape
@@ -70,9 +70,11 @@ class _BeforeFunction(torch.autograd.Function):
 
 
 class _AfterFunction(torch.autograd.Function):
+    """The half block after attention."""
+
     @staticmethod
-    def forward(ctx: Any, step: "LayerStep", mixed: Tensor, x: Tensor, *tensors: Any) -> Tensor:
-        plan, rows = step.plan.after, mixed.flatten(0, -2)
+    def forward(ctx: Any, step: "LayerStep", attended: Tensor, x: Tensor, *tensors: Any) -> Tensor:
+        plan, rows = step.plan.after, attended.flatten(0, -2)
         forward = functools.partial(plan.forward, step.state_of(1, "forward"), x.shape)
         y, amax, normed, moments, first, second, *codes = as_one_op(
             forward, (), rows, x.view(*plan.shape), *tensors
@@ -84,9 +86,9 @@ class _AfterFunction(torch.autograd.Function):
                 (plan.consumers, tensors[3:5]),
                 (plan.down, tensors[5:6]),
             ):
-                kept = gemms.first.keeps_weight_cast
-                made = 3 * gemms.first.keeps_codes + gemms.saved_weights * kept
-                saved += *[rows] * (gemms.saved_input == 1), *codes[:made], *(() if kept else weights)
+                keeps_cast = gemms.first.keeps_weight_cast
+                made = 3 * gemms.first.keeps_codes + gemms.saved_weights * keeps_cast
+                saved += *[rows] * (gemms.saved_input == 1), *codes[:made], *(() if keeps_cast else weights)
                 del codes[:made]
             ctx.save_for_backward(*saved)
             ctx.run = functools.partial(plan.backward, step.state_of(1, "backward"), amax)
@@ -95,8 +97,8 @@ class _AfterFunction(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, g: Tensor) -> tuple[Tensor | None, ...]:
         refuse_second_derivative()
-        grad_mixed, grad_x, *for_gemms = as_one_op(ctx.run, (g,), g.flatten(0, -2), *ctx.saved_tensors)
-        return None, grad_mixed.view(*g.shape[:-1], -1), grad_x.view_as(g), *for_gemms
+        grad_attended, grad_x, *for_gemms = as_one_op(ctx.run, (g,), g.flatten(0, -2), *ctx.saved_tensors)
+        return None, grad_attended.view(*g.shape[:-1], -1), grad_x.view_as(g), *for_gemms
 
 
 _apply_before, _apply_after = direct_apply(_BeforeFunction), direct_apply(_AfterFunction)
@@ -112,29 +114,31 @@ class LayerStep:
         training: bool,
         tensors: Sequence[Any],
     ) -> None:
-        """`tensors` are the two norms' weight and bias, the seven weights, and their biases."""
+        """`tensors` are the weight and bias of each of the two norms, the seven weights, and their biases."""
         self.plan, self._scalings, self._training = plan, scalings, training
         self._norms, self.weights, self._biases = tensors[:4], tensors[4:11], tensors[11:18]
         self.amaxes: Sequence[Tensor | None] = plan.no_amaxes
         self.tracked = plan.before.consumers.first.input_grad
 
     def before(self, x: Tensor, cos: Tensor | None, sin: Tensor | None) -> tuple[Tensor, ...]:
-        """Gives x, for `after`, and q, k and v."""
+        """Return x, which `after` must be given, and q, k and v."""
         biases = _gemm_biases(self.plan.before.consumers, self._biases[:3])
         return _apply_before(self, x, *self._norms[:2], cos, sin, *self.weights[:3], *biases)
 
-    def fits(self, mixed: Tensor, x: Tensor) -> bool:
-        """Whether attention gave what `after` is planned for."""
+    def fits(self, attended: Tensor, x: Tensor) -> bool:
+        """Whether attention's output has the shape, type and device that `after` is planned for."""
         problem = self.plan.after.o.first.problem
         like = (*x.shape[:-1], problem.in_features), problem.x_dtype, problem.device
-        return (mixed.shape, mixed.dtype, mixed.device) == like and are_plain(mixed)
+        return (attended.shape, attended.dtype, attended.device) == like and are_plain(attended)
 
-    def after(self, mixed: Tensor, x: Tensor) -> Tensor:
+    def after(self, attended: Tensor, x: Tensor) -> Tensor:
+        """Return the layer's output, from that of attention and the x that `before` returned."""
         o, *gate_up, down = self._biases[3:]
         biases = o, *_gemm_biases(self.plan.after.consumers, gate_up), down
-        return _apply_after(self, mixed.contiguous(), x, *self._norms[2:], *self.weights[3:], *biases)
+        return _apply_after(self, attended.contiguous(), x, *self._norms[2:], *self.weights[3:], *biases)
 
     def state_of(self, half: int, direction: str) -> Pass:
+        """Return the scaling state of half block 0 or 1, for its "forward" or "backward" pass."""
         plan, training = self.plan.after if half else self.plan.before, self._training
         o, down, count = self._scalings[3], self._scalings[6], len(self.plan.before.consumers.plans)
         first, *others = self._scalings[4:6] if half else self._scalings[:3]
@@ -161,7 +165,7 @@ def layer_step(
     layers: Sequence[Any],
     options: Options,
 ) -> LayerStep | None:
-    """None where the two nodes would not do what the modules do, which must then run one by one.
+    """Return a step of the two half blocks, or None if the modules must run one by one to be right.
 
     `tables` are RoPE's cosines and sines, or Nones. `norms` is each norm's weight and bias.
     """
@@ -199,10 +203,11 @@ def _plan_layer(
     grad: bool,
     autocast: torch.dtype | None,
 ) -> LayerPlan | None:
-    facts: list[Any] = [own and _Facts(*own)._replace(requires_grad=grad and own[3]) for own in tensors]
-    norms, weights, biases, (cos, sin, x) = facts[:4], facts[4:11], facts[11:18], facts[18:]
+    """Return the plan for tensors of these shapes and types, or None if half blocks cannot serve them."""
+    infos: list[Any] = [own and _TensorInfo(*own)._replace(requires_grad=grad and own[3]) for own in tensors]
+    norms, weights, biases, (cos, sin, x) = infos[:4], infos[4:11], infos[11:18], infos[18:]
     recipe, dtype = scalings[0][0], autocast or x.dtype
-    if not _is_one_layer(facts, options) or not _agree(weights, biases, scalings):
+    if not _is_one_layer(infos, options) or not _agree(weights, biases, scalings):
         return None
     norm_dtypes = [
         norm_dtype(x.dtype, gain and gain.dtype, kind.dtype_rule, x.device)
@@ -214,7 +219,7 @@ def _plan_layer(
         cos and not _tables_fit(cos, sin, x, weights, options)
     ):
         return None
-    tracked = any(own and own.requires_grad for own in facts)
+    tracked = any(own and own.requires_grad for own in infos)
     if tracked and not (x.requires_grad or weights[0].requires_grad):  # a gradient would be made in vain
         return None
 
@@ -231,9 +236,9 @@ def _plan_layer(
 
     def norm(index: int) -> NormProblem:
         kind, (gain, shift) = options.norms[index], norms[2 * index : 2 * index + 2]
-        compact = options.compact[index] and tracked
+        save_fp8 = options.save_fp8[index] and tracked
         return NormProblem(
-            Norm(epsilon(kind, x.dtype), kind.centred, kind.zero_centred, norm_dtypes[index], compact),
+            Norm(epsilon(kind, x.dtype), kind.centred, kind.zero_centred, norm_dtypes[index], save_fp8),
             (gain and gain.dtype, shift and shift.dtype),
             tuple([own.dtype if own and own.requires_grad else None for own in (gain, shift)]),  # type: ignore[arg-type]
         )
@@ -242,17 +247,17 @@ def _plan_layer(
         gemms(_SIBLINGS[2 * index], norm_dtypes[index], options.merged[index]) for index in (0, 1)
     )
     rope = cos and (options.head_size, cos.shape[-1], cos.dtype)
-    how = Activation(GATED[options.activation], True, options.compact[2] and tracked)
+    kind = Activation(GATED[options.activation], True, options.save_fp8[2] and tracked)
     later = gemms(_SIBLINGS[1], dtype), gate_up, gemms(_SIBLINGS[3], dtype)
     return LayerPlan(
-        BeforeAttention(norm(0), qkv, x.dtype, rope), AfterAttention(norm(1), later, x.dtype, how)
+        BeforeAttention(norm(0), qkv, x.dtype, rope), AfterAttention(norm(1), later, x.dtype, kind)
     )
 
 
-def _is_one_layer(facts: list[Any], options: Options) -> bool:
+def _is_one_layer(infos: list[Any], options: Options) -> bool:
     """Whether the tensors have the shapes of a layer, on one device."""
-    norms, weights, biases, x = facts[:4], facts[4:11], facts[11:18], facts[-1]
-    given = [own for own in facts if own]
+    norms, weights, biases, x = infos[:4], infos[4:11], infos[11:18], infos[-1]
+    given = [own for own in infos if own]
     if any(own.device != x.device or own.dtype not in _DTYPES or 0 in own.shape for own in given):
         return False
     if len(x.shape) != 3 or not all(weight and len(weight.shape) == 2 for weight in weights):
@@ -273,7 +278,7 @@ def _casts_all(recipe: str) -> bool:
 
 
 def why_layers_differ(layers: Sequence[Any]) -> str | None:
-    """What keeps these seven from being one plan's, as far as that can be told with no input."""
+    """Return why these seven layers cannot share one plan, as far as that shows without an input."""
     first, *others = {layer._scalings[0].recipe_json for layer in layers}
     if others or not _casts_all(first):
         return "their projections do not quantise all operands by one recipe"
@@ -300,7 +305,10 @@ def _agree(weights: list[Any], biases: list[Any], scalings: tuple[tuple[str, boo
     )
 
 
-def _tables_fit(cos: _Facts, sin: _Facts | None, x: _Facts, weights: list[Any], options: Options) -> bool:
+def _tables_fit(
+    cos: _TensorInfo, sin: _TensorInfo | None, x: _TensorInfo, weights: list[Any], options: Options
+) -> bool:
+    """Whether the fused RoPE can take these cosine and sine tables."""
     size, (batch, tokens, _) = options.head_size, x.shape
     return (
         cos == sin

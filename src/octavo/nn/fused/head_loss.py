@@ -10,13 +10,15 @@ from torch.utils.checkpoint import checkpoint
 
 from octavo.core.errors import TensorError, UsageError, require_choice
 from octavo.nn.autograd import output_dtype, refuse_second_derivative
-from octavo.nn.fused.consumers import backend_for, is_plain, is_unwatched, require_floats
+from octavo.nn.fused.consumers import backend_for, is_plain, require_floats, runs_own_forward
 from octavo.nn.linear import LinearForward
 from octavo.ops import cross_entropy as cross_entropy_ops
 from octavo.ops.cross_entropy import chunk_rows
 
 
 class Loss(NamedTuple):
+    """The options of `torch.nn.functional.cross_entropy`."""
+
     reduction: str = "mean"
     ignore_index: int = -100
     smoothing: float = 0.0
@@ -24,7 +26,7 @@ class Loss(NamedTuple):
 
 
 class _HeadLossFunction(torch.autograd.Function):
-    """The summed loss. What it saves is its gradients."""
+    """The summed loss. Forward computes its gradients too, and saves only those."""
 
     @staticmethod
     def forward(
@@ -56,16 +58,16 @@ class _HeadLossFunction(torch.autograd.Function):
 
 
 def layer_loss(head: Any, x: Tensor, target: Tensor, loss: Loss) -> Tensor | None:
-    """The mean or summed loss of a linear layer's logits. None if the layer has to be called."""
+    """Return the mean or summed loss of a linear layer's logits, or None if the layer has to be called."""
     forward = type(head).forward
-    if forward not in (nn.Linear.forward, LinearForward.forward) or not is_unwatched(head):
+    if forward not in (nn.Linear.forward, LinearForward.forward) or not runs_own_forward(head):
         return None
     weight = head.weight
     if not is_plain(x, weight):
         return None
     if forward is nn.Linear.forward:
         return head_loss(x, weight, head.bias, target, loss)
-    # Random bits belong to the pass that draws them, and casts read no float64.
+    # Stochastic rounding must draw its bits in a real backward pass, and casts read no float64.
     if "backward_stream" in head._scaling.tensors or x.dtype == torch.float64 or x.numel() == 0:
         return None
     scaling = head._scaling_for(weight)
@@ -81,7 +83,7 @@ def head_loss(
     loss: Loss,
     casts: tuple[Any, ...] = (None, None, None),
 ) -> Tensor:
-    """`casts` are a converted head's scales, amaxes and recipe."""
+    """Return the loss of x · weightᵀ + bias. `casts` are a converted head's scales, amax and recipe."""
     require_floats("linear_cross_entropy", x, weight, bias)
     if (
         x.ndim == 0
@@ -109,7 +111,7 @@ def head_loss(
 def recomputed_loss(
     head: Callable[[Tensor], Tensor], classes: int, x: Tensor, target: Tensor, loss: Loss
 ) -> Tensor:
-    """For any head and any options: backward runs the head again, a chunk at a time."""
+    """Return the loss for any head and any options. Backward runs the head again, a chunk at a time."""
     _check(x, target, classes, loss)
     soft = target.is_floating_point()
     targets = target.reshape(-1, classes) if soft else target.flatten()
@@ -135,12 +137,12 @@ def recomputed_loss(
     if soft:
         return each.mean()
     counted = targets != loss.ignore_index
-    shares = counted if loss.class_weights is None else loss.class_weights[targets * counted] * counted
-    return _mean(each.sum(), shares.sum(dtype=each.dtype))
+    weights = counted if loss.class_weights is None else loss.class_weights[targets * counted] * counted
+    return _mean(each.sum(), weights.sum(dtype=each.dtype))
 
 
 def _mean(total: Tensor, count: Tensor) -> Tensor:
-    """As in PyTorch, a mean over nothing is NaN, and its gradients are zero."""
+    """Divide by the count. As in PyTorch, a mean over nothing is NaN, and its gradients are zero."""
     return torch.where(count > 0, total / torch.where(count > 0, count, 1), torch.nan)
 
 

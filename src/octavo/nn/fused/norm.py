@@ -9,24 +9,26 @@ from torch import Tensor
 from octavo.core.errors import TensorError
 from octavo.nn.autograd import refuse_second_derivative
 from octavo.nn.fused.consumers import (
-    Feeding,
-    Handover,
+    Consumers,
+    SharedCast,
     as_rows,
     backend_for,
-    hand_over,
+    forward_outputs,
     op_arguments,
-    outputs,
     require_floats,
+    shared_cast_for,
 )
 from octavo.ops import norm as norm_ops
 
 
 class NormKind(NamedTuple):
+    """A norm's options, apart from its tensors."""
+
     shape: tuple[int, ...]
     eps: float | None
     centred: bool
     zero_centred: bool = False
-    dtype_rule: str = "torch"  # whose type the output has: also "input", "weight", or the "wider" one's
+    dtype_rule: str = "torch"  # the output's type: PyTorch's, or that of the "input", "weight" or "wider"
 
 
 class _NormFunction(torch.autograd.Function):
@@ -38,22 +40,20 @@ class _NormFunction(torch.autograd.Function):
         weight: Tensor | None,
         bias: Tensor | None,
         options: tuple[Any, ...],
-        handover: Handover | None,
+        shared_cast: SharedCast | None,
     ) -> tuple[Tensor, ...]:
-        eps, centred, zero_centred, dtype, compact = options
+        eps, centred, zero_centred, dtype, save_fp8 = options
         backend = backend_for(x)
         total, moments, saved, y, *parts = norm_ops.forward(
-            x, residual, weight, bias, *options, backend, *op_arguments(handover, x)
+            x, residual, weight, bias, *options, backend, *op_arguments(shared_cast, x)
         )
-        ctx.save_for_backward(saved if compact else x if residual is None else total, moments, weight)
-        ctx.options, ctx.summed = (
-            (eps, centred, zero_centred, x.dtype, compact, backend),
-            residual is not None,
-        )
+        ctx.save_for_backward(saved if save_fp8 else x if residual is None else total, moments, weight)
+        ctx.options = eps, centred, zero_centred, x.dtype, save_fp8, backend
+        ctx.summed = residual is not None
         ctx.dtypes = [
             part.dtype if part is not None and part.requires_grad else None for part in (weight, bias)
         ]
-        results = outputs(ctx, handover, y, x.shape, dtype, parts)
+        results = forward_outputs(ctx, shared_cast, y, x.shape, dtype, parts)
         return (*results, total) if ctx.summed else results
 
     @staticmethod
@@ -73,27 +73,27 @@ def normalise(
     weight: Tensor | None,
     bias: Tensor | None,
     kind: NormKind,
-    feeding: Feeding,
+    consumers: Consumers,
 ) -> tuple[Tensor, Tensor]:
-    """The norm of `x + residual`, and that sum."""
+    """Return the norm of `x + residual`, with its codes attached for `consumers`, and that sum."""
     _check(x, residual, weight, bias, kind.shape)
     if residual is not None and residual.dtype != x.dtype:
         x, residual = x + residual, None
     dtype = norm_dtype(x.dtype, None if weight is None else weight.dtype, kind.dtype_rule, x.device)
     eps, axes = epsilon(kind, x.dtype), len(kind.shape)
     differentiated = any(part is not None and part.requires_grad for part in (x, residual, weight, bias))
-    compact = feeding.compact and differentiated and torch.is_grad_enabled() and x.dtype != torch.float64
-    handover = hand_over(feeding, x, dtype) if axes == 1 else None
+    save_fp8 = consumers.save_fp8 and differentiated and torch.is_grad_enabled() and x.dtype != torch.float64
+    shared_cast = shared_cast_for(consumers, x, dtype) if axes == 1 else None
     y, *parts = _NormFunction.apply(
         as_rows(x, axes),
         None if residual is None else as_rows(residual, axes),
         None if weight is None else _as_vector(weight, x),
         None if bias is None else _as_vector(bias, x),
-        (eps, kind.centred, kind.zero_centred, dtype, compact),
-        handover,
+        (eps, kind.centred, kind.zero_centred, dtype, save_fp8),
+        shared_cast,
     )
     y, total = y.view(x.shape), x if residual is None else parts[-1].view(x.shape)
-    return y if handover is None else handover.attach(y, parts[:6]), total
+    return y if shared_cast is None else shared_cast.attach(y, parts[:6]), total
 
 
 def _as_vector(parameter: Tensor, x: Tensor) -> Tensor:
@@ -102,7 +102,7 @@ def _as_vector(parameter: Tensor, x: Tensor) -> Tensor:
 
 
 def norm_dtype(x: torch.dtype, weight: torch.dtype | None, rule: str, device: torch.device) -> torch.dtype:
-    """The output's, from those of the input and the weight."""
+    """Return the output's type, from those of the input and the weight."""
     if rule == "torch" and device.type == "cuda" and torch.is_autocast_enabled("cuda"):
         return torch.promote_types(x, torch.float32)
     if weight is None or rule in ("torch", "input"):

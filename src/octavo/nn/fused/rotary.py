@@ -1,4 +1,4 @@
-"""Rotary positions under autograd."""
+"""RoPE under autograd."""
 
 from typing import Any
 
@@ -23,7 +23,7 @@ class _RotaryFunction(torch.autograd.Function):
         return rotary(g, *ctx.saved_tensors, True, ctx.backend), None, None
 
 
-def can_rotate(x: Tensor, cos: Tensor, sin: Tensor) -> bool:
+def can_apply_rope(x: Tensor, cos: Tensor, sin: Tensor) -> bool:
     if not is_plain(x, cos, sin) or x.ndim != 4 or cos.ndim != 3 or cos.shape != sin.shape:
         return False
     batch, _, tokens, width = x.shape
@@ -31,13 +31,13 @@ def can_rotate(x: Tensor, cos: Tensor, sin: Tensor) -> bool:
     return fits and width % 2 == 0 and cos.device == x.device and not (cos.requires_grad or sin.requires_grad)
 
 
-def rotate(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
-    """x is [batch, heads, tokens, width]. The tables are [batch or 1, tokens, width or half of it]."""
+def apply_rope(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+    """Apply RoPE to [batch, heads, tokens, width]. The tables are [batch or 1, tokens, width or half]."""
     return _RotaryFunction.apply(x.transpose(1, 2), cos, sin).transpose(1, 2)
 
 
-def rotation_tables(positions: Tensor, width: int, base: float, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
-    """For [batch or 1, tokens] positions. Made on each call, as a stored table would cap the length."""
+def rope_tables(positions: Tensor, width: int, base: float, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
+    """Return RoPE's cosines and sines for [batch or 1, tokens] positions, so that any length works."""
     dtype = torch.promote_types(dtype, torch.float32)
     pairs = torch.arange(0, width, 2, device=positions.device, dtype=dtype)
     angles = positions.to(dtype)[..., None] * base ** (-pairs / width)

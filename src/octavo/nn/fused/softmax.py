@@ -26,13 +26,7 @@ class _SoftmaxFunction(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, g: Tensor) -> tuple[Tensor | None, ...]:
         refuse_second_derivative()
-        return (
-            softmax_ops.backward(g, *ctx.saved_tensors, *ctx.options),
-            None,
-            None,
-            None,
-            None,
-        )
+        return softmax_ops.backward(g, *ctx.saved_tensors, *ctx.options), None, None, None, None
 
 
 def check_mask(mask: Tensor | None, shape: tuple[int, ...], device: torch.device) -> None:
@@ -52,7 +46,7 @@ def check_mask(mask: Tensor | None, shape: tuple[int, ...], device: torch.device
 
 
 def softmax(x: Tensor, mask: Tensor | None, scale: float, causal: bool, dtype: torch.dtype) -> Tensor:
-    """Over the last axis."""
+    """Return softmax(x · scale + mask) over the last axis."""
     require_floats("A fused softmax", x)
     check_mask(mask, x.shape, x.device)
     if causal and x.ndim < 2:

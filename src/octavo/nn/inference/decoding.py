@@ -1,7 +1,8 @@
-"""A packed decoder layer that takes a decoding step on a CPU as a whole.
+"""Runs a packed decoder layer's decoding step on a CPU as a whole, and not module by module.
 
-Module by module, Python takes longer over a small model's token than its products do. The step stands in only
-where nobody could tell: for classes that it knows, after a probe, and while no part is hooked or replaced.
+For a small model, Python takes longer over a token than the GEMMs do. The fused step runs only where it
+cannot differ from the modules: for classes that Octavo knows, after a self-check, and while no part is hooked
+or replaced.
 """
 
 import sys
@@ -39,6 +40,7 @@ _CPU = torch.device("cpu")
 
 
 def has_decoding_step(module: nn.Module) -> bool:
+    """Whether `module` is a decoder layer of a known family whose projections are packed."""
     cls = type(module)
     known = (
         cls.__module__.startswith("transformers.") and cls.__name__.removesuffix("DecoderLayer") in _FAMILIES
@@ -48,13 +50,13 @@ def has_decoding_step(module: nn.Module) -> bool:
 
 
 def _parts(layer: nn.Module) -> dict[str, Any]:
-    """Children and grandchildren by their own names."""
+    """Return a layer's children and grandchildren by their own names."""
     parents = [layer, *layer.children()]
     return {name: child for parent in parents for name, child in parent.named_children()}
 
 
 class DecodingLayer(nn.Module):
-    """A mixin for the layer's own class."""
+    """A mixin that goes before the decoder layer's own class."""
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         if not torch.compiler.is_compiling() and (cache_name := _decoding_cache(self, args, kwargs)):
@@ -85,7 +87,7 @@ class DecodingLayer(nn.Module):
 
 
 def _decoding_cache(layer: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> str | None:
-    """The cache's keyword, if this call is one new token for each of a few samples, and nothing more."""
+    """Return the KV cache's keyword, if this call is just one new token for each of a few samples."""
     if torch.is_grad_enabled() or layer.training or len(args) != 1 or type(x := args[0]) is not Tensor:
         return None
     if not x.is_cpu or x.dtype is not torch.float32 or x.ndim != 3 or x.shape[1] != 1:
@@ -110,18 +112,22 @@ def _is_given(value: object) -> bool:
 
 
 def _is_patch(function: object) -> bool:
-    """By where it was written, which `functools.wraps` does not hide. Other callables face the probe."""
+    """Whether a function was written outside transformers, PyTorch and Octavo.
+
+    It looks at the function's globals, which `functools.wraps` does not hide. Other callables are left to the
+    self-check.
+    """
     home = getattr(function, "__globals__", {}).get("__name__")
     return home is not None and not home.startswith(_STOCK_SOURCES)
 
 
 def _collects_outputs(hook: object) -> bool:
-    """transformers leaves this on attention after a call for hidden states. `sdpa` gives it nothing."""
+    """Whether this is the hook that transformers leaves on attention, which `sdpa` gives nothing to."""
     return getattr(hook, "__name__", None) == "output_capturing_hook" and not _is_patch(hook)
 
 
 class _Step:
-    """A layer's step for one shape of input, and all that it was worked out from."""
+    """A layer's fused step for one shape of input, and the state of the layer that it was built from."""
 
     def __init__(self, layer: nn.Module, x: Tensor, cache_name: str) -> None:
         from octavo.kernels.cpu.launch import worker_count  # Numba is slow to import
@@ -140,7 +146,7 @@ class _Step:
         ]
         self._hooks += [module_globals._global_forward_pre_hooks, module_globals._global_forward_hooks]
         # While these live, no other tensor can take their addresses.
-        self._kept = [own.detach() for table in self._tensors for own in table.values() if own is not None]
+        self._pinned = [own.detach() for table in self._tensors for own in table.values() if own is not None]
         self._block: Any = None
         if self._is_stock(_parts(layer)) and not self._is_intercepted():
             with torch.inference_mode(False), torch.no_grad():
@@ -173,7 +179,7 @@ class _Step:
         )
 
     def _functions(self) -> list[Any]:
-        """Those that the step stands in for."""
+        """Return the functions that the fused step replaces."""
         return [
             self._stock.forward,
             *[type(own).forward for own in self._modules],
@@ -183,7 +189,7 @@ class _Step:
         ]
 
     def _is_intercepted(self) -> bool:
-        """A probe cannot clear a patch, which may only watch, or act only on a long cache."""
+        """Whether a hook or a patch is in the way. A self-check might not show its effect."""
         idle = {key for key, hook in self._attention._forward_hooks.items() if _collects_outputs(hook)}
         return any(table.keys() - idle for table in self._hooks) or any(map(_is_patch, self._functions()))
 
@@ -213,8 +219,8 @@ class _Step:
             torch.randn(shape, generator=generator, dtype=torch.float32, device=_CPU)
             for shape in (self._shape, (batch, 1, head_size), (batch, 1, head_size), (3, head_size))
         )
-        options = {"position_embeddings": (cos, sin), cache_name: _ProbeCache(past)}
-        expected = layer._by_modules(x, **options)  # which also settles the products' kernels
+        options = {"position_embeddings": (cos, sin), cache_name: _SelfCheckCache(past)}
+        expected = layer._by_modules(x, **options)  # this also picks the GEMMs' kernels
         layers = {
             name: Linear(part.packed.prepared_for(batch), part._parameters.get("bias"), part.packed.shape[0])
             for name, part in parts.items()
@@ -226,17 +232,19 @@ class _Step:
             name: Norm(part.weight, part.variance_epsilon) for name, part in parts.items() if "norm" in name
         }
         self._block = BlockStep(batch, head_size, layers, norms)
-        actual = self(x, (cos, sin), None, _ProbeCache(past))
+        actual = self(x, (cos, sin), None, _SelfCheckCache(past))
         if not (actual - expected).norm() <= _TOLERANCE * (expected - x).norm() + 1e-6 * x.norm():
             self._block = None
             warnings.warn(
-                f"On a probe, {type(layer).__name__} differs from Octavo's decoding step, so it decodes "
+                f"In a self-check, {type(layer).__name__} differs from Octavo's decoding step, so it decodes "
                 "module by module, which is slower.",
                 stacklevel=1,
             )
 
 
-class _ProbeCache:
+class _SelfCheckCache:
+    """A KV cache with a fixed past, for the self-check."""
+
     def __init__(self, past: Tensor) -> None:
         self._past = past
 

@@ -1,4 +1,4 @@
-"""Layers whose weights are packed. Each is a mixin for the class of the layer that it was."""
+"""Layers whose weights are packed. Each is a mixin for the class that the layer had before."""
 
 from collections.abc import Iterator
 from typing import Any
@@ -15,7 +15,7 @@ def _read_only(name: str) -> Any:
     def refuse(self: object, value: object) -> None:
         raise OctavoError(READ_ONLY)
 
-    return property(lambda self: self._stand_in(name), refuse)
+    return property(lambda self: self._placeholder(name), refuse)
 
 
 class PackedLayer(nn.Module):
@@ -25,10 +25,11 @@ class PackedLayer(nn.Module):
         return (module for module in self.packed.modules() if isinstance(module, PackedWeight))
 
     def _plain_weights(self) -> dict[str, Tensor]:
-        """The parameters that the layer had, with the values of its codes."""
+        """Return the parameters that the layer had, with the values of its codes."""
         return {"weight": self.packed.values()}
 
-    def _stand_in(self, name: str) -> Tensor:
+    def _placeholder(self, name: str) -> Tensor:
+        """Return what code that reads the weight `name` gets."""
         return DecodedOnDemand(self.packed.shape, self.packed.like, self.packed.values)
 
 
@@ -41,17 +42,17 @@ class PackedLinear(PackedLayer):
 
 
 class PackedTransposedLinear(PackedLinear):
-    """GPT-2's `Conv1D`. Its codes are [out, in] like any other's."""
+    """GPT-2's `Conv1D`. Its codes are [out, in], like those of any other layer."""
 
     def _plain_weights(self) -> dict[str, Tensor]:
         return {"weight": self.packed.values().T.contiguous()}
 
-    def _stand_in(self, name: str) -> Tensor:
+    def _placeholder(self, name: str) -> Tensor:
         return DecodedOnDemand(self.packed.shape[::-1], self.packed.like, lambda: self._plain_weights()[name])
 
 
 class PackedEmbedding(PackedLayer, nn.Embedding):
-    """It looks its rows up in the codes of the head that it is tied to, and owns none."""
+    """An embedding that has no codes of its own, but looks its rows up in those of its tied head."""
 
     goes_beneath_subclasses = True  # those that scale their output call this forward
     weight = _read_only("weight")
@@ -64,7 +65,7 @@ class PackedEmbedding(PackedLayer, nn.Embedding):
 
 
 class PackedExperts(PackedLayer):
-    """`packed[name][expert]` lists the parts of one matrix, such as the gate's rows and the others."""
+    """Packed experts. `packed[name][expert]` lists one matrix's parts, such as the gate's rows and up's."""
 
     gate_up_proj, up_proj, down_proj = map(_read_only, ("gate_up_proj", "up_proj", "down_proj"))
 
@@ -75,19 +76,19 @@ class PackedExperts(PackedLayer):
     def _plain_weights(self) -> dict[str, Tensor]:
         return {name: self._plain(name) for name in self.packed}
 
-    def _stand_in(self: Any, name: str) -> Tensor:
+    def _placeholder(self: Any, name: str) -> Tensor:
         if name not in self.packed:
             raise AttributeError(name)
         parts = self.packed[name][0]
-        sides = (sum(part.shape[0] for part in parts), parts[0].shape[1])
-        shape = (len(self.packed[name]), *sides[:: -1 if self.is_transposed else 1])
+        sizes = (sum(part.shape[0] for part in parts), parts[0].shape[1])
+        shape = (len(self.packed[name]), *sizes[:: -1 if self.is_transposed else 1])
         return DecodedOnDemand(shape, parts[0].like, lambda: self._plain(name))
 
     def forward(self, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
         return ExpertsForward.forward(self, hidden_states, top_k_index, top_k_weights)
 
-    def _through(self: Any, index: int, x: Tensor, sizes: Tensor, experts: Tensor) -> Tensor:
-        """Only the experts that have tokens read their codes."""
+    def _project(self: Any, index: int, x: Tensor, sizes: Tensor, experts: Tensor) -> Tensor:
+        """Multiply each expert's rows by its weight. An expert with no tokens never reads its codes."""
         name = list(self.packed)[index]
         biases, results = getattr(self, f"{name}_bias") if self.has_bias else None, []
         for expert, rows in enumerate(x.split(sizes.tolist())):

@@ -1,4 +1,4 @@
-"""A weight that is only codes and scales, and what stands in for it as `.weight`."""
+"""A weight that is held only as codes and scales, and the placeholder that `.weight` returns for it."""
 
 from collections.abc import Callable
 from typing import Any, Self
@@ -14,7 +14,7 @@ from octavo.core.recipe import Product, Recipe
 from octavo.kernels.common.operands import Quantized, scales_dtype
 from octavo.kernels.runtime.backends import backend_name
 from octavo.nn.autograd import LAYER_DTYPES, refuse_second_derivative
-from octavo.ops.packed import Repeat, packed_linear, repeat_for
+from octavo.ops.packed import CachedGemm, cached_gemm_for, packed_linear
 
 READ_ONLY = (
     "A packed layer's weight cannot change; octavo.revert(model) gives ordinary layers with its values."
@@ -26,10 +26,8 @@ class _PackedFunction(torch.autograd.Function):
     def forward(ctx: Any, x: Tensor, bias: Tensor | None, weight: "PackedWeight") -> Tensor:
         parts, backend = weight.parts(), backend_name(x.device)
         ctx.save_for_backward(*parts)
-        ctx.options, ctx.bias_dtype = (
-            (x.shape[1], weight.recipe_json, backend),
-            bias.dtype if bias is not None and bias.requires_grad else None,
-        )
+        ctx.options = x.shape[1], weight.recipe_json, backend
+        ctx.bias_dtype = bias.dtype if bias is not None and bias.requires_grad else None
         return torch.ops.octavo.packed_linear_v1(
             x, *parts, bias, weight.static_scale(), weight.recipe_json, backend
         )
@@ -50,7 +48,10 @@ def _as_integers(part: Tensor | None) -> Tensor | None:
 
 
 class PackedWeight(nn.Module):
-    """[out, in]. Scales are held as integers of the same bits, which `.to(dtype)` leaves alone."""
+    """The codes and scales of a weight, [out, in].
+
+    Scales are held as integers with the same bits, which `.to(dtype)` leaves alone.
+    """
 
     codes: Tensor
     scales: Tensor
@@ -81,13 +82,14 @@ class PackedWeight(nn.Module):
                     key, None if tensor is None else tensor.clone(memory_format=torch.contiguous_format)
                 )
             self.register_buffer("like", matrix.codes.new_empty(0, dtype=dtype), persistent=False)
-        self._repeat: Repeat | None = None
+        self._repeat: CachedGemm | None = None
 
     def parts(self) -> tuple[Tensor, Tensor, Tensor | None]:
-        whole = None if self.tensor_scale is None else self.tensor_scale.view(torch.float32)
-        return self.codes, self.scales.view(self._scales_dtype), whole
+        tensor_scale = None if self.tensor_scale is None else self.tensor_scale.view(torch.float32)
+        return self.codes, self.scales.view(self._scales_dtype), tensor_scale
 
     def static_scale(self) -> Tensor | None:
+        """Return the calibrated scale of the input, if there is one."""
         return None if self.input_scale is None else self.input_scale.view(torch.float32)
 
     def matrix(self) -> Quantized:
@@ -97,7 +99,7 @@ class PackedWeight(nn.Module):
         return self.matrix().dequantize().to(self.like.dtype)
 
     def rows(self, indices: Tensor) -> Tensor:
-        """The values of some rows, as an embedding looks them up."""
+        """Return the values of some rows, as an embedding looks them up."""
         options = (self.shape[1], self.recipe_json, backend_name(indices.device))
         values = torch.ops.octavo.packed_rows_v1(indices.flatten(), *self.parts(), *options)
         return values.view(*indices.shape, self.shape[1]).to(self.like.dtype)
@@ -127,18 +129,18 @@ class PackedWeight(nn.Module):
             y = packed_linear(
                 backend_name(x.device), rows.contiguous(), matrix, bias, self.static_scale(), plan
             )
-            vars(self)["_repeat"] = repeat_for(x, matrix, bias, plan) if x.is_cpu else None
+            vars(self)["_repeat"] = cached_gemm_for(x, matrix, bias, plan) if x.is_cpu else None
         else:
             y = _PackedFunction.apply(rows, bias, self)
         return y.view(*x.shape[:-1], self.shape[0])
 
     def prepared_for(self, samples: int) -> Any:
-        """The product that `linear` last ran, if it read the codes for one token of so many samples."""
-        repeat = self._repeat
-        return repeat.call if repeat is not None and repeat.shape[:-1] == (samples, 1) else None
+        """Return the GEMM that `linear` last ran, if it read the codes for one token of each sample."""
+        cached = self._repeat
+        return cached.call if cached is not None and cached.shape[:-1] == (samples, 1) else None
 
     def _checked(self, x: Tensor) -> Tensor:
-        """In the type that the product runs in."""
+        """Check the input, and return it in the type that the GEMM runs in."""
         device = self.like.device
         if x.ndim == 0 or x.shape[-1] != self.shape[1] or x.device != device or x.dtype not in LAYER_DTYPES:
             raise TensorError(
@@ -153,7 +155,10 @@ class PackedWeight(nn.Module):
 
 
 class DecodedOnDemand(Tensor):
-    """Libraries read `.weight` for its shape, type and device, which are free here. Arithmetic decodes it."""
+    """A read-only placeholder for a packed weight.
+
+    Libraries read `.weight` for its shape, type and device, which cost nothing here. Arithmetic decodes it.
+    """
 
     _decode: Callable[[], Tensor]
 
@@ -161,9 +166,9 @@ class DecodedOnDemand(Tensor):
     def __new__(
         cls: Any, shape: tuple[int, ...], like: Tensor, decode: Callable[[], Tensor]
     ) -> "DecodedOnDemand":
-        stand_in = Tensor._make_wrapper_subclass(cls, shape, dtype=like.dtype, device=like.device)
-        stand_in._decode = decode
-        return stand_in
+        placeholder = Tensor._make_wrapper_subclass(cls, shape, dtype=like.dtype, device=like.device)
+        placeholder._decode = decode
+        return placeholder
 
     @classmethod
     def __torch_function__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:

@@ -1,4 +1,4 @@
-"""The step of delayed scaling, for many layers at once."""
+"""Updates the delayed scales of many layers at once: after a step, a skipped step or a new loss scale."""
 
 from collections import defaultdict
 from collections.abc import Sequence
@@ -15,19 +15,20 @@ from octavo.ops.weight_cache import drop_weight_casts
 
 
 def advance(layers: Sequence[Scaling]) -> None:
+    """Push the recorded amaxes into the histories, set the scales and advance forward's RNG state."""
     by_device = _by_device(layers)
     if is_distributed():
         _reduce_across_ranks([layer for group in by_device.values() for layer in group])
     for device, group in by_device.items():
         advance_scales(group, device)
     for layer in layers:
-        layer.advance_forward_stream()
+        layer.advance_forward_rng()
     watch_slots(layers)
     drop_weight_casts()
 
 
 def _reduce_across_ranks(layers: Sequence[DelayedScales]) -> None:
-    """One collective for all the casts that ask for it."""
+    """Take the largest amax over all ranks, in one all-reduce for all casts with `reduce_amax`."""
     shared = []
     for layer in layers:
         asked = [
@@ -50,12 +51,13 @@ def discard_amaxes(layers: Sequence[Scaling], found_inf: Tensor) -> None:
         torch._foreach_mul_(recorded, (found_inf.reshape(()) == 0).to(device, torch.float32))
 
 
-def forget_if_idle(
+def clear_idle_histories(
     layers: Sequence[Scaling], condition: Tensor | None = None, together: bool = False
 ) -> None:
-    """Empty the history of each layer that recorded no amax, or of all if `together` none did.
+    """Empty the history of each layer that recorded no amax or, with `together`, of all if none did.
 
-    The device decides, since a compiled or captured pass leaves no trace on the host.
+    Nothing is emptied unless `condition` holds. The device decides, since a compiled or captured pass leaves
+    no trace on the host.
     """
     groups = [[own.delayed_scales()] for own in layers if own.slots]
     for group in _by_device(layers).values() if together else groups:
@@ -69,7 +71,7 @@ def forget_if_idle(
 
 
 def follow_loss_scale(layers: Sequence[Scaling], ratio: Tensor) -> None:
-    """Gradients will be `ratio` times as large from now on, so their histories and scales are made to fit."""
+    """Rescale the gradients' histories and scales for gradients that are `ratio` times as large."""
     for device, group in _by_device(layers).items():
         amaxes: list[Tensor] = []
         scales: list[Tensor] = []

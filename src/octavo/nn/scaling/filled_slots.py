@@ -1,7 +1,8 @@
 """Finds out which delayed scales are set, without waiting for the device.
 
-A GPU's cast needs an amax pass while its history is empty, and a step leaves it empty if it saw only zeros.
-So the scales are copied to the host after a step, and read a step later. Until then casts allow for both.
+A GPU's cast needs an amax pass while its history is empty, and a step leaves the history empty if it saw only
+zeros. So the scales are copied to the host after a step, and read one step later. Until then, casts allow for
+both cases.
 """
 
 from collections import defaultdict, deque
@@ -19,7 +20,7 @@ _on_the_way: dict[torch.device, deque[_Copy]] = defaultdict(lambda: deque(maxlen
 
 
 def watch_slots(layers: Sequence[Scaling]) -> None:
-    """For the end of a step."""
+    """Read the copies that have arrived, and start one for the layers that may still have unset scales."""
     waiting: dict[torch.device, list[Scaling]] = defaultdict(list)
     for layer in layers:
         if layer.has_unfilled_slots:

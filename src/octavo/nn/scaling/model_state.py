@@ -17,7 +17,7 @@ _VERSION_KEY = "format_version"
 
 
 def recipe_layers(model: nn.Module) -> dict[RecipeLayer, str]:
-    """Each low-precision layer once, with its first name."""
+    """Return each low-precision layer once, with its first name."""
     layers: dict[RecipeLayer, str] = {}
     for name, module in named_modules(model):
         if isinstance(module, RecipeLayer):
@@ -26,9 +26,16 @@ def recipe_layers(model: nn.Module) -> dict[RecipeLayer, str]:
 
 
 def step(model: nn.Module) -> None:
-    """Move each recorded amax into its history and set the scales, as an optimizer's step does.
+    """Push each recorded amax into its history and set the delayed scales, as an optimizer's step does.
 
-    If the weights changed and no training pass ran, as in an EMA copy, the histories are emptied.
+    Call it only if you update the weights without a `torch.optim.Optimizer`. If the weights changed and no
+    training pass ran, as in an EMA copy, the histories are emptied.
+
+    Args:
+        model: A converted model, or any module that holds converted layers.
+
+    Raises:
+        OctavoError: If `model` is not a module.
     """
     layers = list(recipe_layers(model))
     step_hook.notice_update(model, layers)
@@ -36,7 +43,10 @@ def step(model: nn.Module) -> None:
 
 
 def is_ordinary_linear(module: nn.Module) -> bool:
-    """The first release converted only these, so its states and plans know no other layer."""
+    """Whether this is an `nn.Linear` with no forward of its own.
+
+    A stored scaling state or tuning plan must cover all such layers, but may lack those of any other kind.
+    """
     subclasses = [cls for cls in type(module).__mro__ if issubclass(cls, nn.Linear) and cls is not nn.Linear]
     return (
         isinstance(module, nn.Linear)
@@ -46,7 +56,7 @@ def is_ordinary_linear(module: nn.Module) -> bool:
 
 
 def _layer_tensors(layer: RecipeLayer, name: str, settled: bool) -> dict[str, Tensor]:
-    scalings = layer._settled_scalings() if settled else layer._scalings
+    scalings = layer._current_scalings() if settled else layer._scalings
     return {
         ".".join(filter(None, (name, linear_map, part))): tensor
         for linear_map, scaling in zip(layer._linear_maps(layer), scalings, strict=True)
@@ -63,7 +73,19 @@ def _named_tensors(layers: Mapping[RecipeLayer, str], settled: bool) -> dict[str
 
 
 def scaling_state(model: nn.Module) -> dict[str, Tensor]:
-    """A copy of the histories, scales and rounding counters, as a flat dict that safetensors can store."""
+    """Return a copy of a model's amax histories, delayed scales and RNG state.
+
+    They are not part of `state_dict()`. Save them beside it to resume training with the same bits.
+
+    Args:
+        model: A converted model. Wrappers such as DDP and torch.compile do not change the keys.
+
+    Returns:
+        A flat dictionary of tensors, with a format version, which safetensors can store.
+
+    Raises:
+        OctavoError: If `model` is not a module.
+    """
     state = {
         key: tensor.clone() for key, tensor in _named_tensors(recipe_layers(model), settled=True).items()
     }
@@ -71,7 +93,7 @@ def scaling_state(model: nn.Module) -> dict[str, Tensor]:
 
 
 def merged_scaling_state(states: Sequence[Mapping[str, Tensor]]) -> dict[str, Tensor]:
-    """One state from several ranks': the largest amaxes and counters, and the scales that clip least."""
+    """Merge several ranks' states: the largest amaxes and counters, and the scales that clip least."""
     merged: dict[str, Tensor] = {}
     for key in dict.fromkeys(key for state in states for key in state):
         stacked = torch.stack([state[key] for state in states if key in state])
@@ -83,7 +105,16 @@ def merged_scaling_state(states: Sequence[Mapping[str, Tensor]]) -> dict[str, Te
 
 
 def load_scaling_state(model: nn.Module, state: Mapping[str, Tensor]) -> None:
-    """Restore what `scaling_state` gave. Load the weights first, since that empties the histories."""
+    """Restore a model's scaling state. Load the weights first, since that empties the histories.
+
+    Args:
+        model: A model that is converted as it was when the state was saved.
+        state: What `scaling_state` returned.
+
+    Raises:
+        OctavoError: If the state has a newer format, or does not fit the model's layers and recipes. The
+            model is then unchanged.
+    """
     _check_version(state)
     layers = recipe_layers(model)
     unknown = {layer: name for layer, name in layers.items() if _was_left_alone(layer, name, state)}
@@ -103,7 +134,7 @@ def load_scaling_state(model: nn.Module, state: Mapping[str, Tensor]) -> None:
             scaling.scales_were_replaced(scaling.tensors["scales"].tolist() if scaling.slots else ())
         step_hook.accept_weight(layer)
     for layer in unknown:
-        step_hook.start_afresh(layer)
+        step_hook.reset_history(layer)
     drop_weight_casts()
 
 
@@ -113,7 +144,10 @@ def _was_left_alone(layer: RecipeLayer, name: str, state: Mapping[str, Tensor]) 
 
 
 def _without_wrapped_heads(state: Mapping[str, Tensor], model: nn.Module) -> Mapping[str, Tensor]:
-    """The first release did not know a head or router inside PEFT's wrappers, and converted it."""
+    """Drop, with a warning, the state of unconverted layers inside PEFT's wrappers.
+
+    `convert` leaves a wrapped head or router alone by default, but a stored state may have entries for it.
+    """
     plain = {
         name
         for name, module in named_modules(model)

@@ -1,4 +1,4 @@
-"""What one layer remembers between steps: delayed scales, and the counters of stochastic rounding."""
+"""The state that one layer keeps between steps: amax histories, delayed scales and RNG state."""
 
 import copy
 import importlib
@@ -15,15 +15,16 @@ from octavo.kernels.runtime.backends import process_rank
 from octavo.ops.weight_cache import drop_weight_casts
 
 PassState = tuple[Tensor | None, Tensor | None, Tensor | None]
+# Stored scaling states hold the RNG state, a seed and a counter, under the name "stream".
 _NAMES = {name: (f"{name}_amax", f"{name}_stream") for name in ("forward", "backward")}
 
 
 class Scaling:
     """A layer's recipe and scaling state.
 
-    The tensors are not module buffers, which DDP would overwrite and `.to(dtype)` would round. They
-    change in place, so compiled code and CUDA graphs keep seeing them. Each pass writes its own, since
-    torch.compile cannot have both write one.
+    The tensors are not module buffers, which DDP would overwrite and `.to(dtype)` would round. They change in
+    place, so compiled code and CUDA graphs keep seeing them. Forward and backward each have their own amaxes
+    and RNG state, since torch.compile cannot have both passes write to one tensor.
     """
 
     resets = 0  # counts the times that the scales were replaced other than by a step
@@ -71,7 +72,10 @@ class Scaling:
     def cast_state(
         self, direction: str, training: bool, siblings: Sequence["Scaling"] = (), merged: bool = False
     ) -> CastState:
-        """For "forward" or "backward". `siblings` record the same amaxes; `merged` ones share the scales."""
+        """Return the state for a "forward" or "backward" pass.
+
+        `siblings` record the same amaxes. If they are `merged` into one GEMM, they also share the scales.
+        """
         tensors, (amax_name, rng_name) = self.tensors, _NAMES[direction]
         if not tensors:
             return NO_STATE
@@ -88,7 +92,10 @@ class Scaling:
         return CastState(scales, amax, rng, 0 if rng is None else process_rank(), amaxes, others)
 
     def note_filled_slots(self, scales: Sequence[float]) -> None:
-        """Tells a GPU's casts which scales are set for good; a registered algorithm may unset one."""
+        """Mark the scales that are set for good, so a GPU can skip their amax pass.
+
+        A user's amax algorithm may unset a scale again, so its slots are never marked.
+        """
         lasting = [
             slot.cast.delayed and slot.cast.delayed.algorithm in BUILT_IN_ALGORITHMS for slot in self.slots
         ]
@@ -102,7 +109,7 @@ class Scaling:
         )
 
     def scales_were_replaced(self, scales: Sequence[float] = ()) -> None:
-        """Call it after any write to the scales but a step's, with the new values or none."""
+        """Note a write to the scales other than a step's. `scales` are the new values, if known."""
         self.resets += 1
         if "scales" in self.tensors:
             self.note_filled_slots(scales)
@@ -115,7 +122,7 @@ class Scaling:
         )
 
     def move_to(self, device: torch.device) -> None:
-        """A layer on the meta device keeps real state, so nothing is lost when it is materialised."""
+        """Move the state, but not to the meta device, so that materialising a layer loses nothing."""
         if device.type != "meta" and device != self.device:
             with torch.inference_mode(False):
                 self.tensors = {name: tensor.to(device) for name, tensor in self.tensors.items()}
@@ -126,7 +133,7 @@ class Scaling:
                 for tensor in self.tensors.values():
                     mark_static_address(tensor, guard=False)
 
-    def forget(self) -> None:
+    def clear_history(self) -> None:
         """Empty the histories, so that casts take the current amax until the next step."""
         for tensor in self.tensors.values():
             if tensor.is_floating_point():
@@ -135,16 +142,16 @@ class Scaling:
         drop_weight_casts()
 
     def without_scales(self) -> "Scaling":
-        """A view of this state under which casts take the current amax."""
+        """Return a view of this state under which casts use each tensor's own amax."""
         view = copy.copy(self)
         view.tensors = {name: tensor for name, tensor in self.tensors.items() if name != "scales"}
         return view
 
-    def advance_backward_stream(self) -> None:
+    def advance_backward_rng(self) -> None:
         if "backward_stream" in self.tensors:
             self.tensors["backward_stream"].data[1].add_(1)
 
-    def advance_forward_stream(self) -> None:
-        """It catches up with backward's counter only at a step, so recomputation draws the same bits."""
+    def advance_forward_rng(self) -> None:
+        """Catch up with backward's counter. Only a step does this, so recomputation draws the same bits."""
         if "forward_stream" in self.tensors:
             self.tensors["forward_stream"].data.copy_(self.tensors["backward_stream"])

@@ -1,4 +1,7 @@
-"""When scales advance: after the optimizer step that trains their layer."""
+"""The step hook, which advances a layer's scales after each step of the optimizer that trains it.
+
+It also notices weights that change in any other way, since the amax history then no longer fits them.
+"""
 
 import itertools
 import threading
@@ -10,7 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from octavo.nn.scaling.delayed import advance, forget_if_idle
+from octavo.nn.scaling.delayed import advance, clear_idle_histories
 from octavo.nn.shards import local_part
 from octavo.ops.process_hooks import Listener, after_step, before_setting_submodule
 
@@ -18,8 +21,8 @@ _UNSEEN = torch.empty(0, device="cpu")
 
 
 @dataclass
-class _Watch:
-    """What the clock knows of a layer. It is kept here, so that copies and pickles do not inherit it."""
+class _Registration:
+    """What the step hook knows of a layer. It is kept here, so that copies and pickles do not inherit it."""
 
     order: int  # ranks must reduce their layers in one order
     listeners: list[Listener]  # the process-wide hooks go when the last registered layer does
@@ -30,13 +33,13 @@ class _Watch:
     norms: Tensor | None = field(default_factory=lambda: _UNSEEN)
 
 
-_watches: weakref.WeakKeyDictionary[Any, _Watch] = weakref.WeakKeyDictionary()
-_watches_lock = threading.RLock()  # while it is held, no other thread can revert a watched layer
+_registrations: weakref.WeakKeyDictionary[Any, _Registration] = weakref.WeakKeyDictionary()
+_registry_lock = threading.RLock()  # while it is held, no other thread can revert a registered layer
 _orders = itertools.count()
 
 
 def _shared_listeners() -> list[Listener]:
-    for entry in _watches.values():
+    for entry in _registrations.values():
         return entry.listeners
     return [
         after_step.add(torch.compiler.disable(_after_optimizer_step)),
@@ -44,19 +47,19 @@ def _shared_listeners() -> list[Listener]:
     ]
 
 
-def watch(layer: nn.Module) -> None:
-    with _watches_lock:
-        _watches[layer] = _Watch(next(_orders), _shared_listeners())
+def register(layer: nn.Module) -> None:
+    with _registry_lock:
+        _registrations[layer] = _Registration(next(_orders), _shared_listeners())
     accept_weight(layer)
 
 
-def unwatch(layer: nn.Module) -> None:
-    with _watches_lock:
-        _watches.pop(layer, None)
+def unregister(layer: nn.Module) -> None:
+    with _registry_lock:
+        _registrations.pop(layer, None)
 
 
 def own_weights(layer: Any) -> list[Tensor | None]:
-    """One for each linear map. Reading `.weight` would run a parametrization, and some have side effects."""
+    """Return each linear map's weight, without running a parametrization as `.weight` would."""
     return [layer._parameters.get(name) for name in layer._linear_maps(layer).values()]
 
 
@@ -67,27 +70,30 @@ def step_layers(layers: Sequence[Any]) -> None:
 def _advance(layers: Sequence[Any], scalings: Sequence[Any]) -> None:
     with torch.no_grad():
         advance(scalings)
-    with _watches_lock:
+    with _registry_lock:
         for layer in layers:
             accept_weight(layer)
 
 
 def notice_update(model: nn.Module, layers: Sequence[Any]) -> None:
-    """Before a step by hand: an amax history that no pass keeps up with the weights is emptied.
+    """Before `octavo.step`, empty the histories of layers whose weights changed with no training pass.
 
-    An EMA copy runs no training pass, and a write through `.data` leaves no trace but the values.
+    An EMA copy is such a model. It is updated through `.data`, which leaves no trace but the values, so the
+    norms of its parameters are compared from step to step.
     """
-    entries = {layer: entry for layer in layers if layer._scaling.slots and (entry := _watches.get(layer))}
+    entries = {
+        layer: entry for layer in layers if layer._scaling.slots and (entry := _registrations.get(layer))
+    }
     scalings = [scaling for layer in entries for scaling in layer._scalings]
     norms = None
     if any(own.ran for own in scalings) or any(entry.trained for entry in entries.values()):
-        forget_if_idle([own for layer in entries if not layer.training for own in layer._scalings])
+        clear_idle_histories([own for layer in entries if not layer.training for own in layer._scalings])
     elif entries:
         norms, before = _norms(model, scalings[0].device), next(iter(entries.values())).norms
         if any(map(own_weights_changed, entries)) or (before is not None and before.shape != norms.shape):
-            forget_if_idle(scalings, together=True)
+            clear_idle_histories(scalings, together=True)
         elif before is not None:
-            forget_if_idle(scalings, (norms != before.to(norms.device)).any(), together=True)
+            clear_idle_histories(scalings, (norms != before.to(norms.device)).any(), together=True)
     for entry in entries.values():
         entry.trained, entry.norms = False, norms
     for scaling in scalings:
@@ -105,8 +111,8 @@ def _norms(model: nn.Module, device: torch.device) -> Tensor:
 
 
 def accept_weight(layer: nn.Module) -> None:
-    """The scales belong to the weights as they are now."""
-    if (entry := _watches.get(layer)) is not None:
+    """Note that the layer's scales belong to its weights as they are now."""
+    if (entry := _registrations.get(layer)) is not None:
         entry.weight_stamps = [_stamp(weight) for weight in own_weights(layer)]
 
 
@@ -116,7 +122,7 @@ def own_weights_changed(layer: nn.Module) -> bool:
 
 def weight_changed(layer: nn.Module, weight: Tensor | None, index: int) -> bool:
     """Whether `weight` is another tensor than the scales belong to, or was written since with no step."""
-    entry = _watches.get(layer)
+    entry = _registrations.get(layer)
     before, now = entry.weight_stamps[index] if entry and entry.weight_stamps else None, _stamp(weight)
     if before is None or now is None or before == now:
         return False
@@ -124,11 +130,11 @@ def weight_changed(layer: nn.Module, weight: Tensor | None, index: int) -> bool:
     return before[0] == now[0] or not getattr(layer, "_is_fsdp_managed_module", False)
 
 
-def start_afresh(layer: Any) -> None:
-    """New weights: the history no longer applies."""
+def reset_history(layer: Any) -> None:
+    """Empty the layer's histories, since it has new weights."""
     for scaling in layer._scalings:
-        scaling.forget()
-        scaling.advance_forward_stream()
+        scaling.clear_history()
+        scaling.advance_forward_rng()
     accept_weight(layer)
 
 
@@ -137,25 +143,29 @@ def _stamp(weight: Tensor | None) -> tuple[int, int] | None:
 
 
 def _before_replacing_child(parent: nn.Module, name: str, child: nn.Module | None) -> None:
-    """PEFT merges through `.data`, which leaves no trace, and then puts the layer in its wrapper's place."""
+    """Reset the layers that PEFT has merged an adapter into, as it puts them in their wrappers' place.
+
+    The merge itself writes through `.data`, which leaves no trace.
+    """
     if child is None or name not in parent._modules:  # TorchScript's table has no `get`
         return
     if getattr(parent._modules[name], "__dict__", {}).get("merged_adapters"):
         for layer in child.modules():
-            if layer in _watches:
-                start_afresh(layer)
+            if layer in _registrations:
+                reset_history(layer)
 
 
 def _after_optimizer_step(optimizer: torch.optim.Optimizer, *_: object) -> None:
-    with _watches_lock:
-        due = _layers_due(optimizer) if _watches else []
+    with _registry_lock:
+        due = _layers_due(optimizer) if _registrations else []
         scalings = [scaling for layer in due for scaling in layer._scalings]
     if due:
         _advance(due, scalings)
 
 
 def _layers_due(optimizer: torch.optim.Optimizer) -> list[Any]:
-    watched = sorted(_watches.items(), key=lambda item: item[1].order)
+    """Return the layers to advance: those that `optimizer` trains, and those that nothing trains."""
+    watched = sorted(_registrations.items(), key=lambda item: item[1].order)
     trained = {id(parameter) for group in optimizer.param_groups for parameter in group["params"]}
     due = []
     for layer, entry in watched:
@@ -166,24 +176,24 @@ def _layers_due(optimizer: torch.optim.Optimizer) -> list[Any]:
             due.append(layer)
             if not layer.training:  # its backward passes did not count, so the step must
                 for scaling in layer._scalings:
-                    scaling.advance_backward_stream()
-                forget_if_idle(layer._scalings)
+                    scaling.advance_backward_rng()
+                clear_idle_histories(layer._scalings)
         elif not any(weight.requires_grad for weight in weights) or (
             entry.optimizer is not None and entry.optimizer() is None
         ):
             # No optimizer will come for it, yet its inputs and gradients still drift.
             if own_weights_changed(layer):
-                start_afresh(layer)
+                reset_history(layer)
             due.append(layer)
     return due
 
 
 def scalings_stepped_by(optimizer: torch.optim.Optimizer) -> list[Any]:
-    """The state of the layers that `optimizer` trains, and of those that nothing trains."""
+    """Return the state of the layers that `optimizer` trains, and of those that nothing trains."""
     trained = {id(parameter) for group in optimizer.param_groups for parameter in group["params"]}
     scalings: list[Any] = []
-    with _watches_lock:
-        for layer in list(_watches):
+    with _registry_lock:
+        for layer in list(_registrations):
             training = [own for own in own_weights(layer) if own is not None and own.requires_grad]
             if not training or any(id(weight) in trained for weight in training):
                 scalings += layer._scalings
