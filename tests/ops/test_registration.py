@@ -60,5 +60,10 @@ def first_calls(recipe):
 
 @pytest.mark.parametrize("recipe", ["fp8-delayed", "nvfp4"])
 @pytest.mark.parametrize("name", OPS)
-def test_an_op_does_what_its_schema_and_its_fake_say(name, recipe):
+def test_an_op_does_what_its_schema_and_its_fake_say(name, recipe, monkeypatch):
+    # The schema check compares each argument with its copy, which PyTorch cannot do in E4M3 on a CPU.
+    allclose = torch.allclose
+    monkeypatch.setattr(
+        torch, "allclose", lambda a, b, **options: allclose(a.double(), b.double(), **options)
+    )
     torch.library.opcheck(getattr(torch.ops.octavo, name).default, copied(first_calls(recipe)[name]))

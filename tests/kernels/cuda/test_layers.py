@@ -146,7 +146,7 @@ def test_summary_says_what_is_emulated_and_strict_refuses_it(arch):
             (layer,) = octavo.summary(layers.layer(recipe)).layers
             assert (layer.backend, layer.emulated) == ("cuda", recipe not in NATIVE[arch])
             if layer.emulated:
-                assert "BF16 products" in layer.reason
+                assert "BF16 GEMMs" in layer.reason
                 with pytest.raises(octavo.OctavoError, match="would be emulated"):
                     octavo.convert(torch.nn.Linear(4, 4), recipe, strict=True)
 
