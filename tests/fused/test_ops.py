@@ -11,7 +11,7 @@ import octavo
 from octavo.nn import functional
 from octavo.nn.fused.activation import activate
 from octavo.nn.fused.consumers import Consumers
-from octavo.nn.fused.rotary import rotate
+from octavo.nn.fused.rotary import apply_rope
 from octavo.ops import cross_entropy
 from tests.support.checks import allocations, assert_all_same, relative_error
 from tests.support.gradients import assert_matches_float64, outputs_and_gradients
@@ -225,7 +225,7 @@ def test_rotary_matches_float64(anywhere, table):
     cos, sin = torch.randn(2, *table, device=anywhere)
     for dtype in (torch.float32, torch.bfloat16):
         x = torch.randn(2, 3, 5, 36, device=anywhere, dtype=dtype)
-        assert_matches_float64(lambda x: rotate(x, cos, sin), formula, x)
+        assert_matches_float64(lambda x: apply_rope(x, cos, sin), formula, x)
 
 
 @pytest.fixture
