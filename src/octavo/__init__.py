@@ -10,64 +10,40 @@ from typing import TYPE_CHECKING, Any
 from octavo._pickled_names import register_moved_modules
 
 if TYPE_CHECKING:
-    from octavo import integrations, nn, optim
-    from octavo.conversion import convert, revert, summary
-    from octavo.conversion.custom import LayerAdapter
-    from octavo.core.cast import Cast, Delayed, register_amax_algorithm
-    from octavo.core.errors import OctavoError
-    from octavo.core.presets import RECIPES, recipe
-    from octavo.core.recipe import Product, Recipe
-    from octavo.insight.cost.training_cost import plan
-    from octavo.insight.monitoring.monitor import Monitor
-    from octavo.insight.search import search
-    from octavo.insight.validation.validate import validate
-    from octavo.kernels.common.operands import Quantized
-    from octavo.kernels.runtime.backends import backend
-    from octavo.nn.matmul import matmul
-    from octavo.nn.scaling.model_state import load_scaling_state, scaling_state, step
-    from octavo.ops.quantize import quantize
-    from octavo.ops.weight_cache import reuse_weight_casts
-    from octavo.serving.export import export
-    from octavo.serving.load import load
-    from octavo.serving.pack import pack
-    from octavo.tuning import TuningPlan, tune
+    from octavo import integrations as integrations
+    from octavo import nn as nn
+    from octavo import optim as optim
+    from octavo.conversion import convert as convert
+    from octavo.conversion import revert as revert
+    from octavo.conversion import summary as summary
+    from octavo.conversion.custom import LayerAdapter as LayerAdapter
+    from octavo.core.cast import Cast as Cast
+    from octavo.core.cast import Delayed as Delayed
+    from octavo.core.cast import register_amax_algorithm as register_amax_algorithm
+    from octavo.core.errors import OctavoError as OctavoError
+    from octavo.core.presets import RECIPES as RECIPES
+    from octavo.core.presets import recipe as recipe
+    from octavo.core.recipe import Product as Product
+    from octavo.core.recipe import Recipe as Recipe
+    from octavo.insight.cost.training_cost import plan as plan
+    from octavo.insight.monitoring.monitor import Monitor as Monitor
+    from octavo.insight.search import search as search
+    from octavo.insight.validation.validate import validate as validate
+    from octavo.kernels.common.operands import Quantized as Quantized
+    from octavo.kernels.runtime.backends import backend as backend
+    from octavo.nn.matmul import matmul as matmul
+    from octavo.nn.scaling.model_state import load_scaling_state as load_scaling_state
+    from octavo.nn.scaling.model_state import scaling_state as scaling_state
+    from octavo.nn.scaling.model_state import step as step
+    from octavo.ops.quantize import quantize as quantize
+    from octavo.ops.weight_cache import reuse_weight_casts as reuse_weight_casts
+    from octavo.serving.export import export as export
+    from octavo.serving.load import load as load
+    from octavo.serving.pack import pack as pack
+    from octavo.tuning import TuningPlan as TuningPlan
+    from octavo.tuning import tune as tune
 
 __version__ = "0.1.0"
-
-__all__ = [
-    "RECIPES",
-    "Cast",
-    "Delayed",
-    "LayerAdapter",
-    "Monitor",
-    "OctavoError",
-    "Product",
-    "Quantized",
-    "Recipe",
-    "TuningPlan",
-    "backend",
-    "convert",
-    "export",
-    "integrations",
-    "load",
-    "load_scaling_state",
-    "matmul",
-    "nn",
-    "optim",
-    "pack",
-    "plan",
-    "quantize",
-    "recipe",
-    "register_amax_algorithm",
-    "reuse_weight_casts",
-    "revert",
-    "scaling_state",
-    "search",
-    "step",
-    "summary",
-    "tune",
-    "validate",
-]
 
 # The module that defines each public name.
 _MODULES = {
@@ -104,7 +80,8 @@ _MODULES = {
 _SUBPACKAGES = ("core", "kernels", "ops", "nn", "optim", "conversion", "tuning", "integrations")
 
 
-if not TYPE_CHECKING:  # or a type checker would accept any name
+if not TYPE_CHECKING:  # type checkers go by the imports above, and would otherwise accept any name
+    __all__ = sorted([*_MODULES, "integrations", "nn", "optim"])
 
     def __getattr__(name: str) -> Any:
         if name in _SUBPACKAGES:

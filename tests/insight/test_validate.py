@@ -190,7 +190,7 @@ def test_bad_files_get_a_clear_message(tmp_path, monkeypatch):
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
-        ({"batches": torch.ones(2, 32)}, "pass [batch]"),
+        ({"batches": torch.ones(2, 32)}, "such as [batch]"),
         ({"batches": []}, "empty"),
         ({"batches": [torch.ones(2, 5)]}, "does not fit"),
         ({"batches": [{"wrong": 1}]}, "cannot run on this batch"),

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from octavo.cli.flags import listed
+from octavo.cli.flags import DeviceName, Json, listed
 from octavo.cli.terminal import say, show, write_table
 
 if TYPE_CHECKING:
@@ -26,9 +26,9 @@ def bench(
         ),
     ] = "",
     recipes: Annotated[str, typer.Option(metavar="A,B", help="The recipes to time; all by default.")] = "",
-    device: Annotated[str, typer.Option(metavar="NAME", help="auto, cpu, cuda or cuda:N.")] = "auto",
+    device: DeviceName = "auto",
     quick: Annotated[bool, typer.Option("--quick", help="Tiny sizes, only to see that it all runs.")] = False,
-    as_json: Annotated[bool, typer.Option("--json", help="Print the result as one JSON object.")] = False,
+    as_json: Json = False,
 ) -> None:
     """Time Octavo against plain PyTorch, and torchao and Transformer Engine if they are installed."""
     from octavo.bench.machine import describe_machine

@@ -2,16 +2,16 @@
 
 import json
 from dataclasses import asdict
-from typing import Annotated
 
 import typer
 
+from octavo.cli.flags import DeviceName, Json
 from octavo.cli.terminal import say, show, write_table
 
 
 def doctor(
-    device: Annotated[str, typer.Option(metavar="NAME", help="auto, cpu, cuda or cuda:N.")] = "auto",
-    as_json: Annotated[bool, typer.Option("--json", help="Print the result as one JSON object.")] = False,
+    device: DeviceName = "auto",
+    as_json: Json = False,
 ) -> None:
     """Say what each recipe runs on here, and check every kernel against the reference."""
     from octavo.bench.doctor import REPORT_VERSION, describe_setup, routes, self_checks

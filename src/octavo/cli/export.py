@@ -9,6 +9,7 @@ from typing import Annotated, Any
 
 import typer
 
+from octavo.cli.flags import DeviceName, Json
 from octavo.cli.terminal import say, show
 from octavo.core.errors import UsageError, require_choice, require_integer
 from octavo.training.text import read_chunks
@@ -33,8 +34,8 @@ def export(
     ] = None,
     data: Annotated[str | None, typer.Option(metavar="FILE", help="Text to calibrate on.")] = None,
     calibration_tokens: Annotated[int, typer.Option(metavar="N", help="How much of --data to use.")] = 8192,
-    device: Annotated[str, typer.Option(metavar="NAME", help="auto, cpu, cuda or cuda:N.")] = "auto",
-    as_json: Annotated[bool, typer.Option("--json", help="Print the result as one JSON object.")] = False,
+    device: DeviceName = "auto",
+    as_json: Json = False,
 ) -> None:
     """Write a model's packed weights as a checkpoint that vLLM and transformers load."""
     import octavo

@@ -35,6 +35,7 @@ Rate = Annotated[float | None, option("RATE", "The peak learning rate.", "set by
 Accumulate = Annotated[int | None, option("N", "Batches in a step.", Options.accumulate)]
 Seed = Annotated[int | None, option("N", "Seeds weights, batches and dropout.", Options.seed)]
 Device = Annotated[str | None, option("NAME", "auto, cpu, cuda or cuda:N.", Options.device)]
+DeviceName = Annotated[str, typer.Option(metavar="NAME", help="auto, cpu, cuda or cuda:N.")]
 SaveEvery = Annotated[int | None, option("N", "Steps between checkpoints.", Options.save_every)]
 Tune = Annotated[
     bool | None, typer.Option("--tune", help="Time each block first, and convert only those that get faster.")

@@ -10,6 +10,7 @@ from typing import Annotated
 import typer
 
 from octavo.cli.export import FORMAT_HELP
+from octavo.cli.flags import DeviceName, Json
 from octavo.cli.terminal import say, show, show_part
 from octavo.core.errors import UsageError, require_choice, require_integer
 
@@ -31,8 +32,8 @@ def generate(
     format: Annotated[
         str | None, typer.Option(metavar="NAME", help=f"Pack the model first, head too: {FORMAT_HELP}")
     ] = None,
-    device: Annotated[str, typer.Option(metavar="NAME", help="auto, cpu, cuda or cuda:N.")] = "auto",
-    as_json: Annotated[bool, typer.Option("--json", help="Print the result as one JSON object.")] = False,
+    device: DeviceName = "auto",
+    as_json: Json = False,
 ) -> None:
     """Continue a prompt, and say how many tokens a second that took."""
     import torch

@@ -1,6 +1,6 @@
 """Runs a model on a batch, and measures the KL divergence between two outputs."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -40,29 +40,14 @@ class Output:
         return (self.logits * weights.to(self.logits.device)).sum() / len(self.logits)
 
 
-def listed_batches(batches: Iterable[Any]) -> list[Any]:
-    """Returns the batches as a list. Raises UsageError for a single batch or for none."""
-    if isinstance(batches, Tensor | Mapping | str | bytes) or not isinstance(batches, Iterable):
-        raise UsageError(
-            f"batches must be an iterable of batches, not one {type(batches).__name__}; pass [batch]."
-        )
-    if not (listed := list(batches)):
-        raise UsageError("batches is empty; give at least one.")
-    return listed
-
-
 def run(model: nn.Module, batch: Any) -> Output:
     """Calls the model on a copy of the batch. Raises UsageError if that fails or gives no logits."""
     device = next((parameter.device for parameter in model.parameters()), None)
     if isinstance(batch, Mapping):
         args, kwargs = [], {name: _copy_to(value, device) for name, value in batch.items()}
-    elif isinstance(batch, Tensor | tuple | list):
-        args, kwargs = (
-            [_copy_to(each, device) for each in ([batch] if isinstance(batch, Tensor) else batch)],
-            {},
-        )
     else:
-        raise UsageError(f"A batch is a tensor, a tuple or a dict of keywords, not {type(batch).__name__}.")
+        given = [batch] if isinstance(batch, Tensor) else batch
+        args, kwargs = [_copy_to(each, device) for each in given], {}
     try:
         result = model(*args, **kwargs)
     except (TypeError, ValueError, IndexError, RuntimeError) as error:

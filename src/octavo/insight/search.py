@@ -15,8 +15,9 @@ from octavo.insight.arguments import require_number
 from octavo.insight.bit_allocation import LayerCosts, Mix, upgrade_path, within_budget
 from octavo.insight.copies import converted_copy, unwrapped, with_grad_and_own_rng
 from octavo.insight.operands import convertible
-from octavo.insight.outputs import listed_batches, run, summed_kl
+from octavo.insight.outputs import run, summed_kl
 from octavo.insight.sensitivity import sensitivities
+from octavo.serving.calibration import checked_batches
 
 LADDER: dict[int, str | Recipe] = {4: "nvfp4", 6: "mxfp6", 8: "mxfp8", 16: "bf16"}
 TRIALS = 8  # how many mixes are measured, and not only estimated, to meet `max_kl`
@@ -59,7 +60,7 @@ def search(
         require_number("max_kl", max_kl)
     else:
         require_number("bits", bits, min(ladder), max(ladder))
-    model, batches = unwrapped(model), listed_batches(batches)
+    model, batches = unwrapped(model), checked_batches(batches)
     # Heads are left out: the copies leave even a converted one unconverted, so any width would seem harmless.
     layers = [layer for layer in convertible(model) if not layer.role]
     sizes = {layer.name: sum(weight.numel() for weight in layer.weights) for layer in layers}

@@ -1,7 +1,7 @@
 """Runs calibration batches through a model, and collects statistics of its layers' inputs."""
 
 import contextlib
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -26,15 +26,15 @@ class InputStats:
 
 def checked_batches(batches: Any) -> list[Any]:
     """Returns the batches as a list. Raises UsageError unless they are an iterable of valid batches."""
-    if isinstance(batches, Tensor | Mapping | str) or not hasattr(batches, "__iter__"):
-        raise UsageError(
-            f"batches must be an iterable of batches, such as [batch], not a {type(batches).__name__}."
-        )
-    listed = list(batches)
-    if not listed or not all(isinstance(batch, Tensor | tuple | list | Mapping) for batch in listed):
-        raise UsageError(
-            "batches must hold at least one batch: a tensor, a tuple of arguments or a dict of keywords."
-        )
+    if isinstance(batches, Tensor | Mapping | str | bytes) or not isinstance(batches, Iterable):
+        raise UsageError(f"batches must be an iterable such as [batch], not one {type(batches).__name__}.")
+    if not (listed := list(batches)):
+        raise UsageError("batches is empty; give at least one.")
+    for batch in listed:
+        if not isinstance(batch, Tensor | tuple | list | Mapping):
+            raise UsageError(
+                f"A batch is a tensor, a tuple or a dict of keywords, not {type(batch).__name__}."
+            )
     return listed
 
 

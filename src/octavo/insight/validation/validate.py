@@ -16,7 +16,6 @@ from octavo.core.recipe import Recipe
 from octavo.insight.copies import converted_copy, unwrapped, with_grad_and_own_rng
 from octavo.insight.findings import Finding, worst_first
 from octavo.insight.operands import convertible, weight_matrix
-from octavo.insight.outputs import listed_batches
 from octavo.insight.validation.cast_stats import CastStats, decibels, energy
 from octavo.insight.validation.checkpoint import Checkpoint
 from octavo.insight.validation.passes import Passes
@@ -30,6 +29,7 @@ from octavo.insight.validation.thresholds import (
     non_finite_weight,
 )
 from octavo.nn.layer import RecipeLayer
+from octavo.serving.calibration import checked_batches
 
 Subject = nn.Module | str | os.PathLike[str]
 Overrides = Mapping[str, str | Recipe | None]
@@ -79,7 +79,7 @@ def validate(
     require_flag("gradients", gradients)
     if overrides is not None and not isinstance(overrides, Mapping):
         raise UsageError(f"overrides must map patterns to recipes, as in convert; got {overrides!r}.")
-    listed = None if batches is None else listed_batches(batches)
+    listed = None if batches is None else checked_batches(batches)
     with with_grad_and_own_rng():
         subject = _opened(model, whole=listed is not None)
         other = None if reference is None else _opened(reference, whole=listed is not None)
