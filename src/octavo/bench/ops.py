@@ -34,10 +34,8 @@ def _warm_state(device: torch.device) -> CastState:
 
 def casts(setting: Setting) -> Iterator[Row]:
     """Times each cast against a copy into existing memory, although the casts allocate their output."""
-    x, copy = (
-        setting.random(setting.cast_size, setting.cast_size),
-        setting.random(setting.cast_size, setting.cast_size),
-    )
+    x = setting.random(setting.cast_size, setting.cast_size)
+    copy = setting.random(setting.cast_size, setting.cast_size)
     backend, state = backend_name(setting.device), _warm_state(setting.device)
 
     def cast_work(cast: Cast) -> Work:

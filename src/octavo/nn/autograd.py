@@ -10,7 +10,7 @@ from octavo.core.errors import OctavoError, TensorError
 from octavo.kernels.common.operands import NO_STATE, CastState
 from octavo.kernels.runtime.backends import backend_name
 from octavo.kernels.runtime.torch_internals import direct_apply
-from octavo.nn.operands import require_dense, require_one_device
+from octavo.nn.operands import require_bias_shape, require_dense, require_one_device
 from octavo.nn.prequantized_input import is_already_saved, take_codes
 from octavo.nn.scaling.state import Scaling
 from octavo.nn.shards import is_dtensor
@@ -90,15 +90,8 @@ class _LinearFunction(torch.autograd.Function):
             rows = g.unsqueeze(0) if g.ndim == 1 else g.flatten(0, -2)
             names, width, dtypes, keeps_weight_cast = ctx.signature
             signature = width, heights, *dtypes[:2], dtypes[2] if needs_grad[2] else None, keeps_weight_cast
-            grads = linear_backward(
-                rows,
-                list(saved[:count]),
-                list(saved[count:]),
-                *_arguments(state),
-                *names,
-                *signature,
-                training,
-            )
+            tensors = rows, list(saved[:count]), list(saved[count:]), *_arguments(state)
+            grads = linear_backward(*tensors, *names, *signature, training)
             grad_x, grad_w, grad_bias = [
                 grad if wanted else None for grad, wanted in zip(grads, needs_grad, strict=True)
             ]
@@ -106,12 +99,8 @@ class _LinearFunction(torch.autograd.Function):
             grad_x = grad_x.view(*g.shape[:-1], grad_x.shape[1])
         if len(heights) == 1:
             return grad_x, grad_bias, None, grad_w
-        return (
-            grad_x,
-            grad_bias,
-            None,
-            *([None] * len(heights) if grad_w is None else grad_w.split_with_sizes(heights)),
-        )
+        grad_weights = [None] * len(heights) if grad_w is None else grad_w.split_with_sizes(heights)
+        return grad_x, grad_bias, None, *grad_weights
 
 
 _apply_directly = direct_apply(_LinearFunction)
@@ -181,16 +170,8 @@ def _apply(
     if torch.is_grad_enabled():
         needs_grad = (x.requires_grad, weight.requires_grad, bias is not None and bias.requires_grad)
     prequantized = take_codes(x, scaling, dtype, needs_grad[1], len(siblings) > 0)
-    call = (
-        scaling,
-        siblings,
-        training,
-        dtype,
-        needs_grad,
-        scaling.keeps_codes and not is_already_saved(x),
-        *prequantized,
-        direct,
-    )
+    keeps_codes = scaling.keeps_codes and not is_already_saved(x)
+    call = scaling, siblings, training, dtype, needs_grad, keeps_codes, *prequantized, direct
     if direct:
         return _apply_directly(x, bias, call, *weights)
     if x.ndim == 2:
@@ -225,8 +206,5 @@ def _check_shapes(x: Tensor, weight: Tensor, bias: Tensor | None) -> None:
             f"An input of shape {tuple(x.shape)} does not fit a weight of shape {tuple(weight.shape)}; "
             "their last axes must match."
         )
-    if bias is not None and bias.shape != weight.shape[:1]:
-        raise TensorError(
-            f"The bias has shape {tuple(bias.shape)}, but the weight needs ({weight.shape[0]},)."
-        )
+    require_bias_shape(weight, bias)
     require_one_device(x, weight, bias)

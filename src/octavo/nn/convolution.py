@@ -10,7 +10,7 @@ from octavo.kernels.common.convolution import Window
 from octavo.kernels.runtime.backends import backend_name
 from octavo.nn.autograd import linear, output_dtype, refuse_second_derivative
 from octavo.nn.layer import RecipeLayer
-from octavo.nn.operands import require_dense, require_one_device
+from octavo.nn.operands import require_bias_shape, require_dense, require_one_device
 from octavo.nn.scaling.state import Scaling
 from octavo.ops import convolution as convolution_ops
 
@@ -67,16 +67,13 @@ class ConvolutionForward(RecipeLayer):
         dtype = output_dtype(input, weight)
         require_dense(input)
         require_one_device(input, weight, bias)
-        _check_shapes(input, weight, bias, self.groups)
+        _check_shapes(input, weight, self.groups)
+        require_bias_shape(weight, bias)
         scaling, batched = self._scaling_for(weight), input.ndim == axes + 2
         channels_last = axes == 2 and (_is_channels_last(input) or _is_channels_last(weight))
         x, padding = _padded(self, input if batched else input.unsqueeze(0))
-        window = Window(
-            _as_pair(weight.shape[2:], 1),
-            _as_pair(self.stride, 1),
-            _as_pair(padding, 0),
-            _as_pair(self.dilation, 1),
-        )
+        size, stride, dilation = [_as_pair(own, 1) for own in (weight.shape[2:], self.stride, self.dilation)]
+        window = Window(size, stride, _as_pair(padding, 0), dilation)
         if axes == 1:
             x, weight = x.unsqueeze(2), weight.unsqueeze(2)
         if min(window.output_size(x.shape[2], x.shape[3])) < 1:
@@ -138,23 +135,18 @@ def _has_symbolic_pixels(x: Tensor) -> bool:
 
 def _gathered_patches(x: Tensor, window: Window) -> Tensor:
     """Gather the patches by index. Views would recompile whenever the stride stops dividing the size."""
+    counts = window.output_size(x.shape[2], x.shape[3])
     rows, cols = [
         torch.arange(count, device=x.device)[:, None] * stride + torch.arange(size, device=x.device)
-        for count, size, stride in zip(
-            window.output_size(x.shape[2], x.shape[3]), window.size, window.stride, strict=True
-        )
+        for count, size, stride in zip(counts, window.size, window.stride, strict=True)
     ]
     return x[:, :, rows[:, None, :, None], cols[:, None]].permute(0, 2, 3, 1, 4, 5).flatten(3)
 
 
-def _check_shapes(x: Tensor, weight: Tensor, bias: Tensor | None, groups: int) -> None:
+def _check_shapes(x: Tensor, weight: Tensor, groups: int) -> None:
     axes, channels = weight.ndim - 2, weight.shape[1] * groups
     if x.ndim not in (axes + 1, axes + 2) or x.shape[-axes - 1] != channels:
         raise TensorError(
             f"An input of shape {tuple(x.shape)} does not fit this convolution, which takes "
             f"[batch, {channels}, {'length' if axes == 1 else 'height, width'}], with or without the batch."
-        )
-    if bias is not None and bias.shape != weight.shape[:1]:
-        raise TensorError(
-            f"The bias has shape {tuple(bias.shape)}, but the weight needs ({weight.shape[0]},)."
         )

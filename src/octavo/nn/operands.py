@@ -18,3 +18,10 @@ def require_one_device(x: Tensor, weight: Tensor, bias: Tensor | None = None) ->
         raise TensorError(
             f"The input is on {x.device} but the layer is on {weight.device}; move one with .to()."
         )
+
+
+def require_bias_shape(weight: Tensor, bias: Tensor | None) -> None:
+    if bias is not None and bias.shape != weight.shape[:1]:
+        raise TensorError(
+            f"The bias has shape {tuple(bias.shape)}, but the weight needs ({weight.shape[0]},)."
+        )

@@ -52,12 +52,8 @@ def take_codes(
     codes.consumers_left = 0 if merged else codes.consumers_left - 1
     if codes.consumers_left == 0:  # something else may keep the tensor until backward
         x._octavo_codes = None  # type: ignore[attr-defined]
-    amax = (
-        None
-        if (codes.cast_by is scaling and not merged) or x.is_meta
-        else codes.cast_by.tensors.get("forward_amax")
-    )
-    return amax, codes.parts
+    has_recorded = codes.cast_by is scaling and not merged
+    return None if has_recorded or x.is_meta else codes.cast_by.tensors.get("forward_amax"), codes.parts
 
 
 def _context(x: Tensor) -> tuple[object, ...]:

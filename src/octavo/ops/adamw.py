@@ -30,7 +30,7 @@ def _plan(backend: str, kind: Formats, device: torch.device) -> registry.Kernel:
         )
         kernels = kernels_of(backend, "adamw")
         check = functools.partial(_check, kind, device)
-        return registry.Entry("adamw", variant, "any size", device, kernels, definition.update, check, True)
+        return registry.Entry("adamw", variant, device, kernels, definition.update, check, same_bits=True)
 
     kernel: Any = registry.lookup((update, backend, kind, device), describe)
     return kernel.plan(kind, device) if hasattr(kernel, "plan") else kernel

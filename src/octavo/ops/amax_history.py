@@ -33,7 +33,7 @@ def advance_scales(layers: Sequence[DelayedScales], device: torch.device) -> Non
     def describe() -> registry.Entry:
         kernels, check = kernels_of(backend, "amax_history"), functools.partial(_check, device)
         return registry.Entry(
-            "advance scales", backend, "any size", device, kernels, definition.advance, check, True
+            "advance scales", backend, device, kernels, definition.advance, check, same_bits=True
         )
 
     registry.run((advance_scales, backend, device), describe, layers)

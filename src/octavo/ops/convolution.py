@@ -64,7 +64,7 @@ def convolve(backend: str, gemm: ConvolutionGemm, lhs: Operand, rhs: Operand, bi
         fast = ", fast" * gemm.specs[0].product.fast_accumulate
         variant = f"{backend}, {subject}, {gemm.specs[0]} by {gemm.specs[1]}{fast}"
         kernels = kernels_of(backend, "convolution", gemm, device)
-        return Entry("convolution", variant, "any size", device, kernels, fallback, check, False)
+        return Entry("convolution", variant, device, kernels, fallback, check)
 
     return registry.run((convolve, backend, gemm.specs, subject, device), describe, gemm, lhs, rhs, bias)
 

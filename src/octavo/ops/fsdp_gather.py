@@ -83,7 +83,7 @@ def fill_gathered_weight(out: Tensor, codes: Tensor, blocks: Tensor, cast: Cast)
         kernels = kernels_of(backend, "fsdp_gather")
         check = functools.partial(_check, cast, width, dtype, device)
         return registry.Entry(
-            "gathered weight", variant, "any size", device, kernels, definition.fill, check, True
+            "gathered weight", variant, device, kernels, definition.fill, check, same_bits=True
         )
 
     key = (fill_gathered_weight, backend, cast, dtype, device, width)

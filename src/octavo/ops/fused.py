@@ -9,7 +9,6 @@ from torch import Tensor
 
 from octavo.kernels.common.fused import FusedProblem, FusedResult
 from octavo.kernels.common.operands import CastRequest, CastState
-from octavo.kernels.common.precision import autocast_disabled
 from octavo.kernels.runtime import registry
 from octavo.kernels.runtime.backends import load_backend, op_module
 from octavo.kernels.runtime.registry import Entry, Kernel, dtype_names
@@ -85,9 +84,7 @@ def _planner(op: FusedOp, backend: str, problem: FusedProblem) -> Kernel:
         sizes = [small, op.shrink(problem, ALIGNED_ROWS)] if backend == "cuda" else [small]
         check = functools.partial(_check_plan, op, backend, sizes, definition)
         kernels = {_KERNEL_NAMES[backend]: kernel}
-        return Entry(
-            " ".join(op.name), variant, "any size", problem.device, kernels, definition, check, False
-        )
+        return Entry(" ".join(op.name), variant, problem.device, kernels, definition, check)
 
     return registry.lookup((op.name, backend, small), describe)
 
@@ -95,19 +92,16 @@ def _planner(op: FusedOp, backend: str, problem: FusedProblem) -> Kernel:
 def _check_plan(
     op: FusedOp, backend: str, problems: list[FusedProblem], definition: Kernel, kernel: Kernel
 ) -> None:
-    with torch.no_grad(), autocast_disabled():
-        for problem in problems:
-            plain = problem._replace(request=None, materialize=True)
-            actual, expected = (planner(plain)(op.sample(plain), ()) for planner in (kernel, definition))
-            pairs = zip((*actual.outputs, *actual.extras), (*expected.outputs, *expected.extras), strict=True)
-            for own, other in pairs:
-                require_alike(
-                    own, other, outliers=op.outliers if own is not None and own.itemsize == 1 else 0
-                )
-            if problem.request is not None:
-                _check_casts(
-                    kernel(problem), functools.partial(op.sample, problem), problem.request, backend, actual
-                )
+    for problem in problems:
+        plain = problem._replace(request=None, materialize=True)
+        actual, expected = (planner(plain)(op.sample(plain), ()) for planner in (kernel, definition))
+        pairs = zip((*actual.outputs, *actual.extras), (*expected.outputs, *expected.extras), strict=True)
+        for own, other in pairs:
+            require_alike(own, other, outliers=op.outliers if own is not None and own.itemsize == 1 else 0)
+        if problem.request is not None:
+            _check_casts(
+                kernel(problem), functools.partial(op.sample, problem), problem.request, backend, actual
+            )
 
 
 def _check_casts(
@@ -165,19 +159,7 @@ def run(
         types = "/".join(str(dtype).removeprefix("torch.") for dtype in dtypes if dtype is not False)
         text = f"{backend}, {types.replace('True', '-')}, rows like {width}, {variant}"
         return Entry(
-            " ".join(name),
-            text,
-            "any size",
-            device,
-            kernels,
-            fallback,
-            lambda kernel: _check(check, kernel, fallback, arguments),
-            False,
+            " ".join(name), text, device, kernels, fallback, lambda kernel: check(kernel, fallback, arguments)
         )
 
     return registry.run((name, backend, device, width, dtypes, variant), describe, *arguments)
-
-
-def _check(check: Check, kernel: Kernel, fallback: Kernel, arguments: tuple[Any, ...]) -> None:
-    with torch.no_grad(), autocast_disabled():
-        check(kernel, fallback, arguments)

@@ -58,7 +58,7 @@ def plan_padding(backend: str, x: Tensor, groups: Groups) -> Kernel:
         check = functools.partial(_check_pad, *subject, x.device)
         kernels = kernels_of(backend, "grouped", "pad")
         variant = f"{backend}, {subject}"
-        return Entry("pad groups", variant, "any size", x.device, kernels, definition.pad_groups, check, True)
+        return Entry("pad groups", variant, x.device, kernels, definition.pad_groups, check, same_bits=True)
 
     return _planned((plan_padding, backend, subject, x.device), describe, x, groups)
 
@@ -72,9 +72,7 @@ def plan_scaling(backend: str, padded: Tensor, groups: Groups, cast: Cast) -> Ke
     def describe() -> Entry:
         check = functools.partial(_check_scale, *subject, cast, device)
         kernels, variant = kernels_of(backend, "grouped", "scale", cast), f"{backend}, {subject}, {cast}"
-        return Entry(
-            "scale groups", variant, "any size", device, kernels, definition.scale_groups, check, True
-        )
+        return Entry("scale groups", variant, device, kernels, definition.scale_groups, check, same_bits=True)
 
     return _planned((plan_scaling, backend, subject, cast, device), describe, padded, groups, cast)
 
@@ -93,7 +91,7 @@ def plan_matmul(backend: str, gemm: GroupedGemm, lhs: GroupedOperand, rhs: Group
         fast = ", fast" * gemm.specs[0].product.fast_accumulate
         variant = f"{backend}, {subject}, {gemm.specs[0]} by {gemm.specs[1]}{fast}"
         kernels = kernels_of(backend, "grouped", "matmul", gemm, device)
-        return Entry("grouped GEMM", variant, "any size", device, kernels, fallback, check, False)
+        return Entry("grouped GEMM", variant, device, kernels, fallback, check)
 
     return _planned((plan_matmul, backend, gemm.specs, subject, device), describe, gemm, lhs, rhs)
 

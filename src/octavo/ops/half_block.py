@@ -166,11 +166,8 @@ class BeforeAttention(_HalfBlock):
         if cos is None and self.consumers.merged:  # views would keep q and k alive beside their copies
             outputs = [part.contiguous() for part in outputs[0].split_with_sizes(self.consumers.heights, 1)]
         elif cos is not None:
-            with_rope = [
-                part
-                for plan, y in zip(self._rope, outputs, strict=False)
-                for part in plan((cos, sin, y)).outputs
-            ]
+            pairs = zip(self._rope, outputs, strict=False)
+            with_rope = [part for plan, y in pairs for part in plan((cos, sin, y)).outputs]
             outputs = with_rope + outputs[len(with_rope) :]
         return *outputs, *normed.extras[1:], *_columnwise(operands), *weight_codes
 
@@ -209,16 +206,11 @@ class BeforeAttention(_HalfBlock):
 
     @cached_property
     def _rope_backward(self) -> list[FusedPlan]:
-        return [
-            self._plan(
-                rotary.BACKWARD,
-                sum(rope.widths),
-                (*self._tables, *[self._linear.dtype] * len(rope.widths)),
-                rope,
-                plan.gradient_request,
-            )
-            for rope, plan in zip(self._ropes, self.consumers.plans, strict=False)
-        ]
+        plans = []
+        for rope, gemm in zip(self._ropes, self.consumers.plans, strict=False):
+            dtypes = *self._tables, *[self._linear.dtype] * len(rope.widths)
+            plans.append(self._plan(rotary.BACKWARD, sum(rope.widths), dtypes, rope, gemm.gradient_request))
+        return plans
 
 
 class AfterAttention(_HalfBlock):

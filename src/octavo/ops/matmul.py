@@ -64,7 +64,7 @@ def plan_gemm(
         variant = f"{backend}, {dtype_names(*dtypes)}, aligned to {width - 128}, {operands}"
         kernels = kernels_of(backend, "matmul", product, plain, dtype, device)
         check = functools.partial(_check_gemm, ops, specs, dtypes, width, device)
-        return Entry("GEMM", variant, size_name(size), device, kernels, ops.reference_gemm, check, False)
+        return Entry("GEMM", variant, device, kernels, ops.reference_gemm, check, size=size_name(size))
 
     kernel: Any = registry.lookup((backend, specs, dtypes, device, size, width), describe)
     if hasattr(kernel, "plan"):

@@ -64,13 +64,8 @@ def _backward_sample(problem: FusedProblem) -> tuple[Any, ...]:
     incoming = [sample_of(problem, index, *problem.shape) for index in range(4, len(problem.dtypes))]
     x = sample_of(problem, 2, *problem.shape).to(norm.dtype) + 1
     done = definition.forward(x, None, weight, None, norm, None)
-    return (
-        sample_of(problem, 0, *problem.shape),
-        done.saved if norm.save_fp8 else x,
-        done.moments,
-        weight,
-        *incoming,
-    )
+    saved = done.saved if norm.save_fp8 else x
+    return sample_of(problem, 0, *problem.shape), saved, done.moments, weight, *incoming
 
 
 # It takes x, the residual, the weight and the bias. Its extras are the sum, the moments and the saved codes.

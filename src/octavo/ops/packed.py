@@ -88,16 +88,8 @@ def _gemm(backend: str, x: Tensor, weight: Quantized, bias: Tensor | None, plan:
         kernels = kernels_of(backend, "packed", plan, 2**size, device)
         check = functools.partial(_check, plan, x.new_empty((min(2**size, 5), width)), bias)
         shape = f"up to {2**size} tokens by {weight.shape[0]}x{cols}"
-        return Entry(
-            "packed GEMM",
-            variant.replace("torch.", ""),
-            shape,
-            device,
-            kernels,
-            definition.linear,
-            check,
-            False,
-        )
+        variant = variant.replace("torch.", "")
+        return Entry("packed GEMM", variant, device, kernels, definition.linear, check, size=shape)
 
     return registry.run(_key(backend, x, weight, bias, plan), describe, x, weight, bias, plan)
 

@@ -155,7 +155,9 @@ def plan_cast(
         variant += f", from {dtype_names(*source)}" if source else ""
         check = functools.partial(_check_cast, ops, request, width, source, device)
         kernels = kernels_of(backend, "quantize", request, device)
-        return Entry("cast", variant, size_name(size), device, kernels, ops.reference_cast, check, True)
+        return Entry(
+            "cast", variant, device, kernels, ops.reference_cast, check, same_bits=True, size=size_name(size)
+        )
 
     kernel: Any = ops.reference_cast
     if rows * cols and request.specs:
@@ -181,7 +183,7 @@ def dequantize_matrix(backend: str, matrix: Quantized) -> Tensor:
         variant = f"{backend}, aligned to {width - 128}, {matrix.cast} along {matrix.axis}"
         check = functools.partial(_check_dequantize, matrix.cast, matrix.axis, width, device)
         kernels = kernels_of(backend, "dequantize")
-        return Entry("dequantize", variant, "any size", device, kernels, reference.dequantize, check, True)
+        return Entry("dequantize", variant, device, kernels, reference.dequantize, check, same_bits=True)
 
     return registry.run((backend, matrix.cast, matrix.axis, device, width), describe, matrix)
 
@@ -224,13 +226,7 @@ def _check_cast(
 
 
 def _check_dequantize(cast: Cast, axis: int, cols: int, device: torch.device, kernel: Kernel) -> None:
-    matrix: Quantized = reference.quantize(
-        self_check.check_matrix(self_check.ROWS, cols, torch.float32, device),
-        codes_spec(cast, axis),
-        self_check.check_state(0.0, device),
-    )
+    values = self_check.check_matrix(self_check.ROWS, cols, torch.float32, device)
+    matrix = reference.quantize(values, codes_spec(cast, axis), self_check.check_state(0.0, device))
     expected = reference.dequantize(matrix)
     self_check.require_close("values", kernel(matrix), expected, torch.zeros_like(expected))
-
-
-Quantized._dequantize = dequantize

@@ -22,7 +22,7 @@ def plan_weight_amaxes(
     def describe() -> Entry:
         kernels, check = kernels_of(backend, "weight_amaxes"), functools.partial(_check, dtype, device)
         variant = f"{backend}, {registry.dtype_names(dtype)}"
-        return Entry("weight amaxes", variant, "any size", device, kernels, _left_to_the_casts, check, True)
+        return Entry("weight amaxes", variant, device, kernels, _left_to_the_casts, check, same_bits=True)
 
     return registry.lookup((plan_weight_amaxes, backend, dtype, device), describe)(lengths, device)
 

@@ -226,10 +226,8 @@ class _Loader:
             return None
         target = layers.target_for(layer)
         for parameter in dict.fromkeys(matrix.parameter for matrix in target.matrices):
-            key, matrices = (
-                f"{layer.name}.{parameter}".removeprefix("."),
-                [own for own in target.matrices if own.parameter == parameter],
-            )
+            key = f"{layer.name}.{parameter}".removeprefix(".")
+            matrices = [own for own in target.matrices if own.parameter == parameter]
             stored = self._stored(key, "_packed") or self._stored(key, "_scale") or self._stored(key)
             if stored is None or not self._is_quantised(stored[0].name):
                 return None

@@ -85,10 +85,8 @@ def group_fields(scheme: Scheme, targets: list[str]) -> dict[str, Any]:
 
 def _read_cast(fields: Mapping[str, Any], layout: str) -> Cast:
     """Returns the cast that `QuantizationArgs`' fields describe. Raises UsageError if Octavo has none."""
-    element, strategy = (
-        _ELEMENTS.get((fields.get("type", "int"), fields.get("num_bits", 8))),
-        fields.get("strategy"),
-    )
+    element = _ELEMENTS.get((fields.get("type", "int"), fields.get("num_bits", 8)))
+    strategy = fields.get("strategy")
     group = fields.get("group_size")
     blocks: dict[Any, Any] = {
         "tensor": None,

@@ -35,10 +35,8 @@ def forward_codes(target: Target) -> dict[Matrix, Quantized]:
     """Returns each matrix's codes. Experts are cast as in training: stacked, each with its own blocks."""
     by_matrix = {}
     for parameter, scaling in scalings_of(target).items():
-        matrices, plan = (
-            [own for own in target.matrices if own.parameter == parameter],
-            plan_for(scaling.recipe_json),
-        )
+        matrices = [own for own in target.matrices if own.parameter == parameter]
+        plan = plan_for(scaling.recipe_json)
         cast, (rows, _), source = plan.w_forward.cast, matrices[0].values.shape, matrices[0].values
         assert cast is not None
         pitch = round_up(rows, cast.block[0] if cast.block else 1)

@@ -123,10 +123,8 @@ def _staleness(name: str, role: str, figures: dict[str, Any], track: _Track) -> 
     if track.stale < STALE_SAMPLES:
         return
     if clips:
-        effect, remedy = (
-            f"clips {figures['clipped']:.1%}",
-            "Use a margin, overflow='rescale' or current scaling.",
-        )
+        effect = f"clips {figures['clipped']:.1%}"
+        remedy = "Use a margin, overflow='rescale' or current scaling."
     else:
         effect, remedy = f"flushes {figures['underflow']:.1%}", "Use a shorter history or current scaling."
     yield Finding(

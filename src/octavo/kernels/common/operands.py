@@ -1,9 +1,10 @@
 """The arguments and results of a cast, which all back ends share."""
 
 import functools
+import importlib
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from typing import ClassVar, NamedTuple, Protocol
+from typing import NamedTuple, Protocol
 
 import torch
 from torch import Tensor
@@ -60,9 +61,6 @@ class Quantized:
     shape: tuple[int, ...]
     axis: int
 
-    # `ops.quantize` sets it: the back ends that decode are built on this module, so it cannot import them.
-    _dequantize: ClassVar[Callable[["Quantized"], Tensor]]
-
     @property
     def parts(self) -> Parts:
         """The codes, the scales and the tensor scale."""
@@ -84,7 +82,8 @@ class Quantized:
         Raises:
             OctavoError: If the codes or scales do not have the size, type or device that the cast needs.
         """
-        return Quantized._dequantize(self)
+        # The ops are built on this module, so they are imported only now.
+        return importlib.import_module("octavo.ops.quantize").dequantize(self)
 
 
 @dataclass(frozen=True, eq=False)

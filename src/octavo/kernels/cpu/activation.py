@@ -6,7 +6,7 @@ E4M3 inputs for backward, a strip of 1,024 elements at a time, so that all three
 
 import math
 from collections.abc import Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -24,28 +24,14 @@ from octavo.kernels.common.fused import (
     empty_saved_inputs,
     halves,
 )
-from octavo.kernels.cpu import e4m3
+from octavo.kernels.cpu import e4m3, simd
 from octavo.kernels.cpu.arithmetic import exponential, multiply_add, polynomial, splat
 from octavo.kernels.cpu.elements import Codes, magnitude_bits
 from octavo.kernels.cpu.epilogue import Epilogue, EpilogueSpec, EpilogueWriter
-from octavo.kernels.cpu.launch import Kernel, TaskRange, worker_count
+from octavo.kernels.cpu.launch import Kernel, TaskRange
 from octavo.kernels.cpu.rows import Rows, Span, as_float32, for_kernel, kernel_dtype, spans
 from octavo.kernels.cpu.scales import block_scales, scale_values
-from octavo.kernels.cpu.simd import (
-    F32,
-    I8,
-    I32,
-    LANES,
-    Array,
-    Value,
-    Variable,
-    constant,
-    largest_lanes,
-    loop,
-    maximum,
-    minimum,
-    where,
-)
+from octavo.kernels.cpu.simd import F32, I8, I32, LANES, Array, Value, Variable
 
 _STRIP = LANES * SAVED_BLOCK
 # Abramowitz and Stegun's 7.1.26 for erfc, halved and in terms of x = z·√2: within 1e-7 of the normal tail.
@@ -62,14 +48,14 @@ class _Variant(NamedTuple):
 
 def _value_and_derivative(x: Value, function: str) -> tuple[Value, Value]:
     if function in ("relu", "srelu"):
-        positive = where(x < 0.0, 0.0, x)
+        positive = simd.where(x < 0.0, 0.0, x)
         if function == "relu":
-            return positive, where(x > 0.0, splat(1.0), 0.0)
+            return positive, simd.where(x > 0.0, splat(1.0), 0.0)
         return positive * positive, positive + positive
     if function == "gelu":
         gaussian = exponential(x * x * -0.5, at_most_zero=True)
         tail = gaussian * polynomial(1.0 / multiply_add(magnitude_bits(x).view(F32), _TAIL_STEP, 1.0), _TAIL)
-        cdf = where(x < 0.0, tail, 1.0 - tail)
+        cdf = simd.where(x < 0.0, tail, 1.0 - tail)
         return x * cdf, multiply_add(x * gaussian, 1 / math.sqrt(2 * math.pi), cdf)
     cubic = GELU_TANH_SLOPE * GELU_TANH_CUBIC
     inner = x if function == "silu" else x * multiply_add(x * x, cubic, GELU_TANH_SLOPE)
@@ -92,13 +78,13 @@ class _Inputs:
         self._blocks = (self._cols + (SAVED_BLOCK - 1)) // SAVED_BLOCK
 
     def blocks(self) -> Iterator[Value]:
-        return loop(0, self._blocks)
+        return simd.loop(0, self._blocks)
 
     def spans(self, block: Value) -> Iterator[Span]:
         start = block * SAVED_BLOCK
         if not self._variant.ragged:
             return (Span(start + offset, None) for offset in range(0, SAVED_BLOCK, LANES))
-        return spans(minimum(start + SAVED_BLOCK, self._cols), self._variant.ragged, start)
+        return spans(simd.minimum(start + SAVED_BLOCK, self._cols), self._variant.ragged, start)
 
     def given(self, part: int, row: Value, span: Span) -> Value:
         values = self._given[part].load(row, span)
@@ -106,17 +92,17 @@ class _Inputs:
 
     def save(self, part: int, row: Value, first: Value) -> None:
         """Save up to sixteen blocks in E4M3. Their scales fill one vector, so they are computed together."""
-        count, saved_row = minimum(self._blocks - first, LANES), self._rows * part + row
+        count, saved_row = simd.minimum(self._blocks - first, LANES), self._rows * part + row
         partial, multipliers = Array.on_stack(I32, LANES * LANES), Array.on_stack(F32, LANES)
-        for block in loop(0, count):
-            largest = Variable(constant([0] * LANES, I32))
+        for block in simd.loop(0, count):
+            largest = Variable(simd.constant([0] * LANES, I32))
             for span in self.spans(first + block):
-                largest.set(maximum(largest.get(), magnitude_bits(self.given(part, row, span))))
+                largest.set(simd.maximum(largest.get(), magnitude_bits(self.given(part, row, span))))
             partial[block * LANES] = largest.get()
-        amax = largest_lanes([partial.load(block * LANES) for block in range(LANES)])
-        multipliers[0], stored = block_scales(amax, SAVED_CAST, constant(1.0, F32))
+        amax = simd.largest_lanes([partial.load(block * LANES) for block in range(LANES)])
+        multipliers[0], stored = block_scales(amax, SAVED_CAST, simd.constant(1.0, F32))
         self._scales.store(saved_row * self._blocks + first, stored, count)
-        for block in loop(0, count):
+        for block in simd.loop(0, count):
             multiplier = multipliers[block]
             for span in self.spans(first + block):
                 codes = e4m3.rounded_codes(self.given(part, row, span), multiplier)
@@ -139,10 +125,10 @@ def _activate(options: tuple[_Variant, EpilogueSpec], assigned: TaskRange, *argu
     inputs, cols = _Inputs(variant, arguments[:8]), arguments[1]
     writer = EpilogueWriter(epilogue_spec, cols, arguments[8:])
     between = Array.on_stack(F32, _STRIP)
-    for row in loop(assigned.first, assigned.last):
+    for row in simd.loop(assigned.first, assigned.last):
         # One loop for all of it would be a chain of dependent steps, too long for the core to overlap.
-        for start in loop(0, cols, _STRIP):
-            stop = minimum(start + _STRIP, cols)
+        for start in simd.loop(0, cols, _STRIP):
+            stop = simd.minimum(start + _STRIP, cols)
             for span in spans(stop, variant.ragged, start):
                 inputs.prefetch(row, span)
                 y, _ = _value_and_derivative(inputs.given(0, row, span), variant.kind.function)
@@ -160,7 +146,7 @@ def _backward(variant: _Variant, assigned: TaskRange, *arguments: Value) -> None
     inputs, cols, kind = _Inputs(variant, arguments[:8]), arguments[1], variant.kind
     g = Rows(arguments[8], variant.dtype, cols)
     grad_gate, grad_up = (Rows(address, variant.dtype, arguments[9]) for address in arguments[10:])
-    for row in loop(assigned.first, assigned.last):
+    for row in simd.loop(assigned.first, assigned.last):
         for block in inputs.blocks():
             scales = [inputs.saved_scale(part, row, block) for part in inputs.parts if kind.save_fp8]
             for span in inputs.spans(block):
@@ -191,15 +177,9 @@ def forward(
     gate, _ = halves(x, up, kind.gated)
     (rows, cols), output = gate.shape, Epilogue(gate, x.dtype, consumer)
     codes, scales = empty_saved_inputs(gate, kind.gated) if kind.save_fp8 else (None, None)
-    amax = _activate(
-        (
-            _Variant(kind, kernel_dtype(x.dtype), bias is not None, cols % SAVED_BLOCK != 0),
-            output.epilogue_spec,
-        ),
-        rows,
-        worker_count(rows, rows * cols),
-        *(rows, cols, x.shape[1], *_given(x, up, bias, kind.gated), codes, scales, *output.arguments),
-    )
+    variant = _Variant(kind, kernel_dtype(x.dtype), bias is not None, cols % SAVED_BLOCK != 0)
+    inputs = rows, cols, x.shape[1], *_given(x, up, bias, kind.gated), codes, scales
+    amax = _activate.over_rows((variant, output.epilogue_spec), rows, cols, *inputs, *output.arguments)
     y, operands = output.finish(amax)
     return ActivationResult(y, codes, scales, operands)
 
@@ -209,15 +189,10 @@ def backward(
 ) -> tuple[Tensor, Tensor | None]:
     (rows, cols), grad_y = g.shape, g.to(kernel_dtype(g.dtype))
     grad, grad_up = empty_gradients(grad_y, kind.gated, packed)
-    saved = (
-        (None, None, None, first, second)
-        if kind.save_fp8
-        else (*_given(first, second, bias, kind.gated), 0, 0)
-    )
-    _backward(
-        _Variant(kind, grad_y.dtype, bias is not None and not kind.save_fp8, cols % SAVED_BLOCK != 0),
-        rows,
-        worker_count(rows, rows * cols),
-        *(rows, cols, grad.shape[1], *saved, grad_y, grad.shape[1], *halves(grad, grad_up, kind.gated)),
-    )
+    saved: Any = None, None, None, first, second
+    if not kind.save_fp8:
+        saved = *_given(first, second, bias, kind.gated), None, None
+    variant = _Variant(kind, grad_y.dtype, bias is not None and not kind.save_fp8, cols % SAVED_BLOCK != 0)
+    gradients = grad_y, grad.shape[1], *halves(grad, grad_up, kind.gated)
+    _backward.over_rows(variant, rows, cols, rows, cols, grad.shape[1], *saved, *gradients)
     return grad.to(g.dtype), None if grad_up is None else grad_up.to(g.dtype)

@@ -9,41 +9,13 @@ from typing import NamedTuple
 
 import torch
 
-from octavo.kernels.common.adamw import (
-    BF16_MANTISSA_BITS,
-    BLOCK,
-    FIRST_MANTISSA_BITS,
-    HIGHEST_EXPONENT_CODE,
-    LOWEST_ROOT_EXPONENT,
-    ROOT_MANTISSA_BITS,
-    STATE_DTYPES,
-    TABLE_FIELDS,
-    Formats,
-    Hyperparameters,
-    ParameterState,
-    address_table,
-)
+from octavo.kernels.common import adamw as layout
+from octavo.kernels.common.adamw import BLOCK, Formats, Hyperparameters, ParameterState, address_table
+from octavo.kernels.cpu import simd
 from octavo.kernels.cpu.arithmetic import square_root
 from octavo.kernels.cpu.elements import Floats, mix, random_bits
 from octavo.kernels.cpu.launch import Kernel, TaskRange, worker_count
-from octavo.kernels.cpu.simd import (
-    F32,
-    I8,
-    I16,
-    I32,
-    I64,
-    LANES,
-    Array,
-    Value,
-    Variable,
-    constant,
-    largest_lane,
-    loop,
-    maximum,
-    minimum,
-    when,
-    where,
-)
+from octavo.kernels.cpu.simd import F32, I8, I16, I32, I64, LANES, Array, Value, Variable
 
 _STEP_BITS = 25
 _RUN = 8 * BLOCK
@@ -64,11 +36,11 @@ class _Factors(NamedTuple):
 
 
 def _bias_correction(rate: Value, step: Value) -> Value:
-    total, power = Variable(constant(0.0, F32)), Variable(rate)
-    for bit in loop(0, _STEP_BITS):
-        with when(step >> bit > 0):
+    total, power = Variable(simd.constant(0.0, F32)), Variable(rate)
+    for bit in simd.loop(0, _STEP_BITS):
+        with simd.when(step >> bit > 0):
             before, now = total.get(), power.get()
-            total.set(where((step >> bit) & 1 > 0, before + now * (1.0 - before), before))
+            total.set(simd.where((step >> bit) & 1 > 0, before + now * (1.0 - before), before))
             power.set(now + now * (1.0 - now))
     return total.get()
 
@@ -77,14 +49,14 @@ def _rounded(x: Value, mantissa_bits: int, random: Value) -> Value:
     """Return the upper 16 bits of `x`, after the carry from `random` into its last kept bit."""
     bits = x.view(I32)
     # Only NaN could carry into the sign, and it needs no rounding.
-    return (where(x.equals(x), bits + (random >> mantissa_bits), bits) >> 16).to(I16)
+    return (simd.where(x.equals(x), bits + (random >> mantissa_bits), bits) >> 16).to(I16)
 
 
 class _Values(Floats):
     """Reads a float32 or bfloat16 tensor, and writes it with stochastic rounding."""
 
     def store(self, index: Value, x: Value, random: Value, count: Value | None) -> None:
-        self._array.store(index, _rounded(x, BF16_MANTISSA_BITS, random) if self._narrow else x, count)
+        self._array.store(index, _rounded(x, layout.BF16_MANTISSA_BITS, random) if self._narrow else x, count)
 
 
 class _Codes:
@@ -97,15 +69,15 @@ class _Codes:
     def __init__(self, address: Value, length: Value, signed: bool) -> None:
         self._codes, self._exponents = Array(address, I8), Array(address + length, I8)
         self._waiting, self._signed = Array.on_stack(I16, _RUN), signed
-        self._mantissa_bits = FIRST_MANTISSA_BITS if signed else ROOT_MANTISSA_BITS
-        self._shift = BF16_MANTISSA_BITS - self._mantissa_bits
+        self._mantissa_bits = layout.FIRST_MANTISSA_BITS if signed else layout.ROOT_MANTISSA_BITS
+        self._shift = layout.BF16_MANTISSA_BITS - self._mantissa_bits
 
     def decode_block(self, start: Value, count: Value | None) -> None:
         codes = self._codes.load(start, count, BLOCK).to(I16, signed=self._signed)
         lowest = self._exponents[start // BLOCK].to(I16) << 7
         if self._signed:
             magnitude = codes & 127
-            bits = where(magnitude.equals(0), 0, (magnitude << self._shift) + lowest) | (codes & 0x8000)
+            bits = simd.where(magnitude.equals(0), 0, (magnitude << self._shift) + lowest) | (codes & 0x8000)
         else:
             bits = (codes << self._shift) + lowest
         self._waiting[start % _RUN] = bits
@@ -120,10 +92,10 @@ class _Codes:
         bits = self._waiting.load(start % _RUN, lanes=BLOCK)
         magnitude = bits & 0x7FFF
         if count is not None:
-            magnitude = where(constant(range(BLOCK), I16) < count.to(I16), magnitude, 0)
-        lowest = 0 if self._signed else LOWEST_ROOT_EXPONENT
-        exponent = maximum((largest_lane(magnitude) >> 7) - HIGHEST_EXPONENT_CODE, lowest)
-        codes = maximum(magnitude - (exponent << 7), 0) >> self._shift
+            magnitude = simd.where(simd.constant(range(BLOCK), I16) < count.to(I16), magnitude, 0)
+        lowest = 0 if self._signed else layout.LOWEST_ROOT_EXPONENT
+        exponent = simd.maximum((simd.largest_lane(magnitude) >> 7) - layout.HIGHEST_EXPONENT_CODE, lowest)
+        codes = simd.maximum(magnitude - (exponent << 7), 0) >> self._shift
         if self._signed:
             codes = codes | ((bits >> 8) & 128)
         self._codes.store(start, codes.to(I8), count)
@@ -138,7 +110,9 @@ def _update_run(
     weights, grads = _Values(weight_at, kind.weight_dtype), Floats(grad_at, kind.grad_dtype)
     in_codes = kind.state_format == "fp8"
     firsts, seconds = (
-        _Codes(address, length, signed) if in_codes else _Values(address, STATE_DTYPES[kind.state_format])
+        _Codes(address, length, signed)
+        if in_codes
+        else _Values(address, layout.STATE_DTYPES[kind.state_format])
         for address, signed in ((first_at, True), (second_at, False))
     )
     coded = [moments for moments in (firsts, seconds) if isinstance(moments, _Codes)]
@@ -146,10 +120,10 @@ def _update_run(
     def left(index: Value) -> Value | None:
         return None if whole_blocks else stop - index
 
-    for index in loop(start, stop, BLOCK):
+    for index in simd.loop(start, stop, BLOCK):
         for moments in coded:
             moments.decode_block(index, left(index))
-    for index in loop(start, stop, LANES):
+    for index in simd.loop(start, stop, LANES):
         count, random = left(index), random_bits(index, factors.key)
         weights.prefetch(index + 2 * _RUN)
         grads.prefetch(index + 2 * _RUN)
@@ -162,7 +136,7 @@ def _update_run(
         weights.store(index, weights.load(index, count) * factors.decay - change, random, count)
         firsts.store(index, first, random, count)
         seconds.store(index, root if in_codes else second, random, count)
-    for index in loop(start, stop, BLOCK):
+    for index in simd.loop(start, stop, BLOCK):
         for moments in coded:
             moments.encode_block(index, left(index))
 
@@ -172,12 +146,12 @@ def _adamw(kind: Formats, assigned: TaskRange, table_at: Value, rows: Value, num
     """Update a range of blocks. The blocks are numbered through all the parameters."""
     table, numbers = Array(table_at, I64), Array(numbers_at, F32)
     lr, sign, rate1, rate2, beta2, eps, weight_decay, grad_scale = (numbers[index] for index in range(8))
-    for number in loop(0, rows):
-        row = [table[number * TABLE_FIELDS + field] for field in range(TABLE_FIELDS)]
+    for number in simd.loop(0, rows):
+        row = [table[number * layout.TABLE_FIELDS + field] for field in range(layout.TABLE_FIELDS)]
         step_at, seed, length, first_block = row[4:]
-        start = maximum(assigned.first - first_block, 0) * BLOCK
-        stop = minimum((assigned.last - first_block) * BLOCK, length)
-        with when(start < stop):
+        start = simd.maximum(assigned.first - first_block, 0) * BLOCK
+        stop = simd.minimum((assigned.last - first_block) * BLOCK, length)
+        with simd.when(start < stop):
             step = (Array(step_at, F32)[0] + 1.0).to(I64)
             factors = _Factors(
                 *(sign / grad_scale, rate1, rate2, beta2, eps),
@@ -187,16 +161,16 @@ def _adamw(kind: Formats, assigned: TaskRange, table_at: Value, rows: Value, num
                 key=mix(seed.to(I32) + mix(step.to(I32))),
             )
             whole = stop // BLOCK * BLOCK
-            for index in loop(start, whole, _RUN):
-                _update_run(kind, row, factors, index, minimum(index + _RUN, whole), True)
-            with when(whole < stop):
+            for index in simd.loop(start, whole, _RUN):
+                _update_run(kind, row, factors, index, simd.minimum(index + _RUN, whole), True)
+            with simd.when(whole < stop):
                 _update_run(kind, row, factors, whole, stop, False)
 
 
 @Kernel
 def _count_step(_: None, assigned: TaskRange, table_at: Value) -> None:
-    for number in loop(assigned.first, assigned.last):
-        step = Array(Array(table_at, I64)[number * TABLE_FIELDS + 4], F32)
+    for number in simd.loop(assigned.first, assigned.last):
+        step = Array(Array(table_at, I64)[number * layout.TABLE_FIELDS + 4], F32)
         step[0] = step[0] + 1.0
 
 

@@ -6,7 +6,8 @@ from collections.abc import Sequence
 from llvmlite import ir
 from numba.core import cgutils
 
-from octavo.kernels.cpu.simd import BUILDER, F32, I32, LANES, Number, Value, _alike, constant, where
+from octavo.kernels.cpu import simd
+from octavo.kernels.cpu.simd import BUILDER, F32, I32, LANES, Number, Value, _alike
 
 _ROUNDER = 1.5 * 2**23  # adding it leaves the nearest integer in the low bits
 _LN2_HEAD = 0.693359375  # has so few bits that its multiples are exact
@@ -51,9 +52,9 @@ def exponential(x: Value, *, at_most_zero: bool = False) -> Value:
 
     NaN passes. Results below the normal range are zero, and those above 2^127.5 are infinite.
     """
-    x = where(x < -88.0, -88.0, x)
+    x = simd.where(x < -88.0, -88.0, x)
     if not at_most_zero:
-        x = where(x > 88.7, 88.7, x)
+        x = simd.where(x > 88.7, 88.7, x)
     lifted = multiply_add(x, 1 / math.log(2), _ROUNDER + 127)
     power = lifted - (_ROUNDER + 127)
     remainder = multiply_add(power, _LN2_HEAD - math.log(2), multiply_add(power, -_LN2_HEAD, x))
@@ -68,7 +69,7 @@ def exponential(x: Value, *, at_most_zero: bool = False) -> Value:
 
 def splat(number: float) -> Value:
     """Return a vector with `number` in every lane."""
-    return constant([number] * LANES, F32)
+    return simd.constant([number] * LANES, F32)
 
 
 def lane_sum(vector: Value) -> Value:

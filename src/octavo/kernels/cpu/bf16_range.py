@@ -14,21 +14,10 @@ from octavo.core.cast import Cast
 from octavo.core.formats import E4M3
 from octavo.kernels.common.operands import ceil_div
 from octavo.kernels.common.precision import scale_follows_gemm
+from octavo.kernels.cpu import simd
 from octavo.kernels.cpu.elements import INFINITY, Floats, float_of, magnitude_bits
 from octavo.kernels.cpu.launch import Kernel, TaskRange, worker_count
-from octavo.kernels.cpu.simd import (
-    I32,
-    I64,
-    LANES,
-    Value,
-    Variable,
-    constant,
-    largest_lane,
-    loop,
-    maximum,
-    minimum,
-    where,
-)
+from octavo.kernels.cpu.simd import I32, I64, LANES, Value, Variable
 
 _SMALLEST_NORMAL, _LARGEST = torch.finfo(torch.bfloat16).tiny, torch.finfo(torch.bfloat16).max
 _SPAN = 4096
@@ -66,18 +55,20 @@ def _smallest(variant: tuple[()], assigned: TaskRange, values: Value, length: Va
     Workers' results are merged by their maximum, hence the distance. A finite value that BF16 would round to
     infinity counts as the smallest of all.
     """
-    source, farthest = Floats(values, torch.float32), Variable(constant(0, I32).splat())
+    source, farthest = Floats(values, torch.float32), Variable(simd.constant(0, I32).splat())
 
     def take(index: Value, count: Value | None) -> None:
         bits = magnitude_bits(source.load(index, count))
-        below = where(bits > 0, constant(INFINITY, I32).splat() - bits, 0)
-        farthest.set(maximum(farthest.get(), where((below > 0) & (below < 1 << 16), INFINITY, below)))
+        below = simd.where(bits > 0, simd.constant(INFINITY, I32).splat() - bits, 0)
+        farthest.set(
+            simd.maximum(farthest.get(), simd.where((below > 0) & (below < 1 << 16), INFINITY, below))
+        )
 
-    end = minimum(assigned.last * _SPAN, length)
-    for index in loop(assigned.first * _SPAN, end & -LANES, LANES):
+    end = simd.minimum(assigned.last * _SPAN, length)
+    for index in simd.loop(assigned.first * _SPAN, end & -LANES, LANES):
         take(index, None)
     take(end & -LANES, end % LANES)
-    return largest_lane(farthest.get()).to(I64)
+    return simd.largest_lane(farthest.get()).to(I64)
 
 
 def _quantum_of(values: Tensor) -> float:

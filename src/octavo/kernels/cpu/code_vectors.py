@@ -13,9 +13,10 @@ from llvmlite import ir
 from numba.core import cgutils
 
 from octavo.core.formats import Format
+from octavo.kernels.cpu import simd
 from octavo.kernels.cpu.e4m3 import has_float16
 from octavo.kernels.cpu.elements import Codes, bits_of, decode
-from octavo.kernels.cpu.simd import BUILDER, F16, F32, I8, I16, I32, LANES, Array, Value, constant, minimum
+from octavo.kernels.cpu.simd import BUILDER, F16, F32, I8, I16, I32, LANES, Array, Value
 
 _E2M1_AS_BF16 = [
     bits_of(sign * value) >> 16 for sign in (1.0, -1.0) for value in (0, 0.5, 1, 1.5, 2, 3, 4, 6)
@@ -89,7 +90,7 @@ class CodeVectors:
             if not self._reader.direct:
                 return [self._widened(packed, bit) for bit in (0, 4)]
             return _by_table(packed) if element.bits == 4 else _by_shifts(packed, element)
-        counts = (None, None) if left is None else (left, left - minimum(left, LANES))
+        counts = (None, None) if left is None else (left, left - simd.minimum(left, LANES))
         return [self._widened(self._codes.load(row, col + half * LANES, counts[half]), 0) for half in (0, 1)]
 
     def _widened(self, codes: Value, lowest_bit: int) -> Value:
@@ -137,7 +138,9 @@ def _looked_up(table: list[int], indices: Value) -> Value:
     )
     low, high = (
         Value(
-            builder.call(shuffle, [constant(table * 2, I8).raw, indices.pick(range(start, start + 32)).raw])
+            builder.call(
+                shuffle, [simd.constant(table * 2, I8).raw, indices.pick(range(start, start + 32)).raw]
+            )
         )
         for start in (0, 32)
     )

@@ -14,11 +14,12 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from octavo.kernels.cpu import simd
 from octavo.kernels.cpu.arithmetic import exponential, lane_sum, multiply_add, splat, square_root
 from octavo.kernels.cpu.elements import bits_of
 from octavo.kernels.cpu.launch import Kernel, Launch, Program, TaskRange
 from octavo.kernels.cpu.rows import Rows, Span, float_argument, spans
-from octavo.kernels.cpu.simd import F32, Value, Variable, loop
+from octavo.kernels.cpu.simd import F32, Value, Variable
 
 
 class Norm(NamedTuple):
@@ -42,7 +43,7 @@ def _normalise(
 ) -> None:
     """Compute RMSNorm: y = x · weight / √(mean(x²) + epsilon)."""
     (source, target), (weights,) = _rows(cols, x, y), _rows(0, weight)
-    for row in loop(assigned.first, assigned.last):
+    for row in simd.loop(assigned.first, assigned.last):
         squares = Variable(splat(0.0))
         for span in spans(cols, True):
             values = source.load(row, span)
@@ -56,7 +57,7 @@ def _normalise(
 def _rope(_: None, assigned: TaskRange, x: Value, cos: Value, sin: Value, heads: Value, half: Value) -> None:
     """Apply RoPE in place. A row is one head, and the tables have a row for each sample."""
     values, cosines, sines = _rows(half * 2, x, cos, sin)
-    for row in loop(assigned.first, assigned.last):
+    for row in simd.loop(assigned.first, assigned.last):
         for low in spans(half, True):
             high, sample = Span(low.col + half, low.left), row // heads
             a, b = values.load(row, low), values.load(row, high)

@@ -9,11 +9,12 @@ from torch import Tensor
 from octavo.core.cast import Cast
 from octavo.kernels.common.operands import Quantized, block_extent
 from octavo.kernels.common.precision import scale_follows_gemm
+from octavo.kernels.cpu import simd
 from octavo.kernels.cpu.elements import Codes, decode, saturate
-from octavo.kernels.cpu.launch import Kernel, TaskRange, worker_count
+from octavo.kernels.cpu.launch import Kernel, TaskRange
 from octavo.kernels.cpu.scales import compiled_as, scale_values, stored_type
 from octavo.kernels.cpu.scratch import scratch_matrix
-from octavo.kernels.cpu.simd import F32, LANES, Array, Value, loop, minimum
+from octavo.kernels.cpu.simd import F32, LANES, Array, Value
 
 
 class _Variant(NamedTuple):
@@ -42,19 +43,16 @@ def _decode_rows(variant: _Variant, assigned: TaskRange, *arguments: Value) -> N
             vector = saturate(vector * scale if divisor is None else vector * scale / divisor)
         values.store(row * cols + col, vector, remaining(col))
 
-    for row in loop(assigned.first, assigned.last):
+    for row in simd.loop(assigned.first, assigned.last):
         first_scale = row // tile_rows * per_row
         if variant.scale_per_column or not scaled:
-            for col in loop(0, cols, LANES):
-                write(
-                    row,
-                    col,
-                    scale_values(scales.load(first_scale + col, remaining(col)), cast) if scaled else None,
-                )
+            for col in simd.loop(0, cols, LANES):
+                stored = scales.load(first_scale + col, remaining(col)) if scaled else None
+                write(row, col, None if stored is None else scale_values(stored, cast))
             continue
-        for block in loop(0, per_row):
+        for block in simd.loop(0, per_row):
             scale = scale_values(scales[first_scale + block], cast)
-            for col in loop(block * tile_cols, minimum((block + 1) * tile_cols, cols), LANES):
+            for col in simd.loop(block * tile_cols, simd.minimum((block + 1) * tile_cols, cols), LANES):
                 write(row, col, scale)
 
 
@@ -70,7 +68,7 @@ def dequantize(matrix: Quantized, *, for_gemm: bool = False) -> Tensor:
         scales, tile_cols = scales.repeat_interleave(tile_cols, 1)[:, :cols].contiguous(), 1
     variant = _Variant(compiled_as(matrix.cast), cols % LANES != 0, per_column, for_gemm)
     buffers = (matrix.codes, scales, matrix.tensor_scale, values)
-    _decode_rows(variant, rows, worker_count(rows, rows * cols), *buffers, cols, tile_rows, tile_cols)
+    _decode_rows.over_rows(variant, rows, cols, *buffers, cols, tile_rows, tile_cols)
     return values
 
 

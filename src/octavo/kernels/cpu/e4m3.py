@@ -10,8 +10,8 @@ from typing import Any
 import torch
 
 from octavo.core.formats import E4M3
-from octavo.kernels.cpu import elements
-from octavo.kernels.cpu.simd import F16, F32, I8, I16, I32, Value, minimum
+from octavo.kernels.cpu import elements, simd
+from octavo.kernels.cpu.simd import F16, F32, I8, I16, I32, Value
 
 _STICKY = 0x1FFFF  # what lies below the six mantissa bits that float16 holds of any E4M3 neighbourhood
 
@@ -39,7 +39,7 @@ def rounded_codes(x: Value, multiplier: Value) -> Value:
 def exact_codes(values: Value) -> Value:
     """Return the codes of values that E4M3 holds exactly, or of NaN."""
     half = (values * 2.0**-8).to(F16).view(I16)
-    return _with_sign(minimum((half >> 7) & 0xFF, 0x7F), half)
+    return _with_sign(simd.minimum((half >> 7) & 0xFF, 0x7F), half)
 
 
 def finite_values(codes: Value, scale: Value) -> Value:

@@ -8,20 +8,8 @@ import torch
 from octavo.core.formats import Format
 from octavo.kernels.common.operands import FLOAT32_MAX
 from octavo.kernels.common.random_bits import INDEX_STEP, MASK32, MIX_MULTIPLIERS, RANDOM_BITS
-from octavo.kernels.cpu.simd import (
-    F32,
-    I8,
-    I16,
-    I32,
-    LANES,
-    Array,
-    Number,
-    Value,
-    constant,
-    maximum,
-    minimum,
-    where,
-)
+from octavo.kernels.cpu import simd
+from octavo.kernels.cpu.simd import F32, I8, I16, I32, LANES, Array, Number, Value
 
 SIGN, MAGNITUDE, INFINITY, QUIET_NAN = 0x80000000, 0x7FFFFFFF, 0x7F800000, 0x7FC00000
 
@@ -61,18 +49,18 @@ def mix(bits: Value) -> Value:
 
 def random_bits(index: Value, key: Value) -> Value:
     """Return 23 random bits for each of the sixteen elements from `index` on."""
-    lanes = constant([lane * INDEX_STEP & MASK32 for lane in range(LANES)], I32)
+    lanes = simd.constant([lane * INDEX_STEP & MASK32 for lane in range(LANES)], I32)
     return mix(lanes + (index.to(I32) * INDEX_STEP + key.to(I32))) >> (32 - RANDOM_BITS)
 
 
 def round_to(x: Value, element: Format, random: Value | None = None) -> tuple[Value, Value]:
     """Return the int32 codes and the float32 values that `x` rounds to. The caller must deal with NaN."""
     shift, least = 23 - element.mantissa_bits, (127 + element.min_exponent) << 23
-    magnitude = minimum(magnitude_bits(x).view(F32), element.largest)
+    magnitude = simd.minimum(magnitude_bits(x).view(F32), element.largest)
     if element.is_integer:
-        binade = constant([least] * LANES, I32)
+        binade = simd.constant([least] * LANES, I32)
     else:
-        binade = maximum(magnitude, 2.0**element.min_exponent).view(I32) & INFINITY
+        binade = simd.maximum(magnitude, 2.0**element.min_exponent).view(I32) & INFINITY
     if random is None:
         # Adding a number whose last place is the format's step makes the hardware round to even.
         lift = (binade + (shift << 23)).view(F32)
@@ -85,7 +73,7 @@ def round_to(x: Value, element: Format, random: Value | None = None) -> tuple[Va
         rounded = count.to(F32) * (binade - (element.mantissa_bits << 23)).view(F32)
     sign = x.view(I32) & SIGN
     if element.is_integer:
-        codes = where(sign < 0, 0 - count, count)
+        codes = simd.where(sign < 0, 0 - count, count)
     else:
         codes = (count + ((binade - least) >> shift)) | (sign >> (32 - element.bits))
     return codes, (rounded.view(I32) | sign).view(F32)
@@ -99,7 +87,7 @@ def decode(codes: Value, element: Format) -> Value:
     fields = (wide & ((1 << (element.bits - 1)) - 1)) << (23 - element.mantissa_bits)
     as_normal = (fields + ((126 + element.min_exponent) << 23)).view(F32)
     # A subnormal code lacks the leading one that was just assumed; only then is the second term smaller.
-    value = minimum(as_normal, as_normal + (as_normal - 2.0**element.min_exponent))
+    value = simd.minimum(as_normal, as_normal + (as_normal - 2.0**element.min_exponent))
     bits = value.view(I32) | ((wide << (32 - element.bits)) & SIGN)
     if element.nan_code is not None:
         bits = bits | (as_normal > element.largest).to(I32, signed=True)
@@ -111,10 +99,8 @@ class Codes:
 
     def __init__(self, address: Value, element: Format, cols: Value, ragged: bool) -> None:
         self._array, self._element, self._cols, self._ragged = Array(address, I8), element, cols, ragged
+        self._bytes: Any = element.packed_bytes  # it also works on run-time values
         self._vector_bytes = element.packed_bytes(LANES)
-
-    def _bytes(self, count: Any) -> Any:
-        return self._element.packed_bytes(count)
 
     def _place(self, row: Value, col: Value, count: Value | None) -> tuple[Value, Value | None]:
         first = (
@@ -152,5 +138,5 @@ class Codes:
 
 def saturate(values: Value) -> Value:
     """Clamp infinities to the largest float32, and let NaN pass."""
-    values = where(values > FLOAT32_MAX, FLOAT32_MAX, values)
-    return where(values < -FLOAT32_MAX, -FLOAT32_MAX, values)
+    values = simd.where(values > FLOAT32_MAX, FLOAT32_MAX, values)
+    return simd.where(values < -FLOAT32_MAX, -FLOAT32_MAX, values)

@@ -14,23 +14,14 @@ from octavo.core.formats import E4M3, Format
 from octavo.kernels.common.fused import ConsumerCast
 from octavo.kernels.common.operands import Operand, Quantized, empty_codes, sharing_groups
 from octavo.kernels.common.precision import scale_follows_gemm
-from octavo.kernels.cpu import e4m3
+from octavo.kernels.cpu import e4m3, simd
 from octavo.kernels.cpu.arithmetic import multiply_add, splat
 from octavo.kernels.cpu.dense import rounded_operand
 from octavo.kernels.cpu.elements import INFINITY, SIGN, Codes, bits_of, float_of, magnitude_bits, round_to
 from octavo.kernels.cpu.rows import Rows, Span, float_argument, kernel_dtype
 from octavo.kernels.cpu.scales import compiled_as
 from octavo.kernels.cpu.scratch import scratch_matrix
-from octavo.kernels.cpu.simd import (
-    F32,
-    I32,
-    I64,
-    Value,
-    Variable,
-    largest_lane,
-    maximum,
-    where,
-)
+from octavo.kernels.cpu.simd import F32, I32, I64, Value, Variable
 
 _PREFETCH_ELEMENTS = 512
 
@@ -114,7 +105,7 @@ class EpilogueWriter:
             return
         element, y = self._spec.cast.element, span.only(self._y.rounded(y), 0.0)
         y = multiply_add(y, 0.0, y)  # infinity becomes NaN, which the maximum passes over
-        self._largest.set(maximum(magnitude_bits(y).view(F32), self._largest.get()))
+        self._largest.set(simd.maximum(magnitude_bits(y).view(F32), self._largest.get()))
         values = _nearest(y * self._scale, element)
         self._values.prefetch(row, Span(span.col + _PREFETCH_ELEMENTS, None))
         self._values.store(row, span, values)
@@ -122,18 +113,18 @@ class EpilogueWriter:
             if element == E4M3 and e4m3.has_float16():
                 codes = e4m3.exact_codes(values)
             else:
-                codes = where(values.equals(values), round_to(values, element)[0], element.nan_code or 0)
+                codes = simd.where(values.equals(values), round_to(values, element)[0], element.nan_code or 0)
             self._codes.store(row, span.col, codes, span.left)
 
     def amax_bits(self) -> Value:
-        return largest_lane(self._largest.get()).view(I32).to(I64)
+        return simd.largest_lane(self._largest.get()).view(I32).to(I64)
 
 
 def _nearest(x: Value, element: Format) -> Value:
     """Return the values that `round_to` gives, but let NaN pass."""
-    x = where(x > element.largest, element.largest, x)
-    x = where(x < -element.largest, -element.largest, x)
-    binade = maximum(x.view(I32) & INFINITY, (127 + element.min_exponent) << 23)
+    x = simd.where(x > element.largest, element.largest, x)
+    x = simd.where(x < -element.largest, -element.largest, x)
+    binade = simd.maximum(x.view(I32) & INFINITY, (127 + element.min_exponent) << 23)
     # Adding a number whose last place is the format's step makes the hardware round to even.
     lift = (binade + (((23 - element.mantissa_bits) << 23) | 1 << 22)).view(F32)
     return (((x + lift) - lift).view(I32) | (x.view(I32) & SIGN)).view(F32)

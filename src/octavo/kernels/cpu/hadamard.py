@@ -8,11 +8,12 @@ import torch
 from torch import Tensor
 
 from octavo.kernels.common.operands import HADAMARD_SIGNS, HADAMARD_SIZE, hadamard_shape
+from octavo.kernels.cpu import simd
 from octavo.kernels.cpu.elements import Floats, saturate
 from octavo.kernels.cpu.launch import Kernel, TaskRange, worker_count
 from octavo.kernels.cpu.rows import kernel_dtype
 from octavo.kernels.cpu.scratch import scratch_matrix
-from octavo.kernels.cpu.simd import F32, LANES, Array, Value, loop, where
+from octavo.kernels.cpu.simd import F32, LANES, Array, Value
 
 
 @Kernel
@@ -29,12 +30,12 @@ def _transform_rows(
         ((1.0,) * HADAMARD_SIZE, HADAMARD_SIGNS) if inverse else (HADAMARD_SIGNS, (1.0,) * HADAMARD_SIZE)
     )
     source, target = Floats(x, dtype), Array(out, F32)
-    for group in loop(assigned.first, assigned.last):
+    for group in simd.loop(assigned.first, assigned.last):
         top = group * HADAMARD_SIZE
-        for col in loop(0, cols, LANES):
+        for col in simd.loop(0, cols, LANES):
             mixed = []
             for offset, sign in enumerate(before):
-                count = where(top + offset < rows, cols - col, 0) if ragged else None
+                count = simd.where(top + offset < rows, cols - col, 0) if ragged else None
                 mixed.append(source.load((top + offset) * cols + col, count) * (sign / 16))
             for distance in (1, 2, 4, 8):
                 mixed = [
@@ -44,11 +45,9 @@ def _transform_rows(
                     for row in range(HADAMARD_SIZE)
                 ]
             for offset, vector in enumerate(mixed):
-                target.store(
-                    (top + offset) * cols + col,
-                    saturate(vector * (4.0 * after[offset])) + vector * 0.0,
-                    cols - col if ragged else None,
-                )
+                # Finite sums saturate, and the second term makes the others NaN.
+                result = saturate(vector * (4.0 * after[offset])) + vector * 0.0
+                target.store((top + offset) * cols + col, result, cols - col if ragged else None)
 
 
 def hadamard(x: Tensor, axis: int, inverse: bool = False) -> Tensor:

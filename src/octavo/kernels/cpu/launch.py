@@ -18,8 +18,9 @@ from numba.extending import intrinsic
 from torch import Tensor
 
 from octavo.core.errors import TensorError
+from octavo.kernels.cpu import simd
 from octavo.kernels.cpu.numba_internals import cached_cfunc, with_disk_cache
-from octavo.kernels.cpu.simd import BUILDER, I64, Array, Value, constant
+from octavo.kernels.cpu.simd import BUILDER, I64, Array, Value
 
 
 def _entry_point(arguments: int, first: int, last: int, worker: int) -> int:
@@ -108,7 +109,7 @@ class Kernel:
         def emit(arguments: Value, *assigned: Value) -> Value:
             words = Array(arguments, I64)
             result = self._body(variant, TaskRange(*assigned), *(words[i] for i in range(argument_count)))
-            return constant(0, I64) if result is None else result
+            return simd.constant(0, I64) if result is None else result
 
         compiled = compile_function(self._body.__name__, variant, emit)
         return self._compiled.setdefault(variant, compiled)
@@ -116,6 +117,10 @@ class Kernel:
     def __call__(self, variant: Hashable, tasks: int, workers: int, *arguments: Tensor | int | None) -> int:
         function = self._compiled.get(variant) or self._compile(variant, len(arguments))
         return _launch(function, [], tasks, workers, _words(arguments))
+
+    def over_rows(self, variant: Hashable, rows: int, cols: int, *arguments: Tensor | int | None) -> int:
+        """Run with one task for each row of a matrix, on as many workers as its size is worth."""
+        return self(variant, rows, worker_count(rows, rows * cols), *arguments)
 
     def bound(self, variant: Hashable, open_count: int, *fixed: Tensor | int | None) -> Callable[..., int]:
         """Return a function of (tasks, workers, the first `open_count` arguments). Keep `fixed` alive."""

@@ -12,11 +12,11 @@ from octavo.core.recipe import Product
 from octavo.kernels.common import precision
 from octavo.kernels.common.operands import Operand
 from octavo.kernels.common.precision import float32_matmul
-from octavo.kernels.cpu import tiled_gemm
+from octavo.kernels.cpu import simd, tiled_gemm
 from octavo.kernels.cpu.bf16_range import sums_are_exact
 from octavo.kernels.cpu.dense import as_dense
-from octavo.kernels.cpu.launch import Kernel, TaskRange, worker_count
-from octavo.kernels.cpu.simd import F32, F64, LANES, Array, Value, constant, loop
+from octavo.kernels.cpu.launch import Kernel, TaskRange
+from octavo.kernels.cpu.simd import F32, F64, LANES, Array, Value
 from octavo.kernels.runtime.registry import Kernel as Function
 
 _NARROWEST_TILED = 32  # below this size, packing costs more than it saves
@@ -28,11 +28,11 @@ def _finish_rows(variant: tuple[int, int, bool, bool], assigned: TaskRange, *arg
     row_scales, col_scales, has_bias, ragged = variant  # a count of scales: none, one, or 2 for many
     sums, by_row, by_col, bias = (Array(address, F32) for address in arguments[:4])
     cols = arguments[4]
-    for row in loop(assigned.first, assigned.last):
-        scale = by_row[row if row_scales > 1 else 0].to(F64) if row_scales else constant(1.0, F64)
+    for row in simd.loop(assigned.first, assigned.last):
+        scale = by_row[row if row_scales > 1 else 0].to(F64) if row_scales else simd.constant(1.0, F64)
         if col_scales == 1:
             scale = scale * by_col[0].to(F64)
-        for col in loop(0, cols, LANES):
+        for col in simd.loop(0, cols, LANES):
             count = cols - col if ragged else None
             vector = sums.load(row * cols + col, count)
             factor = scale * by_col.load(col, count).to(F64) if col_scales > 1 else scale
@@ -57,7 +57,7 @@ def _blas_matmul(
         )
         variant = (row_scales, col_scales, bias is not None, cols % LANES != 0)
         addend = None if bias is None else bias.float().contiguous()
-        _finish_rows(variant, rows, worker_count(rows, rows * cols), sums, a.scale, b.scale, addend, cols)
+        _finish_rows.over_rows(variant, rows, cols, sums, a.scale, b.scale, addend, cols)
     return sums.to(dtype)
 
 

@@ -10,13 +10,13 @@ from torch import Tensor
 
 from octavo.core.formats import E4M3
 from octavo.kernels.common.fused import ConsumerCast, Norm, NormResult, normalised_scale
-from octavo.kernels.cpu import e4m3
+from octavo.kernels.cpu import e4m3, simd
 from octavo.kernels.cpu.arithmetic import lane_sum, multiply_add, splat, square_root
 from octavo.kernels.cpu.elements import Codes, bits_of
 from octavo.kernels.cpu.epilogue import Epilogue, EpilogueSpec, EpilogueWriter
 from octavo.kernels.cpu.launch import Kernel, TaskRange, worker_count
 from octavo.kernels.cpu.rows import Rows, Span, as_float32, float_argument, for_kernel, kernel_dtype, spans
-from octavo.kernels.cpu.simd import F32, LANES, Array, Value, Variable, constant, loop, where
+from octavo.kernels.cpu.simd import F32, LANES, Array, Value, Variable
 
 _BANDS = 16  # each band of rows has its own partial sums, so the thread count changes no bit
 
@@ -43,7 +43,7 @@ def _normalise(options: tuple[_Variant, bool, EpilogueSpec], assigned: TaskRange
     gain, bias = (Rows(address, torch.float32, 0) for address in arguments[8:10])
     writer, saved = EpilogueWriter(epilogue_spec, cols, arguments[10:]), Codes(saved_at, E4M3, cols, False)
     source, moments, width = total if variant.residual else x, Array(moments_at, F32), cols.to(F32)
-    for row in loop(assigned.first, assigned.last):
+    for row in simd.loop(assigned.first, assigned.last):
         running = Variable(splat(0.0))
         for span in spans(cols, variant.ragged):
             values = x.load(row, span)
@@ -53,7 +53,7 @@ def _normalise(options: tuple[_Variant, bool, EpilogueSpec], assigned: TaskRange
             running.set(
                 running.get() + values if variant.centred else multiply_add(values, values, running.get())
             )
-        mean_high = mean_low = constant(0.0, F32)
+        mean_high = mean_low = simd.constant(0.0, F32)
         variance = lane_sum(running.get()) / width
         if variant.centred:
             # Squares are taken around a first estimate of the mean, so that a large mean cannot cancel them.
@@ -81,7 +81,7 @@ def _normalise(options: tuple[_Variant, bool, EpilogueSpec], assigned: TaskRange
 
 def _at_least_zero(x: Value) -> Value:
     """Clamp at zero, and let NaN pass."""
-    return where(x < 0.0, 0.0, x)
+    return simd.where(x < 0.0, 0.0, x)
 
 
 def forward(
@@ -101,13 +101,10 @@ def forward(
     variant = _Variant(
         kernel_dtype(x.dtype), norm.centred, norm.save_fp8, residual is not None, cols % LANES != 0
     )
-    amax = _normalise(
-        (variant, bias is not None, output.epilogue_spec),
-        rows,
-        worker_count(rows, rows * cols),
-        *(cols, bits_of(norm.eps), bits_of(normalised_scale(cols)), moments, saved),
-        *(for_kernel(x), residual, total, _gain(weight, norm, x), as_float32(bias), *output.arguments),
-    )
+    constants = variant, bias is not None, output.epilogue_spec
+    numbers = cols, bits_of(norm.eps), bits_of(normalised_scale(cols))
+    tensors = moments, saved, for_kernel(x), residual, total, _gain(weight, norm, x), as_float32(bias)
+    amax = _normalise.over_rows(constants, rows, cols, *numbers, *tensors, *output.arguments)
     y, operands = output.finish(amax)
     return NormResult(y, total, moments, saved, operands)
 
@@ -131,8 +128,8 @@ def _backward(options: tuple[_Variant, torch.dtype], assigned: TaskRange, *argum
         values = saved_input.load(row, span)
         return span.only((values - moment[0] - moment[1] if variant.centred else values) * moment[2], 0.0)
 
-    for band in loop(assigned.first, assigned.last):
-        for row in loop(band * rows // bands, (band + 1) * rows // bands):
+    for band in simd.loop(assigned.first, assigned.last):
+        for row in simd.loop(band * rows // bands, (band + 1) * rows // bands):
             moment = [moments[row * 3 + index] for index in range(3)]
             projection, g_mean = Variable(splat(0.0)), Variable(splat(0.0))
             for span in spans(cols, variant.ragged):
@@ -160,11 +157,7 @@ def backward(
     bands = min(rows, _BANDS * (1 + rows // 4096))
     grad, sums = torch.empty_like(g, dtype=dtype), moments.new_zeros((bands, 2, cols))
     variant = _Variant(dtype, norm.centred, norm.save_fp8, g_total is not None, cols % LANES != 0)
-    _backward(
-        (variant, kernel_dtype(g.dtype)),
-        bands,
-        worker_count(bands, rows * cols),
-        *(rows, cols, bands, bits_of(1 / normalised_scale(cols)), moments, _gain(weight, norm, g), sums),
-        *(for_kernel(g), for_kernel(saved_input), for_kernel(g_total), grad),
-    )
+    numbers = rows, cols, bands, bits_of(1 / normalised_scale(cols))
+    tensors = moments, _gain(weight, norm, g), sums, *map(for_kernel, (g, saved_input, g_total)), grad
+    _backward((variant, kernel_dtype(g.dtype)), bands, worker_count(bands, rows * cols), *numbers, *tensors)
     return grad.to(norm.dtype), sums.sum(0)

@@ -16,28 +16,14 @@ from torch import Tensor
 from octavo.core.cast import Cast
 from octavo.core.operand_plan import OperandPlan
 from octavo.kernels.common.operands import Dense, Quantized, ceil_div, round_up
-from octavo.kernels.cpu import matmul
+from octavo.kernels.cpu import matmul, simd
 from octavo.kernels.cpu.arithmetic import lane_sum, multiply_add, splat
 from octavo.kernels.cpu.code_vectors import CodeReader, CodeVectors, without_flush_to_zero
 from octavo.kernels.cpu.elements import INFINITY, magnitude_bits
 from octavo.kernels.cpu.launch import Kernel, Launch, TaskRange, worker_count
 from octavo.kernels.cpu.rows import Rows, Span, spans
 from octavo.kernels.cpu.scales import scale_values, stored_type
-from octavo.kernels.cpu.simd import (
-    F32,
-    F64,
-    I32,
-    I64,
-    LANES,
-    Array,
-    Value,
-    Variable,
-    constant,
-    largest_lane,
-    loop,
-    maximum,
-    minimum,
-)
+from octavo.kernels.cpu.simd import F32, F64, I32, I64, LANES, Array, Value, Variable
 from octavo.kernels.reference.packed import by_strips
 from octavo.kernels.runtime.registry import Kernel as Function
 
@@ -82,16 +68,18 @@ class _Gemm:
         underflow.
         """
         reader, gathered = self.variant.reader, Array.on_stack(F32, self.step)
-        for token in loop(0, self.tokens):
-            lift = constant(1.0, F32)
+        for token in simd.loop(0, self.tokens):
+            lift = simd.constant(1.0, F32)
             if reader.is_tiny:
-                largest = Variable(constant([0] * LANES, I32))
+                largest = Variable(simd.constant([0] * LANES, I32))
                 for span in spans(self.cols, self.variant.ragged):
-                    largest.set(maximum(largest.get(), magnitude_bits(self.x.load(token, span))))
-                binade = minimum(maximum(largest_lane(largest.get()) & INFINITY, 100 << 23), 254 << 23)
+                    largest.set(simd.maximum(largest.get(), magnitude_bits(self.x.load(token, span))))
+                binade = simd.minimum(
+                    simd.maximum(simd.largest_lane(largest.get()) & INFINITY, 100 << 23), 254 << 23
+                )
                 lift = ((254 << 23) - binade + (99 << 23)).view(F32)
             self.oriented[self.lifts + token] = lift
-            for col in loop(0, self.pitch, self.step):
+            for col in simd.loop(0, self.pitch, self.step):
                 for offset in range(0, self.step, LANES):
                     left = self.cols - col - offset if self.variant.ragged else None
                     gathered[offset] = self.x.load(token, Span(col + offset, left)) * lift
@@ -103,7 +91,7 @@ class _Gemm:
 
     def _scale_row(self, row: Value) -> Value:
         block = self.variant.cast.block
-        return constant(0, I64) if block is None else row // block[0]
+        return simd.constant(0, I64) if block is None else row // block[0]
 
     def stage_scales(self, row: Value) -> None:
         """Decode one row's block scales into the scratch."""
@@ -111,7 +99,7 @@ class _Gemm:
             per_row = (self.cols + (block - 1)) // block
             first = self._scale_row(row) * per_row
             stored_count = (self._scale_row(self.rows - 1) + 1) * per_row
-            for place in loop(0, (self.pitch + (block - 1)) // block, LANES):
+            for place in simd.loop(0, (self.pitch + (block - 1)) // block, LANES):
                 # Reading on into the next row is quicker than stopping short.
                 stored = self.scales.load(first + place, stored_count - first - place)
                 own = Span(place, per_row - place).only(scale_values(stored, self.variant.cast), 0.0)
@@ -154,12 +142,14 @@ def _multiply(variant: _Variant, assigned: TaskRange, *arguments: Value) -> None
     with without_flush_to_zero() if variant.reader.is_tiny else contextlib.nullcontext():
         work.stage_tokens()
         # One row at a time reads the codes in order, which memory serves fastest.
-        for row in loop(assigned.first * _TASK_ROWS, minimum(assigned.last * _TASK_ROWS, work.rows)):
+        for row in simd.loop(
+            assigned.first * _TASK_ROWS, simd.minimum(assigned.last * _TASK_ROWS, work.rows)
+        ):
             work.stage_scales(row)
-            for first in loop(0, work.tokens, variant.tokens):
-                tokens = [minimum(first + index, work.tokens - 1) for index in range(variant.tokens)]
+            for first in simd.loop(0, work.tokens, variant.tokens):
+                tokens = [simd.minimum(first + index, work.tokens - 1) for index in range(variant.tokens)]
                 sums = [Variable(splat(0.0)) for _ in tokens]
-                for col in loop(0, whole, work.step):
+                for col in simd.loop(0, whole, work.step):
                     work.add(Span(col, None), row, tokens, sums)
                 if variant.ragged:  # the next row's codes, which are all finite here, meet zeros
                     left = (work.rows - row) * work.cols - whole
@@ -189,12 +179,8 @@ class _Call:
         workers = worker_count(self._tasks, self._work)
         y = x.new_empty(self._shape, dtype=torch.float32)
         scratch = array("f", bytes(4 * workers * self._buffers))
-        addresses = (
-            scratch.buffer_info()[0],
-            x.data_ptr(),
-            y.data_ptr(),
-            0 if bias is None else bias.data_ptr(),
-        )
+        bias_at = 0 if bias is None else bias.data_ptr()
+        addresses = scratch.buffer_info()[0], x.data_ptr(), y.data_ptr(), bias_at
         self._launch(self._tasks, workers, addresses)
         return y
 

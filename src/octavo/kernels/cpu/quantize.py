@@ -33,6 +33,7 @@ from octavo.kernels.common.operands import (
 )
 from octavo.kernels.common.precision import scale_follows_gemm
 from octavo.kernels.common.random_bits import rng_key
+from octavo.kernels.cpu import simd
 from octavo.kernels.cpu.dense import rounded_operand
 from octavo.kernels.cpu.elements import (
     INFINITY,
@@ -57,24 +58,7 @@ from octavo.kernels.cpu.scales import (
     tensor_scale_of,
 )
 from octavo.kernels.cpu.scratch import scratch_matrix
-from octavo.kernels.cpu.simd import (
-    F32,
-    I32,
-    I64,
-    LANES,
-    Array,
-    Number,
-    Value,
-    Variable,
-    constant,
-    largest_lane,
-    largest_lanes,
-    loop,
-    maximum,
-    minimum,
-    when,
-    where,
-)
+from octavo.kernels.cpu.simd import F32, I32, I64, LANES, Array, Number, Value, Variable
 
 SPAN = 4096  # elements in one task of the whole-tensor kernels
 PREFETCH_DISTANCE = 1024
@@ -136,8 +120,8 @@ class Caster:
             scaled, cast.element, random_bits(index, self._key) if cast.stochastic else None
         )
         if finite is not None:
-            codes = where(finite, codes, cast.element.nan_code or 0)
-            values = where(finite, values, NAN if cast.element.nan_code else 0.0)
+            codes = simd.where(finite, codes, cast.element.nan_code or 0)
+            values = simd.where(finite, values, NAN if cast.element.nan_code else 0.0)
         if self._variant.codes:
             self._codes.store(row, col, codes, count)
         if self._variant.values:
@@ -152,7 +136,7 @@ class Caster:
 
 
 def _zeros() -> Value:
-    return constant([0] * LANES, I32)
+    return simd.constant([0] * LANES, I32)
 
 
 @Kernel
@@ -164,13 +148,15 @@ def find_amax(variant: tuple[torch.dtype, bool], assigned: TaskRange, x: Value, 
     def take(index: Value, count: Value | None) -> None:
         source.prefetch(index + PREFETCH_DISTANCE)
         bits = magnitude_bits(source.load(index, count))
-        largest.set(maximum(largest.get(), where(bits < INFINITY, bits, 0) if finite_only else bits))
+        largest.set(
+            simd.maximum(largest.get(), simd.where(bits < INFINITY, bits, 0) if finite_only else bits)
+        )
 
-    end = minimum(assigned.last * SPAN, length)
-    for index in loop(assigned.first * SPAN, end & -LANES, LANES):
+    end = simd.minimum(assigned.last * SPAN, length)
+    for index in simd.loop(assigned.first * SPAN, end & -LANES, LANES):
         take(index, None)
     take(end & -LANES, end % LANES)
-    return largest_lane(largest.get()).to(I64)
+    return simd.largest_lane(largest.get()).to(I64)
 
 
 @Kernel
@@ -178,29 +164,29 @@ def cast_tensor(variant: Variant, assigned: TaskRange, known_scale: Value, *argu
     """Cast with one scale: the known one, or else that of `tensor_amax`. Return the finite amax's bits."""
     buffers, cast = Buffers(*arguments), variant.cast
     caster, largest = Caster(variant, buffers), Variable(_zeros())
-    multiplier = unscale = constant(1.0, F32)
+    multiplier = unscale = simd.constant(1.0, F32)
     if cast.scale != "none":
         multiplier, stored = (
             part.lane(0) for part in block_scales(buffers.tensor_amax.to(I32).splat(), cast, unscale)
         )
         if cast.delayed:
-            multiplier = where(known_scale > 0, known_scale.to(I32).view(F32), multiplier)
+            multiplier = simd.where(known_scale > 0, known_scale.to(I32).view(F32), multiplier)
             stored = 1.0 / multiplier
         caster.scales[0] = stored
         unscale = scale_values(stored, cast)
     spans = (buffers.cols + (SPAN - 1)) // SPAN
-    for task in loop(assigned.first, assigned.last):
+    for task in simd.loop(assigned.first, assigned.last):
         row, start = task // spans, task % spans * SPAN
-        for col in loop(start, minimum(start + SPAN, buffers.cols), LANES):
+        for col in simd.loop(start, simd.minimum(start + SPAN, buffers.cols), LANES):
             caster.source.prefetch(row * buffers.cols + col + PREFETCH_DISTANCE)
             if cast.delayed or cast.scale == "none":
                 x = caster.load(row, col)
                 finite = magnitude_bits(x) < INFINITY
-                largest.set(maximum(largest.get(), where(finite, magnitude_bits(x), 0)))
+                largest.set(simd.maximum(largest.get(), simd.where(finite, magnitude_bits(x), 0)))
                 caster.write(row, col, x * multiplier, unscale, finite)
             else:
                 caster.write_block(row, col, multiplier, unscale)
-    return largest_lane(largest.get()).to(I64)
+    return simd.largest_lane(largest.get()).to(I64)
 
 
 @Kernel
@@ -211,7 +197,7 @@ def cast_runs(variant: Variant, assigned: TaskRange, block_length: Value, *argum
     """
     buffers = Buffers(*arguments)
     caster = Caster(variant, buffers)
-    length = constant(variant.block_length, I64) if variant.block_length else block_length
+    length = simd.constant(variant.block_length, I64) if variant.block_length else block_length
     per_row = (buffers.cols + length - 1) // length
     partial_amax = Array.on_stack(I32, LANES * LANES)
     multipliers, unscales = Array.on_stack(F32, LANES), Array.on_stack(F32, LANES)
@@ -219,25 +205,27 @@ def cast_runs(variant: Variant, assigned: TaskRange, block_length: Value, *argum
     def vectors(block: Value) -> Iterator[tuple[Value, Value]]:
         if variant.ragged:
             row, start = block // per_row, block % per_row * length
-            stop = minimum(length, buffers.cols - start)
+            stop = simd.minimum(length, buffers.cols - start)
         else:  # the rows join into one, which spares a division for each block
-            row, start, stop = constant(0, I64), block * length, length
-        return ((row, start + offset) for offset in loop(0, stop, LANES))
+            row, start, stop = simd.constant(0, I64), block * length, length
+        return ((row, start + offset) for offset in simd.loop(0, stop, LANES))
 
-    for task in loop(assigned.first, assigned.last):
+    for task in simd.loop(assigned.first, assigned.last):
         first = task * LANES
-        count = minimum(buffers.rows * per_row - first, LANES)
-        for block in loop(0, count):
+        count = simd.minimum(buffers.rows * per_row - first, LANES)
+        for block in simd.loop(0, count):
             largest = Variable(_zeros())
             for row, col in vectors(first + block):
-                largest.set(maximum(largest.get(), magnitude_bits(caster.load(row, col))))
+                largest.set(simd.maximum(largest.get(), magnitude_bits(caster.load(row, col))))
             partial_amax[block * LANES] = largest.get()
-        amax = largest_lanes([partial_amax.load(block * LANES) for block in range(LANES)])
+        amax = simd.largest_lanes([partial_amax.load(block * LANES) for block in range(LANES)])
         multipliers[0], unscales[0] = caster.scale_blocks(amax, first, count)
-        for block in loop(0, count):
+        for block in simd.loop(0, count):
             multiplier, unscale = multipliers[block], unscales[block]
             for row, col in vectors(first + block):
-                caster.source.prefetch(row * buffers.cols + col + maximum(length * LANES, PREFETCH_DISTANCE))
+                caster.source.prefetch(
+                    row * buffers.cols + col + simd.maximum(length * LANES, PREFETCH_DISTANCE)
+                )
                 caster.write_block(row, col, multiplier, unscale)
 
 
@@ -261,34 +249,34 @@ def cast_tiles(
     mine = scratch + assigned.worker * width * 12
     amax, multipliers, unscales = Array(mine, I32), Array(mine + width * 4, F32), Array(mine + width * 8, F32)
     strips, per_row = (buffers.cols + width - 1) // width, (buffers.cols + tile_cols - 1) // tile_cols
-    for task in loop(assigned.first, assigned.last):
+    for task in simd.loop(assigned.first, assigned.last):
         band, left = task // strips, task % strips * width
-        top, cols = band * tile_rows, minimum(buffers.cols - left, width)
-        bottom, blocks = minimum(top + tile_rows, buffers.rows), (cols + tile_cols - 1) // tile_cols
-        for col in loop(0, cols, LANES):
+        top, cols = band * tile_rows, simd.minimum(buffers.cols - left, width)
+        bottom, blocks = simd.minimum(top + tile_rows, buffers.rows), (cols + tile_cols - 1) // tile_cols
+        for col in simd.loop(0, cols, LANES):
             amax[col] = _zeros()
-        for row in loop(top, bottom):
-            for col in loop(0, cols, LANES):
+        for row in simd.loop(top, bottom):
+            for col in simd.loop(0, cols, LANES):
                 caster.source.prefetch((row + 1) * buffers.cols + left + col)
-                amax[col] = maximum(amax.load(col), magnitude_bits(caster.load(row, left + col)))
-        with when(tile_cols > 1):
-            for block in loop(0, blocks):
-                largest = Variable(constant(0, I32))
-                for col in loop(block * tile_cols, minimum((block + 1) * tile_cols, cols)):
-                    largest.set(maximum(largest.get(), amax[col]))
+                amax[col] = simd.maximum(amax.load(col), magnitude_bits(caster.load(row, left + col)))
+        with simd.when(tile_cols > 1):
+            for block in simd.loop(0, blocks):
+                largest = Variable(simd.constant(0, I32))
+                for col in simd.loop(block * tile_cols, simd.minimum((block + 1) * tile_cols, cols)):
+                    largest.set(simd.maximum(largest.get(), amax[col]))
                 amax[block] = largest.get()
-        for block in loop(0, blocks, LANES):
+        for block in simd.loop(0, blocks, LANES):
             index = band * per_row + left // tile_cols + block
             multipliers[block], unscales[block] = caster.scale_blocks(amax.load(block), index, blocks - block)
-        with when(tile_cols > 1):
-            for done in loop(0, blocks):  # right to left, so that no block's entry is overwritten unread
+        with simd.when(tile_cols > 1):
+            for done in simd.loop(0, blocks):  # right to left, so that no block's entry is overwritten unread
                 block = blocks - 1 - done
                 multiplier, unscale = multipliers[block], unscales[block]
-                for col in loop(block * tile_cols, (block + 1) * tile_cols):
+                for col in simd.loop(block * tile_cols, (block + 1) * tile_cols):
                     multipliers[col], unscales[col] = multiplier, unscale
-        to_next_strip = where(left + width < buffers.cols, width, tile_rows * buffers.cols - left)
-        for row in loop(top, bottom):
-            for col in loop(0, cols, LANES):
+        to_next_strip = simd.where(left + width < buffers.cols, width, tile_rows * buffers.cols - left)
+        for row in simd.loop(top, bottom):
+            for col in simd.loop(0, cols, LANES):
                 caster.source.prefetch(row * buffers.cols + left + col + to_next_strip)
                 caster.write_block(row, left + col, multipliers.load(col), unscales.load(col))
 

@@ -6,20 +6,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from octavo.kernels.cpu import simd
 from octavo.kernels.cpu.elements import INFINITY, QUIET_NAN, Floats, magnitude_bits
-from octavo.kernels.cpu.simd import (
-    F32,
-    I16,
-    I32,
-    LANES,
-    Array,
-    Number,
-    Value,
-    constant,
-    loop,
-    when,
-    where,
-)
+from octavo.kernels.cpu.simd import F32, I16, I32, LANES, Array, Number, Value
 
 
 class Span(NamedTuple):
@@ -32,16 +21,16 @@ class Span(NamedTuple):
         """Return the vector with `filler` in the lanes beyond the row."""
         if self.left is None:
             return vector
-        return where(constant(list(range(LANES)), I32) < self.left.to(I32), vector, filler)
+        return simd.where(simd.constant(list(range(LANES)), I32) < self.left.to(I32), vector, filler)
 
 
 def spans(cols: Value, ragged: bool, start: Number = 0) -> Iterator[Span]:
     """Loop over a row's whole vectors, and then its short one. If `ragged`, the body is emitted twice."""
     whole = cols & -LANES
-    for col in loop(start, whole, LANES):
+    for col in simd.loop(start, whole, LANES):
         yield Span(col, None)
     if ragged:
-        with when(whole < cols):
+        with simd.when(whole < cols):
             yield Span(whole, cols - whole)
 
 
@@ -64,7 +53,7 @@ class Rows:
             return vector
         bits = vector.view(I32)
         nearest = (bits + (((bits >> 16) & 1) + 0x7FFF)) & -0x10000
-        return where(magnitude_bits(vector) > INFINITY, QUIET_NAN, nearest).view(F32)
+        return simd.where(magnitude_bits(vector) > INFINITY, QUIET_NAN, nearest).view(F32)
 
     def store(self, row: Value, span: Span, vector: Value) -> None:
         stored = (self.rounded(vector).view(I32) >> 16).to(I16) if self._narrow else vector

@@ -10,8 +10,9 @@ from typing import Any, NamedTuple
 from octavo.core.cast import Cast, Delayed
 from octavo.core.formats import E4M3
 from octavo.kernels.common.operands import FLOAT32_MAX, FLOAT32_TINY
+from octavo.kernels.cpu import simd
 from octavo.kernels.cpu.elements import INFINITY, QUIET_NAN, bits_of, decode, round_to
-from octavo.kernels.cpu.simd import F32, I8, I32, Value, maximum, minimum, where
+from octavo.kernels.cpu.simd import F32, I8, I32, Value
 
 NAN = float("nan")
 
@@ -34,8 +35,8 @@ def stored_type(cast: Cast) -> Any:
 
 def guarded_ratio(target: float, amax: Value) -> Value:
     """Return `target / amax`, kept finite and normal. It is 1 for zero, and NaN unless `amax` is finite."""
-    ratio = maximum(minimum(target / amax.view(F32), FLOAT32_MAX), FLOAT32_TINY)
-    return where(amax < INFINITY, where(amax.equals(0), 1.0, ratio), NAN)
+    ratio = simd.maximum(simd.minimum(target / amax.view(F32), FLOAT32_MAX), FLOAT32_TINY)
+    return simd.where(amax < INFINITY, simd.where(amax.equals(0), 1.0, ratio), NAN)
 
 
 def tensor_scale_of(amax: Value, cast: Cast) -> Value:
@@ -48,19 +49,21 @@ def block_scales(amax: Value, cast: Cast, tensor_scale: Value) -> BlockScales:
         scale = guarded_ratio(cast.target, amax)
         if cast.scale == "pow2":
             scale = (scale.view(I32) & INFINITY).view(F32)
-        return BlockScales(where(finite, scale, 0.0), where(finite, 1.0 / scale, NAN))
+        return BlockScales(simd.where(finite, scale, 0.0), simd.where(finite, 1.0 / scale, NAN))
     if cast.scale == "e4m3":
         codes, block = round_to(amax.view(F32) * (tensor_scale * (1 / cast.element.largest)), E4M3)
-        multiplier = minimum(1.0 / (block * (1.0 / tensor_scale)), FLOAT32_MAX)
+        multiplier = simd.minimum(1.0 / (block * (1.0 / tensor_scale)), FLOAT32_MAX)
         finite = tensor_scale > 0.0
-        usable = where(finite, where(block > 0.0, multiplier, 0.0), 0.0)
-        return BlockScales(usable, where(finite, codes, E4M3.nan_code or 0).to(I8))
+        usable = simd.where(finite, simd.where(block > 0.0, multiplier, 0.0), 0.0)
+        return BlockScales(usable, simd.where(finite, codes, E4M3.nan_code or 0).to(I8))
     if cast.scale == "e8m0-floor":
-        byte = maximum((amax >> 23) - cast.element.max_exponent, 0)
+        byte = simd.maximum((amax >> 23) - cast.element.max_exponent, 0)
     else:
         needed = (amax.view(F32) * (1 / cast.element.largest)).view(I32)
-        byte = where(needed > bits_of(2.0**-127), (needed + 0x7FFFFF) >> 23, 0)
-    return BlockScales(where(finite, (254 - byte) << 23, 0).view(F32), where(finite, byte, 255).to(I8))
+        byte = simd.where(needed > bits_of(2.0**-127), (needed + 0x7FFFFF) >> 23, 0)
+    return BlockScales(
+        simd.where(finite, (254 - byte) << 23, 0).view(F32), simd.where(finite, byte, 255).to(I8)
+    )
 
 
 def scale_values(stored: Value, cast: Cast) -> Value:
@@ -70,4 +73,4 @@ def scale_values(stored: Value, cast: Cast) -> Value:
     if cast.scale == "e4m3":
         return decode(stored, E4M3)
     byte = stored.to(I32)
-    return where(byte.equals(255), QUIET_NAN, maximum(byte << 23, bits_of(2.0**-127))).view(F32)
+    return simd.where(byte.equals(255), QUIET_NAN, simd.maximum(byte << 23, bits_of(2.0**-127))).view(F32)

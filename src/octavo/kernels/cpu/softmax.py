@@ -13,25 +13,12 @@ from torch import Tensor
 from octavo.core.formats import E4M3
 from octavo.kernels.common.fused import PROBABILITY_BITS
 from octavo.kernels.common.operands import FLOAT32_MAX, round_up
+from octavo.kernels.cpu import simd
 from octavo.kernels.cpu.arithmetic import ceiling, exponential, lane_sum, multiply_add, splat
 from octavo.kernels.cpu.elements import bits_of, round_to
 from octavo.kernels.cpu.launch import Kernel, TaskRange, worker_count
 from octavo.kernels.cpu.rows import Rows, Span, float_argument, for_kernel, kernel_dtype, spans
-from octavo.kernels.cpu.simd import (
-    F32,
-    I8,
-    I32,
-    LANES,
-    Array,
-    Value,
-    Variable,
-    constant,
-    largest_lane,
-    loop,
-    maximum,
-    minimum,
-    where,
-)
+from octavo.kernels.cpu.simd import F32, I8, I32, LANES, Array, Value, Variable
 
 
 class _Variant(NamedTuple):
@@ -48,18 +35,20 @@ class _Row:
 
     def __init__(self, variant: _Variant, row: Value, queries: Value, cols: Value) -> None:
         self._variant = variant
-        self._visible = minimum(row % queries + 1, cols) if variant.causal else cols
-        self.live = minimum((self._visible + (LANES - 1)) & -LANES, cols)
+        self._visible = simd.minimum(row % queries + 1, cols) if variant.causal else cols
+        self.live = simd.minimum((self._visible + (LANES - 1)) & -LANES, cols)
         self._cols = cols
 
     def only_visible(self, span: Span, vector: Value, filler: float) -> Value:
         if not self._variant.causal:
             return span.only(vector, filler)
-        return where(constant(list(range(LANES)), I32) < (self._visible - span.col).to(I32), vector, filler)
+        return simd.where(
+            simd.constant(list(range(LANES)), I32) < (self._visible - span.col).to(I32), vector, filler
+        )
 
     def zero_hidden(self, target: Rows, row: Value) -> None:
         if self._variant.causal:
-            for col in loop(self.live, self._cols, LANES):
+            for col in simd.loop(self.live, self._cols, LANES):
                 target.store(row, Span(col, self._cols - col if self._variant.ragged else None), splat(0.0))
 
 
@@ -73,22 +62,22 @@ def _softmax(variant: _Variant, assigned: TaskRange, *arguments: Value) -> None:
         if variant.mask is None:
             return scores
         if variant.mask == torch.bool:
-            return where(Array(mask_at, I8).load(start + span.col, span.left) > 0, scores, -math.inf)
+            return simd.where(Array(mask_at, I8).load(start + span.col, span.left) > 0, scores, -math.inf)
         addend = Rows(mask_at, variant.mask, 1).load(start, span)
-        return where(addend <= float_argument(lowest), -math.inf, scores + addend)
+        return simd.where(addend <= float_argument(lowest), -math.inf, scores + addend)
 
-    for row in loop(assigned.first, assigned.last):
+    for row in simd.loop(assigned.first, assigned.last):
         place, head = _Row(variant, row, queries, cols), row // queries
         mask_start = head // heads * strides[0] + head % heads * strides[1] + row % queries * strides[2]
         largest, total = Variable(splat(-FLOAT32_MAX)), Variable(splat(0.0))
         for span in spans(place.live, variant.ragged):
             scores = masked(x.load(row, span) * float_argument(scale), mask_start, span)
             scratch[span.col] = scores = place.only_visible(span, scores, -math.inf)
-            largest.set(maximum(scores, largest.get()))
-        row_max = largest_lane(largest.get())
+            largest.set(simd.maximum(scores, largest.get()))
+        row_max = simd.largest_lane(largest.get())
         if variant.rounded:
-            row_max = maximum(ceiling(row_max / math.log(2)) * math.log(2), row_max)
-        for col in loop(0, place.live, LANES):
+            row_max = simd.maximum(ceiling(row_max / math.log(2)) * math.log(2), row_max)
+        for col in simd.loop(0, place.live, LANES):
             x.prefetch(row + 1, Span(col, None))
             weights = exponential(scratch.load(col) - row_max, at_most_zero=True)
             if variant.rounded:  # NaN must pass
@@ -96,7 +85,7 @@ def _softmax(variant: _Variant, assigned: TaskRange, *arguments: Value) -> None:
             scratch[col] = weights
             total.set(total.get() + weights)
         whole = lane_sum(total.get())
-        inverse = where(whole.equals(0.0), 0.0, 1.0 / whole)
+        inverse = simd.where(whole.equals(0.0), 0.0, 1.0 / whole)
         for span in spans(place.live, variant.ragged):
             y.store(row, span, scratch.load(span.col) * inverse)
         place.zero_hidden(y, row)
@@ -115,13 +104,10 @@ def forward(
         mask = own.to(kernel_dtype(mask.dtype)).contiguous()
         strides = mask.expand(x.shape).stride()[:3]  # type: ignore[assignment]
     mask_dtype = None if mask is None else mask.dtype
-    _softmax(
-        _Variant(kernel_dtype(x.dtype), y.dtype, causal, cols % LANES != 0, mask_dtype, rounded),
-        rows,
-        workers,
-        *(heads, queries, cols, bits_of(scale), for_kernel(x), y),
-        *(x.new_empty((workers, pitch), dtype=torch.float32), pitch, mask, bits_of(lowest), *strides),
-    )
+    variant = _Variant(kernel_dtype(x.dtype), y.dtype, causal, cols % LANES != 0, mask_dtype, rounded)
+    numbers = heads, queries, cols, bits_of(scale)
+    tensors = for_kernel(x), y, x.new_empty((workers, pitch), dtype=torch.float32)
+    _softmax(variant, rows, workers, *numbers, *tensors, pitch, mask, bits_of(lowest), *strides)
     return y.to(dtype)
 
 
@@ -130,7 +116,7 @@ def _backward(variant: _Variant, assigned: TaskRange, *arguments: Value) -> None
     queries, cols, scale, g_at, y_at, grad_at = arguments
     g, y = Rows(g_at, variant.source, cols), Rows(y_at, variant.source, cols)
     grad = Rows(grad_at, variant.target, cols)
-    for row in loop(assigned.first, assigned.last):
+    for row in simd.loop(assigned.first, assigned.last):
         place, total = _Row(variant, row, queries, cols), Variable(splat(0.0))
         for span in spans(place.live, variant.ragged):
             total.set(multiply_add(g.load(row, span), y.load(row, span), total.get()))
@@ -145,10 +131,6 @@ def _backward(variant: _Variant, assigned: TaskRange, *arguments: Value) -> None
 def backward(g: Tensor, y: Tensor, scale: float, causal: bool, dtype: torch.dtype) -> Tensor:
     queries, cols = y.shape[2:]
     rows, grad = y.numel() // cols, torch.empty_like(y, dtype=kernel_dtype(dtype))
-    _backward(
-        _Variant(kernel_dtype(y.dtype), grad.dtype, causal, cols % LANES != 0),
-        rows,
-        worker_count(rows, y.numel()),
-        *(queries, cols, bits_of(scale), for_kernel(g), for_kernel(y), grad),
-    )
+    variant = _Variant(kernel_dtype(y.dtype), grad.dtype, causal, cols % LANES != 0)
+    _backward.over_rows(variant, rows, cols, queries, cols, bits_of(scale), *map(for_kernel, (g, y)), grad)
     return grad.to(dtype)

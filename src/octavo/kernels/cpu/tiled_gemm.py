@@ -12,10 +12,11 @@ import torch
 from torch import Tensor
 
 from octavo.kernels.common.operands import ceil_div, round_up
+from octavo.kernels.cpu import simd
 from octavo.kernels.cpu.arithmetic import multiply_add, splat
 from octavo.kernels.cpu.launch import Kernel, TaskRange, worker_count
 from octavo.kernels.cpu.scratch import scratch_matrix
-from octavo.kernels.cpu.simd import F32, F64, LANES, Array, Value, Variable, constant, loop, minimum, when
+from octavo.kernels.cpu.simd import F32, F64, LANES, Array, Value, Variable
 from octavo.kernels.cpu.transpose import transposed
 
 ROWS, DEPTH, WIDTH = 6, 256, 256  # a tile's rows; a packed block's terms and columns
@@ -48,15 +49,17 @@ class _Gemm:
     def pack_b(self, first: Value, depth: Value, left: Value, width: Value) -> None:
         """Pack a block of the right operand into panels of 16 columns, each with its terms in order."""
         if not self.variant.b_transposed:
-            for term in loop(0, depth):
-                for col in loop(0, width, LANES):
+            for term in simd.loop(0, depth):
+                for col in simd.loop(0, width, LANES):
                     source = (first + term) * self.cols + left + col
                     self.b.prefetch(source + self.cols * 4)
                     self.packed_b[col * DEPTH + term * LANES] = self.b.load(source, self._left(left + col))
             return
-        for col in loop(0, width, LANES):
-            for term in loop(0, depth, 8):
-                starts = [minimum(left + col + lane, self.cols - 1) * self.terms for lane in range(LANES)]
+        for col in simd.loop(0, width, LANES):
+            for term in simd.loop(0, depth, 8):
+                starts = [
+                    simd.minimum(left + col + lane, self.cols - 1) * self.terms for lane in range(LANES)
+                ]
                 for half in (0, 8):
                     block = [
                         self.b.load(at + first + term, depth - term, 8) for at in starts[half : half + 8]
@@ -66,17 +69,17 @@ class _Gemm:
 
     def pack_a(self, first: Value, depth: Value, top: Value) -> None:
         """Pack a band of a transposed left operand. Each store overwrites the last one's two spares."""
-        for term in loop(0, depth):
+        for term in simd.loop(0, depth):
             source = (first + term) * self.rows + top
             for line in range(0, _BAND, LANES):
                 self.a.prefetch(source + self.rows * 8 + line)
-            for sliver in loop(0, _BAND // ROWS):
+            for sliver in simd.loop(0, _BAND // ROWS):
                 vector = self.a.load(source + sliver * ROWS, self.rows - top - sliver * ROWS, 8)
                 self.packed_a[sliver * _SLIVER + term * ROWS] = vector
 
     def tile(self, first: Value, depth: Value, row: Value, sliver: Value, col: Value, panel: Value) -> None:
         """Add `depth` terms to one tile of sums."""
-        rows = [minimum(row + offset, self.rows - 1) for offset in range(ROWS)]
+        rows = [simd.minimum(row + offset, self.rows - 1) for offset in range(ROWS)]
         starts = [own * self.terms + first for own in rows]
         running = [Variable(splat(0.0)) for _ in rows]
         for own in rows:
@@ -91,26 +94,26 @@ class _Gemm:
                     factor = self.a[starts[offset] + term]
                 total.set(multiply_add(right, factor, total.get()))
 
-        for term in loop(0, depth & -4, 4):
+        for term in simd.loop(0, depth & -4, 4):
             for step in range(4):
                 add(term + step)
-        for term in loop(depth & -4, depth):
+        for term in simd.loop(depth & -4, depth):
             add(term)
         for offset, total in enumerate(running):
-            with when(row + offset < self.rows, likely=True):
+            with simd.when(row + offset < self.rows, likely=True):
                 self._store(total, first, depth, row + offset, col)
 
     def _store(self, total: Variable, first: Value, depth: Value, row: Value, col: Value) -> None:
         place, left, variant = row * self.cols + col, self._left(col), self.variant
-        with when(first > 0):
+        with simd.when(first > 0):
             total.set(total.get() + self.sums.load(place, left))
-        with when((first + depth).equals(self.terms)):
+        with simd.when((first + depth).equals(self.terms)):
             if variant.row_scales or variant.col_scales:
                 # Two scales can underflow float32 together, so they meet in float64.
                 scale = (
                     self.by_row[row if variant.row_scales > 1 else 0].to(F64)
                     if variant.row_scales
-                    else constant(1.0, F64)
+                    else simd.constant(1.0, F64)
                 )
                 if variant.col_scales:
                     scale = scale * (
@@ -126,17 +129,17 @@ class _Gemm:
 def _multiply(variant: Variant, assigned: TaskRange, height: Value, *arguments: Value) -> None:
     work = _Gemm(variant, assigned.worker, arguments)
     down = (work.rows + height - 1) // height
-    for task in loop(assigned.first, assigned.last):
+    for task in simd.loop(assigned.first, assigned.last):
         top, left = task % down * height, task // down * WIDTH
-        bottom, width = minimum(top + height, work.rows), minimum(work.cols - left, WIDTH)
-        for first in loop(0, work.terms, DEPTH):
-            depth = minimum(work.terms - first, DEPTH)
+        bottom, width = simd.minimum(top + height, work.rows), simd.minimum(work.cols - left, WIDTH)
+        for first in simd.loop(0, work.terms, DEPTH):
+            depth = simd.minimum(work.terms - first, DEPTH)
             work.pack_b(first, depth, left, width)
-            for band in loop(top, bottom, _BAND):
+            for band in simd.loop(top, bottom, _BAND):
                 if variant.a_transposed:
                     work.pack_a(first, depth, band)
-                for row in loop(band, minimum(band + _BAND, bottom), ROWS):
-                    for col in loop(0, width, LANES):
+                for row in simd.loop(band, simd.minimum(band + _BAND, bottom), ROWS):
+                    for col in simd.loop(0, width, LANES):
                         if not variant.a_transposed:  # the next tile's rows arrive while this one's are used
                             for offset in range(ROWS):
                                 work.a.prefetch((row + ROWS + offset) * work.terms + first + col)

@@ -3,8 +3,9 @@
 from torch import Tensor
 
 from octavo.kernels.common.operands import ceil_div
+from octavo.kernels.cpu import simd
 from octavo.kernels.cpu.launch import Kernel, TaskRange, worker_count
-from octavo.kernels.cpu.simd import F32, Array, Value, loop, minimum
+from octavo.kernels.cpu.simd import F32, Array, Value
 
 TILE = 8
 _SQUARE = 64  # of tiles whose cache lines are used whole before they leave
@@ -28,13 +29,13 @@ def transposed(vectors: list[Value]) -> list[Value]:
 def _transpose(_: None, assigned: TaskRange, x: Value, y: Value, rows: Value, cols: Value) -> None:
     source, target = Array(x, F32), Array(y, F32)
     down, across = ((size + (_SQUARE - 1)) // _SQUARE for size in (rows, cols))
-    for task in loop(assigned.first, assigned.last):
+    for task in simd.loop(assigned.first, assigned.last):
         start = task // (down * across) * rows * cols
         top, left = task // across % down * _SQUARE, task % across * _SQUARE
-        for tile_col in loop(left, minimum(left + _SQUARE, cols), TILE):
-            for tile_row in loop(top, minimum(top + _SQUARE, rows), TILE):
+        for tile_col in simd.loop(left, simd.minimum(left + _SQUARE, cols), TILE):
+            for tile_row in simd.loop(top, simd.minimum(top + _SQUARE, rows), TILE):
                 # A last tile overlaps the one before it, and writes the same values again.
-                row, col = minimum(tile_row, rows - TILE), minimum(tile_col, cols - TILE)
+                row, col = simd.minimum(tile_row, rows - TILE), simd.minimum(tile_col, cols - TILE)
                 tile = [source.load(start + (row + at) * cols + col, lanes=TILE) for at in range(TILE)]
                 for at, vector in enumerate(transposed(tile)):
                     target[start + (col + at) * rows + row] = vector

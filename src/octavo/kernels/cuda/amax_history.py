@@ -18,7 +18,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 from octavo.core.errors import OctavoError
 from octavo.kernels.common.operands import DelayedScales
 from octavo.kernels.cuda.elements import INFINITY, Tensor, bits_of, float_of
-from octavo.kernels.cuda.launch import launch
+from octavo.kernels.cuda.launch import launcher
 from octavo.kernels.cuda.scales import guarded_ratio
 from octavo.kernels.runtime.backends import is_capturing
 from octavo.kernels.runtime.registry import Kernel
@@ -86,7 +86,7 @@ def advance(layers: Sequence[DelayedScales]) -> None:
         tables[key] = torch.tensor(
             [row for layer in layers for row in _rows(layer)], dtype=torch.int64, device=device
         )
-    launch(advance_kernel, len(tables[key]), device, tables[key], num_warps=4)
+    launcher(advance_kernel, device, num_warps=4)(len(tables[key]), tables[key])
 
 
 def kernels() -> dict[str, Kernel]:

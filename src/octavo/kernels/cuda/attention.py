@@ -15,7 +15,7 @@ from octavo.kernels.common import fused
 from octavo.kernels.common.operands import Quantized, ceil_div
 from octavo.kernels.cuda import gpu
 from octavo.kernels.cuda.elements import Tensor, round_to
-from octavo.kernels.cuda.launch import launch
+from octavo.kernels.cuda.launch import launcher
 from octavo.kernels.cuda.softmax import mask_arguments, under_mask
 from octavo.kernels.reference import attention as definition
 
@@ -107,15 +107,9 @@ def forward(
     out = q.codes.new_empty((batch, queries, heads, v.shape[1]), dtype=dtype)
     # The float32 sums are [rows, padded], so wider heads and masks leave registers for fewer keys.
     rows, cols = (128, 64) if padded <= 64 and mask is None else (128, 32) if padded <= 128 else (64, 32)
-    launch(
-        attention_kernel,
-        batch * heads * ceil_div(queries, rows),
-        q.device,
-        *((part.codes, part.scales) for part in (q, k, v)),
-        *(mask_arguments(mask), out, (heads, shared_heads), queries, keys, scale, causal, E4M3, arch),
-        *(q.shape[1], v.shape[1], padded, rows, cols),
-        num_warps=8,
-        num_stages=2,
-        maxnreg=255,
-    )
+    operands = [(part.codes, part.scales) for part in (q, k, v)]
+    arguments = *operands, mask_arguments(mask), out, (heads, shared_heads), queries, keys, scale
+    constants = causal, E4M3, arch, q.shape[1], v.shape[1], padded, rows, cols
+    run = launcher(attention_kernel, q.device, *constants, num_warps=8, num_stages=2, maxnreg=255)
+    run(batch * heads * ceil_div(queries, rows), *arguments)
     return out

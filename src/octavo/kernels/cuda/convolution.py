@@ -27,7 +27,7 @@ from octavo.kernels.common.operands import HADAMARD_SIZE, Dense, Operand, ceil_d
 from octavo.kernels.cuda import gpu, matmul
 from octavo.kernels.cuda.dequantize import readable
 from octavo.kernels.cuda.elements import Tensor, align_up
-from octavo.kernels.cuda.launch import launch
+from octavo.kernels.cuda.launch import launcher
 from octavo.kernels.cuda.layout import WHOLE, GemmOperand, Route, emulation_dtype, route_for
 from octavo.kernels.reference.convolution import inverse_hadamard
 from octavo.kernels.runtime.registry import Kernel
@@ -347,15 +347,11 @@ def _convolve(
         gemm, a, config.rows, 16 if produced <= 16 else 64, 32 if summed <= 32 else 64, promote
     )
     out = gemm.empty_result(lhs.device)
-    launch(
-        convolution_kernel,
-        ceil_div(pixels, constants.rows) * groups * ceil_div(produced, constants.cols),
-        out.device,
-        *(a, w, out, None if bias is None else bias.contiguous()),
-        *(pixels, *result[2:], *source[2:], groups, summed, produced, constants),
-        num_warps=config.warps,
-        maxnreg=255,  # given no limit, ptxas spills a little to fit more programs
-    )
+    # Given no limit on registers, ptxas spills a little to fit more programs.
+    run = launcher(convolution_kernel, out.device, constants, num_warps=config.warps, maxnreg=255)
+    programs = ceil_div(pixels, constants.rows) * groups * ceil_div(produced, constants.cols)
+    sizes = pixels, *result[2:], *source[2:], groups, summed, produced
+    run(programs, a, w, out, None if bias is None else bias.contiguous(), *sizes)
     return out
 
 
@@ -378,13 +374,8 @@ def _weight_gradient(
     partials = g.data.new_empty(
         (ceil_div(all_steps, steps), *geometry.matrix_shape("w")), dtype=torch.float32
     )
-    launch(
-        weight_gradient_kernel,
-        tiles * len(partials),
-        partials.device,
-        *(g, x, partials, pixels, *geometry.g[2:], *geometry.x[2:], groups, outs, ins, steps, constants),
-        num_warps=config.warps
-        * (2 if constants.precision == "ieee" else 1),  # without tensor cores it would spill
-        maxnreg=255,
-    )
+    warps = config.warps * (2 if constants.precision == "ieee" else 1)  # without tensor cores it would spill
+    run = launcher(weight_gradient_kernel, partials.device, constants, num_warps=warps, maxnreg=255)
+    sizes = pixels, *geometry.g[2:], *geometry.x[2:], groups, outs, ins, steps
+    run(tiles * len(partials), g, x, partials, *sizes)
     return gemm.empty_result(partials.device).copy_(geometry.from_matrix("w", partials.sum(0)))

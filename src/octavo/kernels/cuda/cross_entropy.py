@@ -13,7 +13,7 @@ import triton.language as tl
 
 from octavo.kernels.common.fused import LossOptions
 from octavo.kernels.cuda.elements import Tensor, nan
-from octavo.kernels.cuda.launch import launch
+from octavo.kernels.cuda.launch import launcher
 from octavo.kernels.cuda.rows import row_options
 from octavo.kernels.cuda.softmax import HIDDEN, LOWEST
 
@@ -55,26 +55,15 @@ def cross_entropy_kernel(
         inverse, floor = 1 / total, smoothing / cols
         for left in range(0, cols, BLOCK):
             values = tl.load(logits + left + col, left + col < cols, 0.0).to(tl.float32)
-            grad_row = (
-                tl.exp(values - row_max) * inverse
-                - floor
-                - tl.where(left + col == target, 1 - smoothing, 0.0)
-            )
+            hit = tl.where(left + col == target, 1 - smoothing, 0.0)
+            grad_row = tl.exp(values - row_max) * inverse - floor - hit
             grad_row = tl.where(target == ignored, 0.0, grad_row)
             tl.store(logits + left + col, grad_row.to(logits.dtype.element_ty), left + col < cols)
 
 
 def forward(logits: torch.Tensor, target: torch.Tensor, options: LossOptions) -> torch.Tensor:
     (rows, cols), losses = logits.shape, logits.new_empty(len(logits), dtype=torch.float32)
-    arguments = (
-        logits,
-        target,
-        losses,
-        cols,
-        options.ignore_index,
-        options.smoothing,
-        options.smoothing != 0,
-        options.gradient,
-    )
-    launch(cross_entropy_kernel, rows, logits.device, *arguments, **row_options(cols))
+    constants = options.smoothing != 0, options.gradient
+    run = launcher(cross_entropy_kernel, logits.device, *constants, **row_options(cols))
+    run(rows, logits, target, losses, cols, options.ignore_index, options.smoothing)
     return losses

@@ -15,7 +15,7 @@ from octavo.core.recipe import Product
 from octavo.kernels.common.operands import Parts, Quantized, ceil_div
 from octavo.kernels.cuda import gpu
 from octavo.kernels.cuda.elements import Tensor, align_up, decode, load_codes, round_to, saturate, store_rows
-from octavo.kernels.cuda.launch import launch
+from octavo.kernels.cuda.launch import launcher
 from octavo.kernels.cuda.layout import GemmOperand, Layout, content_for
 from octavo.kernels.cuda.output_spec import output_spec
 from octavo.kernels.cuda.quantize import as_bytes
@@ -65,17 +65,8 @@ def expand_kernel(
 def expand(parts: Parts, out: torch.Tensor, shape: tuple[int, ...], layout: Layout) -> None:
     spec = output_spec(codes_spec(layout.cast, 1), layout, gpu.architecture(out.device))
     down, across = ceil_div(out.shape[0], _ROWS), ceil_div(out.shape[1], _COLS)
-    arguments = (
-        (*map(as_bytes, parts), parts[0].shape[1]),
-        out,
-        out.shape[1],
-        *shape,
-        across,
-        spec,
-        _ROWS,
-        _COLS,
-    )
-    launch(expand_kernel, down * across, out.device, *arguments, num_warps=8, enable_fp_fusion=False)
+    run = launcher(expand_kernel, out.device, spec, _ROWS, _COLS, num_warps=8, enable_fp_fusion=False)
+    run(down * across, (*map(as_bytes, parts), parts[0].shape[1]), out, out.shape[1], *shape, across)
 
 
 def dequantize(matrix: Quantized) -> torch.Tensor:

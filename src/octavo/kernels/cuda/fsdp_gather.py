@@ -12,7 +12,7 @@ import triton.language as tl
 from octavo.core.cast import Cast
 from octavo.kernels.common.operands import ceil_div
 from octavo.kernels.cuda.elements import Tensor, bits_of, decode, float_of, load_codes, store_rows
-from octavo.kernels.cuda.launch import launch
+from octavo.kernels.cuda.launch import launcher
 from octavo.kernels.cuda.tiles import tile_corner
 from octavo.kernels.runtime.registry import Kernel
 
@@ -50,17 +50,8 @@ def fill(out: torch.Tensor, codes: torch.Tensor, blocks: torch.Tensor, cast: Cas
     down, tiles_across = ceil_div(rows, _ROWS.value), ceil_div(cols, _COLS.value)
     sizes = (rows, cols, codes.shape[1], tiles_across, blocks.shape[2], blocks[0].numel())
     variant = (cast.element, cast.block[0] if cast.block else None)
-    launch(
-        gathered_weight_kernel,
-        down * tiles_across,
-        out.device,
-        out,
-        codes,
-        blocks,
-        *sizes,
-        *variant,
-        num_warps=4,
-    )
+    run = launcher(gathered_weight_kernel, out.device, *variant, num_warps=4)
+    run(down * tiles_across, out, codes, blocks, *sizes)
 
 
 def kernels() -> dict[str, Kernel]:

@@ -114,9 +114,3 @@ def masked_or_not(make: Callable[[bool], Launcher], aligned: bool, could_be: boo
     if could_be:
         chosen.alternative = make(not aligned)
     return chosen
-
-
-def launch(kernel: Any, programs: int, device: torch.device, *arguments: Any, **options: Any) -> None:
-    """Launch a kernel that has no plan. `arguments` may end in constants."""
-    count = len(kernel.arg_names) - len(_constant_names(kernel.fn))
-    launcher(kernel, device, *arguments[count:], **options)(programs, *arguments[:count])

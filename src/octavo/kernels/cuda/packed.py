@@ -16,7 +16,7 @@ from octavo.kernels.common.precision import autocast_disabled
 from octavo.kernels.cuda import gpu, layout_reference
 from octavo.kernels.cuda.dequantize import expand
 from octavo.kernels.cuda.elements import Tensor, decode, load_codes
-from octavo.kernels.cuda.launch import launch
+from octavo.kernels.cuda.launch import launcher
 from octavo.kernels.cuda.layout import GemmOperand, Layout, Route, layout_for, route_for
 from octavo.kernels.cuda.output_spec import output_spec
 from octavo.kernels.cuda.quantize import as_bytes
@@ -101,9 +101,9 @@ def from_codes(
     spec = output_spec(codes_spec(cast, 1), Layout(cast), gpu.architecture(x.device))
     together, height, width = (1, 8, 512) if tokens == 1 else (16, 32, 128)
     y, parts = x.new_empty((tokens, rows)), (*map(as_bytes, weight.parts), weight.codes.shape[1])
-    arguments = (x, (*parts, block_extent(cast, weight.shape, 1)[0]), bias, y, tokens, rows, cols, spec)
+    run = launcher(packed_kernel, x.device, spec, together, height, width, num_warps=4, maxnreg=255)
     programs = ceil_div(rows, height) * ceil_div(tokens, together)
-    launch(packed_kernel, programs, x.device, *arguments, together, height, width, num_warps=4, maxnreg=255)
+    run(programs, x, (*parts, block_extent(cast, weight.shape, 1)[0]), bias, y, tokens, rows, cols)
     return y
 
 

@@ -74,11 +74,9 @@ class _CastKernel:
         plan = CastPlan(request, (sum(heights), cols), device, prologue, self.tile)
         if len(heights) > 1:
             plan.tops = tuple([sum(heights[:count]) for count in range(1, len(heights))])
-        return (
-            plan
-            if all(spec.cast for spec in request.specs)
-            else functools.partial(_with_uncast_operand, plan)
-        )
+        if all(spec.cast for spec in request.specs):
+            return plan
+        return functools.partial(_with_uncast_operand, plan)
 
 
 def _with_uncast_operand(
@@ -347,15 +345,12 @@ class CastPlan:
         )
 
     def _launcher(self, kernel: Any, constants: tuple[Any, ...], tile: Tile, registers: int) -> Launcher:
+        # A fused multiply-add would round once where `reference` rounds twice.
+        options = {"num_warps": tile.warps, "maxnreg": registers, "enable_fp_fusion": False}
+
         def make(aligned: bool) -> Launcher:
             return launcher(
-                kernel,
-                self.device,
-                *constants,
-                dataclasses.replace(tile, aligned=aligned),
-                num_warps=tile.warps,
-                maxnreg=registers,
-                enable_fp_fusion=False,  # it would round once where `reference` rounds twice
+                kernel, self.device, *constants, dataclasses.replace(tile, aligned=aligned), **options
             )
 
         columns_fit = self._extent[1] == self._width and not any(own % tile.cols for own in self._widths)

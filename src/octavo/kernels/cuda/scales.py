@@ -106,12 +106,8 @@ def scale_places(
         blocks = align_up(tl.cdiv(cols, LAYOUT.cols_per_scale), LAYOUT.scale_col_multiple)
     if LAYOUT.scale_order == "swizzled":
         # Blackwell's order: 512 bytes hold 128 rows by 4 blocks, as [row % 32][row // 32][block].
-        index = (
-            512 * (band // 128 * (blocks // 4) + block // 4)
-            + band % 32 * 16
-            + band % 128 // 32 * 4
-            + block % 4
-        )
+        chunk = band // 128 * (blocks // 4) + block // 4
+        index = 512 * chunk + band % 32 * 16 + band % 128 // 32 * 4 + block % 4
     elif LAYOUT.scale_order == "columns":
         index = block * bands + band
     else:

@@ -12,7 +12,7 @@ import triton.language as tl
 
 from octavo.kernels.common.operands import FLOAT32_MAX
 from octavo.kernels.cuda.elements import Tensor
-from octavo.kernels.cuda.launch import launch
+from octavo.kernels.cuda.launch import launcher
 from octavo.kernels.cuda.rows import row_options
 
 LOWEST = tl.constexpr(-FLOAT32_MAX)
@@ -128,8 +128,8 @@ def forward(
     x: torch.Tensor, mask: torch.Tensor | None, scale: float, causal: bool, dtype: torch.dtype
 ) -> torch.Tensor:
     y, (_, heads, queries, cols) = torch.empty_like(x, dtype=dtype), x.shape
-    arguments = (x, y, mask_arguments(mask), heads, queries, cols, scale, causal)
-    launch(softmax_kernel, x.numel() // cols, x.device, *arguments, **row_options(cols))
+    run = launcher(softmax_kernel, x.device, causal, **row_options(cols))
+    run(x.numel() // cols, x, y, mask_arguments(mask), heads, queries, cols, scale)
     return y
 
 
@@ -137,6 +137,6 @@ def backward(
     g: torch.Tensor, y: torch.Tensor, scale: float, causal: bool, dtype: torch.dtype
 ) -> torch.Tensor:
     grad, (queries, cols) = torch.empty_like(y, dtype=dtype), y.shape[2:]
-    arguments = (g, y, grad, queries, cols, scale, causal)
-    launch(softmax_backward_kernel, y.numel() // cols, y.device, *arguments, **row_options(cols))
+    run = launcher(softmax_backward_kernel, y.device, causal, **row_options(cols))
+    run(y.numel() // cols, g, y, grad, queries, cols, scale)
     return grad

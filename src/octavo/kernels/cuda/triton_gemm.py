@@ -221,14 +221,12 @@ def configs(promote: bool, arch: int) -> list[Config]:
     Promotion keeps two sums in registers, so its tiles are smaller. Ada and sm_120 have 99 KiB of shared
     memory for the stages, and Hopper and sm_100 have 227.
     """
-    if arch not in (gpu.HOPPER, gpu.BLACKWELL) or (promote and arch == gpu.BLACKWELL):
-        return (
-            [Config(64, 128, 8, 3), Config(64, 64, 4, 4)]
-            if promote
-            else [Config(128, 128, 8, 3), Config(64, 128, 4, 3)]
-        )
-    if promote:
+    if promote and arch == gpu.HOPPER:
         return [Config(128, 128, 8, 4), Config(64, 128, 4, 4)]
+    if promote:
+        return [Config(64, 128, 8, 3), Config(64, 64, 4, 4)]
+    if arch not in (gpu.HOPPER, gpu.BLACKWELL):
+        return [Config(128, 128, 8, 3), Config(64, 128, 4, 3)]
     return [Config(128, 256, 8, 3), Config(128, 128, 8, 4), Config(64, 128, 4, 4)]
 
 
@@ -274,16 +272,8 @@ def _plan(kernel: object, config: Config, problem: GemmProblem, *constants: obje
 
     def gemm(a: GemmOperand, b: GemmOperand, bias: torch.Tensor | None) -> torch.Tensor:
         out = torch.empty((m, n), dtype=dtype, device=device)
-        launch(
-            tiles,
-            _kernel_operand(a),
-            _kernel_operand(b),
-            out,
-            None if bias is None else bias.contiguous(),
-            m,
-            n,
-            k,
-        )
+        bias = None if bias is None else bias.contiguous()
+        launch(tiles, _kernel_operand(a), _kernel_operand(b), out, bias, m, n, k)
         return out
 
     return gemm

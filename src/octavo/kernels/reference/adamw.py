@@ -14,19 +14,8 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from octavo.kernels.common.adamw import (
-    BF16_MANTISSA_BITS,
-    BLOCK,
-    FIRST_MANTISSA_BITS,
-    HIGHEST_EXPONENT_CODE,
-    LOWEST_ROOT_EXPONENT,
-    QUIET_NAN,
-    ROOT_MANTISSA_BITS,
-    STATE_DTYPES,
-    Formats,
-    Hyperparameters,
-    ParameterState,
-)
+from octavo.kernels.common import adamw as layout
+from octavo.kernels.common.adamw import BLOCK, Formats, Hyperparameters, ParameterState
 from octavo.kernels.common.random_bits import RANDOM_BITS, mix, random_bits
 from octavo.kernels.reference.scales import divide
 
@@ -69,8 +58,8 @@ def expand(first: Tensor, second: Tensor, length: int) -> tuple[Tensor, Tensor]:
     if first.dtype != torch.uint8:
         return first.flatten().float(), second.flatten().float()
     codes = first[:length].int()
-    magnitude = _decoded(codes & 127, first[length:], FIRST_MANTISSA_BITS).where(codes & 127 != 0, 0.0)
-    root = _decoded(second[:length].int(), second[length:], ROOT_MANTISSA_BITS)
+    magnitude = _decoded(codes & 127, first[length:], layout.FIRST_MANTISSA_BITS).where(codes & 127 != 0, 0.0)
+    root = _decoded(second[:length].int(), second[length:], layout.ROOT_MANTISSA_BITS)
     return torch.where(codes > 127, -magnitude, magnitude), root * root
 
 
@@ -82,10 +71,10 @@ def compress(
     A step must round stochastically, since it moves the second moment by far less than one code.
     """
     if state_format != "fp8":
-        dtype = STATE_DTYPES[state_format]
+        dtype = layout.STATE_DTYPES[state_format]
         return _narrowed(first, dtype, random), _narrowed(second, dtype, random)
-    codes, exponents = _encoded(first, FIRST_MANTISSA_BITS, 0, random)
-    root = _encoded(_sqrt(second), ROOT_MANTISSA_BITS, LOWEST_ROOT_EXPONENT, random)
+    codes, exponents = _encoded(first, layout.FIRST_MANTISSA_BITS, 0, random)
+    root = _encoded(_sqrt(second), layout.ROOT_MANTISSA_BITS, layout.LOWEST_ROOT_EXPONENT, random)
     return torch.cat((codes | (first.signbit().byte() << 7), exponents)), torch.cat(root)
 
 
@@ -105,19 +94,21 @@ def _sqrt(x: Tensor) -> Tensor:
 
 def _leading_bits(x: Tensor, mantissa_bits: int, random: Tensor | int) -> Tensor:
     """Return the exponent and leading mantissa bits of `abs(x)`, rounded by the carry from `random`."""
-    magnitude = (x.view(torch.int32) & 0x7FFFFFFF).clamp(max=QUIET_NAN)
+    magnitude = (x.view(torch.int32) & 0x7FFFFFFF).clamp(max=layout.QUIET_NAN)
     return (magnitude + (random >> mantissa_bits)).int() >> (23 - mantissa_bits)
 
 
 def _narrowed(x: Tensor, dtype: torch.dtype, random: Tensor | int) -> Tensor:
     if dtype == torch.float32:
         return x
-    return _leading_bits(x, BF16_MANTISSA_BITS, random).short().view(torch.bfloat16).copysign(x).to(dtype)
+    return (
+        _leading_bits(x, layout.BF16_MANTISSA_BITS, random).short().view(torch.bfloat16).copysign(x).to(dtype)
+    )
 
 
 def _encoded(x: Tensor, mantissa_bits: int, lowest: int, random: Tensor | int) -> tuple[Tensor, Tensor]:
     blocks = pad(_leading_bits(x, mantissa_bits, random), (0, -len(x) % BLOCK)).view(-1, BLOCK)
-    exponents = ((blocks.amax(1) >> mantissa_bits) - HIGHEST_EXPONENT_CODE).clamp(min=lowest)
+    exponents = ((blocks.amax(1) >> mantissa_bits) - layout.HIGHEST_EXPONENT_CODE).clamp(min=lowest)
     codes = (blocks - (exponents[:, None] << mantissa_bits)).clamp(min=0)
     return codes.flatten()[: len(x)].byte(), exponents.byte()
 

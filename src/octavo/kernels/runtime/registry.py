@@ -14,6 +14,7 @@ from typing import Any, TypeVar, cast
 import torch
 
 from octavo.core.errors import OctavoError
+from octavo.kernels.common.precision import autocast_disabled
 from octavo.kernels.runtime.backends import is_capturing
 from octavo.kernels.runtime.timer import benchmark
 from octavo.kernels.runtime.timings import load_seconds, store_seconds
@@ -31,12 +32,12 @@ class Entry:
 
     op: str
     variant: str  # what the kernels are compiled and checked for
-    size: str
     device: torch.device
     kernels: Mapping[str, Kernel]  # best first, by the shipped rules
     reference: Kernel  # plain PyTorch, for when no kernel is verified
     check: Callable[[Kernel], None]  # raises if the kernel differs from `reference`
-    same_bits: bool  # whether the choice can change no result
+    same_bits: bool = False  # whether the choice can change no result
+    size: str = "any size"
 
     @property
     def key(self) -> str:
@@ -237,7 +238,8 @@ def _problem(entry: Entry, name: str) -> str | None:
             "A kernel cannot be checked while a CUDA graph is being captured; run one whole step first."
         )
     try:
-        entry.check(entry.kernels[name])
+        with torch.no_grad(), autocast_disabled():
+            entry.check(entry.kernels[name])
     except (MemoryError, torch.OutOfMemoryError):
         raise  # says nothing about the kernel
     except Exception as error:

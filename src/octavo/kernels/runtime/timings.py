@@ -22,13 +22,8 @@ def installed_version(package: str) -> str | None:
 
 @functools.cache
 def _libraries() -> tuple[str | None, ...]:
-    return (
-        torch.__version__,
-        torch.version.cuda,
-        installed_version("triton"),
-        installed_version("numba"),
-        source_digest(),
-    )
+    compilers = map(installed_version, ("triton", "numba"))
+    return torch.__version__, torch.version.cuda, *compilers, source_digest()
 
 
 def _machine(device: torch.device) -> str:

@@ -40,11 +40,9 @@ class _PackedFunction(torch.autograd.Function):
 
 
 def _as_integers(part: Tensor | None) -> Tensor | None:
-    return (
-        None
-        if part is None
-        else part.contiguous().view(torch.int32 if part.element_size() == 4 else torch.uint8)
-    )
+    if part is None:
+        return None
+    return part.contiguous().view(torch.int32 if part.element_size() == 4 else torch.uint8)
 
 
 class PackedWeight(nn.Module):

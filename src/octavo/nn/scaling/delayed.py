@@ -31,11 +31,8 @@ def _reduce_across_ranks(layers: Sequence[DelayedScales]) -> None:
     """Take the largest amax over all ranks, in one all-reduce for all casts with `reduce_amax`."""
     shared = []
     for layer in layers:
-        asked = [
-            index
-            for index, slot in enumerate(layer.slots)
-            if slot.cast.delayed and slot.cast.delayed.reduce_amax
-        ]
+        delayed = [slot.cast.delayed for slot in layer.slots]
+        asked = [index for index, options in enumerate(delayed) if options and options.reduce_amax]
         for amax in (layer.forward_amax.data, layer.backward_amax.data) if asked else ():
             shared += [amax] if len(asked) == len(amax) else [amax[index : index + 1] for index in asked]
     if shared:

@@ -37,11 +37,8 @@ def watch_slots(layers: Sequence[Scaling]) -> None:
 
 def _copy(layers: list[Scaling], device: torch.device) -> _Copy:
     values = torch.cat([layer.tensors["scales"] for layer in layers]).to("cpu", non_blocking=True)
-    return (
-        torch.cuda.current_stream(device).record_event(),
-        values,
-        [(layer, layer.resets) for layer in layers],
-    )
+    arrived = torch.cuda.current_stream(device).record_event()
+    return arrived, values, [(layer, layer.resets) for layer in layers]
 
 
 def _read_arrived(copies: deque[_Copy]) -> None:

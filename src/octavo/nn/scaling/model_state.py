@@ -55,21 +55,15 @@ def is_ordinary_linear(module: nn.Module) -> bool:
     )
 
 
-def _layer_tensors(layer: RecipeLayer, name: str, settled: bool) -> dict[str, Tensor]:
-    scalings = layer._current_scalings() if settled else layer._scalings
-    return {
-        ".".join(filter(None, (name, linear_map, part))): tensor
-        for linear_map, scaling in zip(layer._linear_maps(layer), scalings, strict=True)
-        for part, tensor in scaling.tensors.items()
-    }
-
-
-def _named_tensors(layers: Mapping[RecipeLayer, str], settled: bool) -> dict[str, Tensor]:
-    return {
-        key: tensor
-        for layer, name in layers.items()
-        for key, tensor in _layer_tensors(layer, name, settled).items()
-    }
+def _named_tensors(layers: Mapping[RecipeLayer, str], current: bool = False) -> dict[str, Tensor]:
+    """Return the layers' own tensors by key or, with `current`, those that the next pass will find."""
+    tensors = {}
+    for layer, name in layers.items():
+        scalings = layer._current_scalings() if current else layer._scalings
+        for linear_map, scaling in zip(layer._linear_maps(layer), scalings, strict=True):
+            for part, tensor in scaling.tensors.items():
+                tensors[".".join(filter(None, (name, linear_map, part)))] = tensor
+    return tensors
 
 
 def scaling_state(model: nn.Module) -> dict[str, Tensor]:
@@ -87,7 +81,7 @@ def scaling_state(model: nn.Module) -> dict[str, Tensor]:
         OctavoError: If `model` is not a module.
     """
     state = {
-        key: tensor.clone() for key, tensor in _named_tensors(recipe_layers(model), settled=True).items()
+        key: tensor.clone() for key, tensor in _named_tensors(recipe_layers(model), current=True).items()
     }
     return {_VERSION_KEY: torch.tensor(STATE_VERSION, device="cpu"), **state}
 
@@ -119,7 +113,7 @@ def load_scaling_state(model: nn.Module, state: Mapping[str, Tensor]) -> None:
     layers = recipe_layers(model)
     unknown = {layer: name for layer, name in layers.items() if _was_left_alone(layer, name, state)}
     known = {layer: name for layer, name in layers.items() if layer not in unknown}
-    live = _named_tensors(known, settled=False)
+    live = _named_tensors(known)
     _check_state(_without_wrapped_heads(state, model), live)
     if unknown:
         warnings.warn(
@@ -139,7 +133,7 @@ def load_scaling_state(model: nn.Module, state: Mapping[str, Tensor]) -> None:
 
 
 def _was_left_alone(layer: RecipeLayer, name: str, state: Mapping[str, Tensor]) -> bool:
-    keys = _layer_tensors(layer, name, settled=False).keys()
+    keys = _named_tensors({layer: name}).keys()
     return bool(keys) and not is_ordinary_linear(layer) and keys.isdisjoint(state)
 
 
