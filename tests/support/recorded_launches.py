@@ -68,7 +68,7 @@ def direct_launches_equal_tritons():
         assert goes_through_triton(launcher, *arguments)
     for arguments in [*cases, ((X[4:], None), 48, 2.0)]:
         assert not goes_through_triton(launcher, *arguments)
-        fill_kernel[(5,)](*arguments, Tile(1, 32, 1), num_warps=1, enable_fp_fusion=True)
+        fill_kernel[(5,)](*arguments, Tile(1, 32, 1), enable_fp_fusion=True, num_warps=1)
         assert launched[-2] == launched[-1]  # tuples compare their tensors and handles by identity first
     assert len({call[4] for call in launched}) == len(cases)
 
