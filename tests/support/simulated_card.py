@@ -5,6 +5,7 @@ patches supply them from ml_dtypes, so the kernels run exactly as they are shipp
 """
 
 import contextlib
+import dataclasses
 import functools
 import re
 
@@ -107,6 +108,27 @@ def _mend_interpreter():
     builder.create_maxnumf = lambda self, a, b: self.binary_op(a, b, np.fmax)
     builder.create_minnumf = lambda self, a, b: self.binary_op(a, b, np.fmin)
     builder.create_inline_asm = lambda self, *arguments: Assembly(*arguments)
+    _skip_repeated_work(interpreter)
+
+
+def _skip_repeated_work(interpreter):
+    """Halves the interpreter's time, and changes no result."""
+    patch_language, launch, patched = interpreter._patch_lang, interpreter.GridExecutor.__call__, set()
+
+    def patch_once_a_launch(function):
+        """Triton patches `tl` again at every call of a device function, which depends only on its module."""
+        if function.__module__ not in patched:
+            patched.add(function.__module__)
+            return patch_language(function)
+
+    def launch_afresh(*arguments, **options):
+        patched.clear()
+        return launch(*arguments, **options)
+
+    interpreter._patch_lang, interpreter.GridExecutor.__call__ = patch_once_a_launch, launch_afresh
+    # It repeats each integer operation in 64 bits, for an assertion that only debug mode makes.
+    builder = interpreter.interpreter_builder
+    builder.options = dataclasses.replace(builder.options, sanitize_overflow=False)
 
 
 @contextlib.contextmanager
