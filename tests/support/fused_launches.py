@@ -91,7 +91,7 @@ def head_loss_step():
 
 def attention_step(width, masked):
     q, k = empty(2, 8, 1024, width), empty(2, 2, 1024, width)
-    rotary._turn(q.transpose(1, 2), empty(1, 1024, width), empty(1, 1024, width), False, "cuda")
+    rotary._rope(q.transpose(1, 2), empty(1, 1024, width), empty(1, 1024, width), False, "cuda")
     parts = [
         part
         for x, by_row in ((q, True), (k, True), (k, False))

@@ -78,7 +78,7 @@ def test_kernels_compile_to_wide_accesses_and_tensor_cores_without_spills(arch):
         "gathered_weight",
         "adamw_factors",
         "scaled_matmul",
-        *["micro_matmul"] * (arch >= 100),
+        *["block_scaled_matmul"] * (arch >= 100),
     }
     assert {kernel["kernel"].removesuffix("_kernel") for kernel in kernels} == names
     fp4_conversions = [kernel for kernel in kernels if has(kernel, "F2FP.SATFINITE.E2M1")]
