@@ -218,6 +218,23 @@ def fsdp_runs_every_recipe_and_codes_give_the_same_bits(folder):
             assert_all_same(octavo.scaling_state(coded), octavo.scaling_state(plain))
 
 
+def an_fsdp_with_other_internals_warns_once_and_gathers_as_usual(folder):
+    plain, changed = (fsdp(uneven_mlp("fp8-delayed")) for _ in range(2))
+    with pytest.MonkeyPatch.context() as patch:
+        patch.delattr("torch.distributed.fsdp._fully_shard._fsdp_param.FSDPParam._init_extensions")
+        with pytest.warns(UserWarning, match="cannot use FSDP2's parameter records") as warned:
+            assert gather_weights_in_8_bits(changed) == []
+    assert len(warned) == 1
+    assert_all_same(passes(changed), passes(plain))
+
+
+def codes_give_the_same_bits_when_backward_cannot_be_recognised(folder):
+    plain, coded = (fsdp(uneven_mlp("fp8-delayed"), own, reshard_after_forward=True) for own in (False, True))
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("octavo.integrations.fsdp.graph_task_id", lambda: -1)
+        assert_all_same(passes(coded), passes(plain))
+
+
 def merged_projections_are_gathered_under_the_scale_that_they_share(folder):
     def trained(recipe, in_8_bits):
         torch.manual_seed(0)
@@ -540,6 +557,8 @@ CHECKS = [
     fused_models_spread_too,
     fsdp_runs_every_recipe_and_codes_give_the_same_bits,
     merged_projections_are_gathered_under_the_scale_that_they_share,
+    an_fsdp_with_other_internals_warns_once_and_gathers_as_usual,
+    codes_give_the_same_bits_when_backward_cannot_be_recognised,
     gathered_codes_are_never_stale,
     codes_survive_recomputation_offloading_and_the_meta_device,
     other_kinds_of_layer_are_gathered_as_before,
@@ -557,6 +576,8 @@ CHECKS = [
 ]
 TWO_RANKS_SUFFICE = (
     fused_models_spread_too,
+    an_fsdp_with_other_internals_warns_once_and_gathers_as_usual,
+    codes_give_the_same_bits_when_backward_cannot_be_recognised,
     gathered_codes_are_never_stale,
     codes_survive_recomputation_offloading_and_the_meta_device,
     other_kinds_of_layer_are_gathered_as_before,

@@ -14,6 +14,7 @@ with (
     mock.patch.object(torch._C, "_len_torch_dispatch_stack", lambda: []),
     mock.patch.object(torch._C, "DispatchKey", None),
     mock.patch.object(torch._C._dynamo.guards, "_empty_strided_cpu", lambda shape: None),
+    mock.patch.object(torch.autograd, "_get_sequence_nr", None),
 ):
     import octavo.kernels.runtime.torch_internals
 """
@@ -47,7 +48,10 @@ def usual_gradients(tmp_path_factory):
 @pytest.mark.parametrize(
     ("preamble", "features"),
     [
-        (WITHOUT_TORCH_INTERNALS, ["dispatcher's state", "dispatch key guards", "Inductor's allocator"]),
+        (
+            WITHOUT_TORCH_INTERNALS,
+            ["dispatcher's state", "dispatch key guards", "Inductor's allocator", "autograd engine"],
+        ),
         (WITHOUT_NUMBA_INTERNALS, ["kernel cache in Numba"]),
     ],
     ids=["torch", "numba"],

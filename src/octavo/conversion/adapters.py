@@ -17,6 +17,7 @@ from octavo.nn.layer import RecipeLayer
 from octavo.nn.linear import LinearForward
 from octavo.nn.linear_maps import TransposedLinearForward
 from octavo.nn.multihead import MultiheadAttentionForward
+from octavo.nn.transformers_internals import defining_module
 
 
 @dataclass(frozen=True)
@@ -30,11 +31,8 @@ class Adapter:
     def matches(self, cls: type) -> bool:
         return qualified_name(cls) == self.base
 
-    def matched_class(self, module: nn.Module) -> type[nn.Module] | None:
-        return next(filter(self.matches, type(module).__mro__), None)
-
     def refusal(self, module: nn.Module) -> str | None:
-        base = self.matched_class(module)
+        base = next(filter(self.matches, type(module).__mro__))
         for method in self.replaces:
             known = (getattr(base, method), getattr(self.mixin, method, None))
             if getattr(type(module), method) not in known:
@@ -51,7 +49,7 @@ class _DecoratedAdapter(Adapter):
     """`base` names the module whose decorator wrote the class's `forward`."""
 
     def matches(self, cls: type) -> bool:
-        return getattr(vars(cls).get("forward"), "__globals__", {}).get("__name__") == self.base
+        return defining_module(vars(cls).get("forward")) == self.base
 
 
 ADAPTERS = [

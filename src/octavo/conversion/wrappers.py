@@ -6,6 +6,8 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from octavo.nn.transformers_internals import defining_module
+
 # Accelerate's mixed precision and device hooks: they move and cast tensors, and compute nothing.
 _TRANSPARENT = ("accelerate.", "torch.amp.")
 _DEEPEST = 16
@@ -22,10 +24,8 @@ def runs_class_forward(module: nn.Module) -> bool:
             link = link.__func__
         if link is target:
             return True
-        maker = link.func if isinstance(link, functools.partial) else link
-        home = (
-            maker.__globals__.get("__name__", "") if type(maker) is FunctionType else type(maker).__module__
-        )
+        wrapper = link.func if isinstance(link, functools.partial) else link
+        home = defining_module(wrapper) if type(wrapper) is FunctionType else type(wrapper).__module__
         if not home.startswith(_TRANSPARENT):
             break
         link = getattr(link, "__wrapped__", None)

@@ -125,7 +125,7 @@ def _local(tensor: Any) -> Tensor:
     tensor = tensor.detach()
     if tensor.is_sparse:
         return tensor._values()
-    return tensor._local_tensor if is_dtensor(tensor) else tensor
+    return tensor.to_local() if is_dtensor(tensor) else tensor
 
 
 def _remove(handles: list[Any]) -> None:

@@ -13,6 +13,8 @@ import torch
 import torch.nn.functional as F
 from torch.nn.attention import SDPBackend
 
+from octavo.kernels.runtime.torch_internals import sdpa_order, set_sdpa_order
+
 # The math back end is left out: it keeps the whole matrix of scores.
 BACKENDS = {
     "cudnn": SDPBackend.CUDNN_ATTENTION,
@@ -28,9 +30,8 @@ _IS_ENABLED = {
 
 def enabled_in_order() -> list[str]:
     """The back ends that the user has not switched off, as PyTorch now tries them."""
-    order = _order()
-    names = (name for name in BACKENDS if _IS_ENABLED[name]())
-    return sorted(names, key=lambda name: order.index(BACKENDS[name].value))
+    enabled = {backend.value: name for name, backend in BACKENDS.items() if _IS_ENABLED[name]()}
+    return [enabled[value] for value in _order() if value in enabled]
 
 
 def prefer(name: str) -> None:
@@ -42,7 +43,7 @@ def prefer(name: str) -> None:
             stacklevel=3,
         )
     first = BACKENDS[name].value
-    torch._C._set_sdp_priority_order([first, *(other for other in _order() if other != first)])
+    set_sdpa_order([first, *(other for other in _order() if other != first)])
 
 
 @contextlib.contextmanager
@@ -56,12 +57,12 @@ def preferring(name: str | None) -> Iterator[None]:
     try:
         yield
     finally:
-        torch._C._set_sdp_priority_order(before)
+        set_sdpa_order(before)
 
 
 def _order() -> list[int]:
     _settle_order()
-    return torch._C._get_sdp_priority_order()
+    return sdpa_order()
 
 
 @functools.cache

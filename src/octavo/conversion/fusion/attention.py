@@ -13,10 +13,10 @@ from torch.overrides import TorchFunctionMode
 from octavo.conversion.fusion.attention_core import Core, CoreNames, core_of
 from octavo.conversion.fusion.module import FusedModule, Unfit, stock_class
 from octavo.conversion.fusion.reads import Reads
-from octavo.conversion.fusion.rebuild import rebuilt
 from octavo.conversion.fusion.rotary import fused_rotary, rotary_functions
 from octavo.nn import functional
 from octavo.nn.attention import Attention
+from octavo.nn.transformers_internals import names_in, rebuilt
 
 # The layers that read the input, and the names that the output's layer may have.
 _SPELLINGS = (
@@ -142,6 +142,5 @@ def projections(module: nn.Module) -> tuple[nn.Module, ...]:
 
 
 def uses_fused_attention(module: nn.Module) -> bool:
-    body = inspect.unwrap(stock_class(module).forward)
     implementation = getattr(getattr(module, "config", None), "_attn_implementation", None) or "sdpa"
-    return implementation == "sdpa" and bool(_FUSED_ATTENTION_NAMES & set(body.__code__.co_names))
+    return implementation == "sdpa" and bool(_FUSED_ATTENTION_NAMES & names_in(stock_class(module).forward))

@@ -4,15 +4,13 @@ The code is given `Projected` for its input. Its three projections are renamed t
 output layer to the identity. So masks, caches and the choice of attention kernel stay the library's.
 """
 
-import dis
-import inspect
 import operator
 from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
 
-from octavo.conversion.fusion.rebuild import Function, is_from, rebuilt
+from octavo.nn.transformers_internals import Function, does_arithmetic, is_from, names_in, rebuilt
 
 KNOWN_SOURCES = ("transformers.", "kernels.", "octavo.training.model")  # `kernels` wraps, if installed
 PROJECTIONS = ("q_proj", "k_proj", "v_proj", "o_proj")
@@ -21,13 +19,8 @@ _HARMLESS = {
     *PROJECTIONS,
     *("shape", "view", "reshape", "transpose", "flatten", "contiguous", "head_dim", "_by_head", "_rotation"),
     *("apply_rotary_pos_emb", "_rotate", "update", "layer_idx", "getattr", "config", "_attn_implementation"),
-    *(
-        "ALL_ATTENTION_FUNCTIONS",
-        "get_interface",
-        "eager_attention_forward",
-        "F",
-        "scaled_dot_product_attention",
-    ),
+    *("ALL_ATTENTION_FUNCTIONS", "get_interface", "eager_attention_forward"),
+    *("F", "scaled_dot_product_attention"),
     *("training", "attention_dropout", "scaling", "sliding_window"),
 }
 _HEAD_NORMS = {"q_norm", "k_norm"}
@@ -58,10 +51,8 @@ def core_of(cls: type[nn.Module], rotary: dict[str, Function]) -> Core | None:
     """`rotary` is the class's rotary function by name, in its fused form."""
     if not rotary or not is_from(cls.forward, *KNOWN_SOURCES):
         return None
-    code = inspect.unwrap(cls.forward).__code__
-    names = set(code.co_names)
-    computes = any(step.opname == "BINARY_OP" and step.argrepr != "[]" for step in dis.get_instructions(code))
-    if computes or not set(PROJECTIONS) <= names <= _HARMLESS | _HEAD_NORMS:
+    names = names_in(cls.forward)
+    if does_arithmetic(cls.forward) or not set(PROJECTIONS) <= names <= _HARMLESS | _HEAD_NORMS:
         return None
     renamed, leaves_rope = {name: f"_octavo_{name}" for name in PROJECTIONS}, not names & _HEAD_NORMS
     if leaves_rope:

@@ -17,10 +17,16 @@ from octavo.conversion.fusion.mlps import GATED_LAYERS, GatedForward
 from octavo.conversion.fusion.module import FusedModule, Unfit, stand_in, stock_class
 from octavo.conversion.fusion.norms import NormForward
 from octavo.conversion.fusion.reads import HOOKS, Reads
-from octavo.conversion.fusion.rebuild import is_from, with_body
+from octavo.kernels.runtime.torch_internals import (
+    graph_task_id,
+    in_dispatch_mode,
+    next_node_number,
+    recomputing_for,
+)
 from octavo.nn.autograd import LAYER_DTYPES
 from octavo.nn.fused.half_block import Options, layer_step, why_layers_differ
 from octavo.nn.linear import LinearForward
+from octavo.nn.transformers_internals import is_from, is_idle_output_hook, names_in, with_body
 
 PARTS = ("input_layernorm", "self_attn", "post_attention_layernorm", "mlp")
 _MIXINS = (NormForward, AttentionForward, NormForward, GatedForward)
@@ -53,7 +59,7 @@ class DecoderLayerForward(FusedModule):
 
     @staticmethod
     def examine(module: Any, before: Any) -> tuple[Route, None]:
-        if (route := _probe(module)) is None:
+        if (route := find_route(module)) is None:
             raise Unfit("its forward is not that of a pre-norm layer any more")
         return route, None
 
@@ -67,16 +73,10 @@ class DecoderLayerForward(FusedModule):
         return fusion.found.forward(self, *args, **kwargs)
 
 
-def is_decoder_layer(module: nn.Module) -> bool:
-    return all(name in module._modules for name in PARTS) and _probe(module) is not None
-
-
-def _probe(module: nn.Module) -> Route | None:
+def find_route(module: nn.Module) -> Route | None:
     """Runs the layer's code on numbers, with parts that multiply by a prime each."""
     cls = stock_class(module)
-    if not is_from(cls.forward, *KNOWN_SOURCES) or set(inspect.unwrap(cls.forward).__code__.co_names) != {
-        *PARTS
-    }:
+    if not is_from(cls.forward, *KNOWN_SOURCES) or names_in(cls.forward) != set(PARTS):
         return None
     _, _, *others = inspect.signature(cls.forward).parameters.values()
     given = {own.name: object() for own in others if own.kind is not own.VAR_POSITIONAL}
@@ -104,18 +104,19 @@ def _probe(module: nn.Module) -> Route | None:
 
 def _half_blocks(layer: Any, x: Any, **kwargs: Any) -> Any:
     route, modules = layer._fusion.found, layer._modules
-    is_repeat = torch._C._current_graph_task_id() != -1 and _is_recomputing()
-    options = _as_before(route) if is_repeat else _options_now(route, modules, x)
+    node = None if graph_task_id() == -1 else recomputing_for()
+    if node is None:
+        options = _options_now(route, modules, x)
+    else:  # a checkpoint's recomputation must save what the first pass did, whatever has changed since
+        options = next((earlier for first, earlier in reversed(route.changes) if first <= node), None)
     attention, step = modules["self_attn"], None
     if options is not None and (tables := _tables(route, attention, x, kwargs)) is not None:
-        norms = [
-            *map(modules[PARTS[0]]._parameters.get, _AFFINE),
-            *map(modules[PARTS[2]]._parameters.get, _AFFINE),
-        ]
+        first, second = modules[PARTS[0]]._parameters, modules[PARTS[2]]._parameters
+        norms = [*map(first.get, _AFFINE), *map(second.get, _AFFINE)]
         layers = [*map(attention._modules.get, PROJECTIONS), *map(modules["mlp"]._modules.get, GATED_LAYERS)]
         step = layer_step(x, tables, norms, layers, options)
-    if not is_repeat and route.changes[-1][1] is not options and torch.is_grad_enabled():
-        route.changes.append((torch.autograd._get_sequence_nr(), options))
+    if node is None and route.changes[-1][1] is not options and torch.is_grad_enabled():
+        route.changes.append((next_node_number(), options))
     if step is None:
         return route.stock_body(layer, x, **kwargs)
     found = attention._fusion.found
@@ -132,24 +133,12 @@ def _half_blocks(layer: Any, x: Any, **kwargs: Any) -> Any:
     return x + modules["mlp"](modules["post_attention_layernorm"](x))
 
 
-def _is_recomputing() -> bool:
-    """Whether this is a non-reentrant checkpoint's second pass, which must save what the first one did."""
-    hooks = torch._C._autograd._top_saved_tensors_default_hooks(True)
-    return hooks is not None and getattr(hooks[0], "__qualname__", "").startswith("_recomputation_hook")
-
-
-def _as_before(route: Route) -> Options | None:
-    """The route of the pass that made the node whose backward is running, whatever has changed since."""
-    number = torch._C._current_autograd_node()._sequence_nr()
-    return next((options for first, options in reversed(route.changes) if first <= number), None)
-
-
 def _options_now(route: Route, modules: Any, x: Any) -> Options | None:
     """None if the modules must run one by one."""
-    if not isinstance(x, Tensor) or torch._C._get_tracing_state():
+    if not isinstance(x, Tensor) or torch.jit.is_tracing() or next_node_number is None:
         return None
     found = _insides(modules)
-    if isinstance(found, str) or (torch._C._len_torch_dispatch_stack() and get_proxy_mode()):
+    if isinstance(found, str) or (in_dispatch_mode() and get_proxy_mode()):
         return None
     parts, fusions = found[0], []
     for part in parts:  # a comprehension would be one more Python call
@@ -157,19 +146,6 @@ def _options_now(route: Route, modules: Any, x: Any) -> Options | None:
     if not all(map(operator.is_, fusions, route.fusions)):
         route.options, route.fusions = _options(parts, fusions), fusions
     return route.options
-
-
-def _is_idle(hook: Any) -> bool:
-    """transformers leaves this hook on attention after any call for hidden states or attention weights."""
-    if not is_from(hook, "transformers.") or hook.__name__ != "output_capturing_hook":
-        return False
-    collector, key = hook.__globals__.get("_active_collector"), _closure_of(hook).get("key")
-    return collector is not None and key is not None and key not in (collector.get() or ())
-
-
-def _closure_of(function: Any) -> dict[str, Any]:
-    cells = zip(function.__code__.co_freevars, function.__closure__ or (), strict=True)
-    return {name: cell.cell_contents for name, cell in cells}
 
 
 def _insides(modules: Any) -> tuple[list[Any], list[Any]] | str:
@@ -184,7 +160,9 @@ def _insides(modules: Any) -> tuple[list[Any], list[Any]] | str:
             return "a projection is not converted, or has an adapter or a parametrisation"
     for part in (*parts, *layers):
         hooks = _hooks_of(part.__dict__)
-        is_hooked = any(hooks) and not all(_is_idle(hook) for table in hooks for hook in table.values())
+        is_hooked = any(hooks) and not all(
+            is_idle_output_hook(hook) for table in hooks for hook in table.values()
+        )
         if is_hooked or not part.__dict__.keys().isdisjoint(_OVERRIDES):
             return "a module inside has a hook or a wrapper"
     return "a hook is set on all modules" if any(_global_hooks_of(nn.modules.module)) else (parts, layers)
@@ -194,6 +172,8 @@ def why_by_modules(layer: DecoderLayerForward) -> str | None:
     """As far as that can be told with no input."""
     if layer.fusion_for(None) is None:
         return "their forward has changed"
+    if next_node_number is None:
+        return "this version of PyTorch hides the autograd engine's state"
     if isinstance(found := _insides(layer._modules), str):
         return found
     parts, layers = found

@@ -102,12 +102,10 @@ def judge(candidate: Candidate, wishes: Wishes) -> Verdict:
 def whole_layers(model: nn.Module, verdicts: list[Verdict]) -> list[Verdict]:
     """The decoder layers whose parts are all fused. They change no result, so nobody is asked."""
     fused = {own.candidate.module for own in verdicts if own.fusion}
-    return [
-        judge(Candidate([], module, decoder_layer.DecoderLayerForward), Wishes())
-        for module in model.modules()
-        if all(module._modules.get(name) in fused for name in decoder_layer.PARTS)
-        and decoder_layer.is_decoder_layer(module)
-    ]
+    layers = [own for own in model.modules() if set(map(own._modules.get, decoder_layer.PARTS)) <= fused]
+    judged = [judge(Candidate([], layer, decoder_layer.DecoderLayerForward), Wishes()) for layer in layers]
+    # A layer of another kind is not worth a line in the summary.
+    return [own for own in judged if own.fusion or decoder_layer.find_route(own.candidate.module)]
 
 
 def shortfalls(verdicts: list[Verdict], wishes: Wishes, excused: str) -> Iterator[tuple[str, bool]]:

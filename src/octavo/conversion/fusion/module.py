@@ -16,6 +16,7 @@ from octavo.conversion.fusion.reads import Absent, Reads
 from octavo.conversion.swap import rewrapped, split_off_fsdp
 from octavo.nn.fused.consumers import Consumers, behind_other_code, consumers_of, prequantized, quantises
 from octavo.nn.merged import with_merged_outputs
+from octavo.nn.transformers_internals import can_read_code
 
 REFUSAL_ATTRIBUTE = "_octavo_not_fused"
 _MOST_PROBES = 16  # a module that changes at every step must not be probed at every step
@@ -127,7 +128,8 @@ class FusedModule(nn.Module):
             found, guard = examined(self, type(self), self._fusion.found, probes)
             self._fusion = replace(self._fusion, found=found)
         except Unfit as reason:
-            guard = Guard(self, self.reads(self), self.weight_names, None, str(reason), probes)
+            reads = self.reads(self) if can_read_code() else None
+            guard = Guard(self, reads, self.weight_names, None, str(reason), probes)
         self._octavo_guard = guard
         return self.fusion_for(x)
 
@@ -141,6 +143,8 @@ class FusedModule(nn.Module):
 
 def examined(module: nn.Module, mixin: type[FusedModule], before: Any, probes: int = 0) -> tuple[Any, Guard]:
     """What a probe finds, and the guard that tells for how long it is true. It may raise `Unfit`."""
+    if not can_read_code():
+        raise Unfit("its code cannot be inspected in this version of Python")
     with probing():
         found, inputs = mixin.examine(module, before)
     return found, Guard(module, mixin.reads(module), mixin.weight_names, inputs, None, probes)

@@ -10,9 +10,9 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils._python_dispatch import _disable_current_modes
 
 from octavo.kernels.common.precision import autocast_disabled
+from octavo.kernels.runtime.torch_internals import without_dispatch_modes
 
 MAGNITUDES = (1e-3, 1.0, 30.0, 3000.0)  # small enough for an epsilon to count, large enough to meet a clamp
 _TOLERANCE = 2e-5  # stock modules may compute in float32
@@ -22,7 +22,7 @@ _TOLERANCE = 2e-5  # stock modules may compute in float32
 def probing() -> Iterator[None]:
     """Repeatable, and hidden from the user's generator, modes and hooks on saved tensors."""
     with (
-        _disable_current_modes(),
+        without_dispatch_modes(),
         torch.random.fork_rng(devices=[]),
         torch.inference_mode(False),
         torch.enable_grad(),

@@ -1,16 +1,17 @@
 """Finds what a module's own code reads besides its input: attributes, children, methods and globals."""
 
 import contextlib
-import dis
 import functools
 import inspect
 import sys
-from collections.abc import Collection, Iterator
-from types import BuiltinFunctionType, CodeType, FunctionType, MethodType, ModuleType
+from collections.abc import Collection
+from types import BuiltinFunctionType, FunctionType, MethodType, ModuleType
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
+
+from octavo.nn.transformers_internals import CodeFacts, defining_module, read_code
 
 PLAIN = (bool, int, float, str, torch.dtype, type(None))
 HOOKS = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
@@ -28,41 +29,6 @@ class Key(NamedTuple):
     """A step of a path that looks into a dict. Any other step is an attribute's name."""
 
     key: Any
-
-
-class _Code(NamedTuple):
-    names: frozenset[str]
-    on_self: frozenset[str]
-    strings: frozenset[str]
-    branches: bool
-
-
-@functools.cache
-def _read_code(code: CodeType) -> _Code:
-    first, steps = code.co_varnames[:1] if code.co_argcount else (), list(_instructions(code))
-    on_self = {
-        step.argval
-        for before, step in zip(steps, steps[1:], strict=False)  # noqa: RUF007
-        if step.opname in ("LOAD_ATTR", "LOAD_METHOD")
-        and before.opname.startswith(("LOAD_FAST", "LOAD_DEREF", "STORE_FAST_LOAD"))
-        and (before.argval[-1:] if isinstance(before.argval, tuple) else (before.argval,)) == first
-    }
-    names = frozenset(step.argval for step in steps if step.opcode in dis.hasname)
-    strings = frozenset(own.argval for own in steps if own.opname == "LOAD_CONST" and type(own.argval) is str)
-    by_string = frozenset(filter(str.isidentifier, strings if names & {"getattr", "hasattr"} else ()))
-    return _Code(
-        names | by_string,
-        by_string | on_self,
-        strings,
-        any("JUMP" in step.opname or step.opname in ("COMPARE_OP", "CONTAINS_OP") for step in steps),
-    )
-
-
-def _instructions(code: CodeType) -> Iterator[dis.Instruction]:
-    yield from (step for step in dis.get_instructions(code) if step.opname != "EXTENDED_ARG")
-    for inner in code.co_consts:
-        if isinstance(inner, CodeType):
-            yield from _instructions(inner)
 
 
 def _is_plain(value: object) -> bool:
@@ -168,11 +134,11 @@ class Reads:
             else:
                 self._value((owner, name), value)
 
-    def _function(self, function: Any) -> _Code | None:
+    def _function(self, function: Any) -> CodeFacts | None:
         body = inspect.unwrap(function)
         if not isinstance(body, FunctionType):
             return None
-        code, source = _read_code(body.__code__), sys.modules.get(body.__globals__.get("__name__", ""))
+        code, source = read_code(body.__code__), sys.modules.get(defining_module(body))
         self._names |= code.names
         self._strings |= code.strings
         if body not in self._seen:
@@ -249,7 +215,7 @@ class Reads:
         """An object such as a model's configuration."""
         for name in sorted(self._names):
             if isinstance(getter := getattr(getattr(type(owner), name, None), "fget", None), FunctionType):
-                self._names |= _read_code(getter.__code__).on_self
+                self._names |= read_code(getter.__code__).on_self
         for name in sorted(self._names):
             default = getattr(type(owner), name, Absent)
             if name in vars(owner) or _is_plain(default) or (default is Absent and name in self._strings):
@@ -259,4 +225,4 @@ class Reads:
 
 
 def _is_torchs(function: FunctionType) -> bool:
-    return function.__globals__.get("__name__", "").partition(".")[0] == "torch"
+    return defining_module(function).partition(".")[0] == "torch"

@@ -1,16 +1,14 @@
 """Gives an attention class the fused rotary op, where it calls a function of its own module for that."""
 
 import functools
-import inspect
-import types
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from octavo.conversion.fusion.probe import agree, probing, random_values
-from octavo.conversion.fusion.rebuild import Function
 from octavo.nn.fused.rotary import apply_rope, can_apply_rope
+from octavo.nn.transformers_internals import Function, globals_named
 
 
 def _turned(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
@@ -61,11 +59,7 @@ class _Turning(nn.Module):
 
 def rotary_functions(cls: type[nn.Module]) -> dict[str, Function]:
     """Those that the class's `forward` calls, as they are now."""
-    body = inspect.unwrap(cls.forward)
-    if not isinstance(body, types.FunctionType):
-        return {}
-    used = body.__globals__.keys() & body.__code__.co_names
-    return {name: body.__globals__[name] for name in _FORMS if name in used}
+    return globals_named(cls.forward, _FORMS)
 
 
 def fused_rotary(cls: type[nn.Module]) -> dict[str, Function]:

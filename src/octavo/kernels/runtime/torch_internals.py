@@ -1,11 +1,12 @@
 """Every use of the private state of PyTorch's dispatcher, autograd engine and allocator.
 
-These save host time. Each is looked up and tried once, on import. If that fails on some version of PyTorch,
+Most save host time. Each is looked up and tried once, on import. If that fails on some version of PyTorch,
 Octavo warns and takes a slower route that is public.
 """
 
 import contextlib
 import functools
+import importlib
 import math
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
@@ -131,3 +132,53 @@ def allocator(shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) 
         return direct
     index = device.index
     return lambda: direct() if current_device() == index else public()
+
+
+def _autograd_queries() -> tuple[Any, ...]:
+    task_id, next_number = torch._C._current_graph_task_id, torch.autograd._get_sequence_nr
+    top_hooks, running_node = (
+        torch._C._autograd._top_saved_tensors_default_hooks,
+        torch._C._current_autograd_node,
+    )
+    hook_class = importlib.import_module("torch.utils.checkpoint")._recomputation_hook.__qualname__
+    top_hooks(True)
+    if not isinstance(task_id() + next_number(), int) or not hasattr(
+        torch.autograd.graph.Node, "_sequence_nr"
+    ):
+        raise TypeError("graph tasks or nodes are no longer numbered")
+
+    def recomputing_for() -> int | None:
+        hooks = top_hooks(True)
+        if hooks is None or not getattr(hooks[0], "__qualname__", "").startswith(hook_class):
+            return None
+        return running_node()._sequence_nr()
+
+    return task_id, next_number, recomputing_for
+
+
+# `graph_task_id()` is -1 outside a backward pass. `next_node_number()` is the sequence number that the next
+# autograd node gets. `recomputing_for()` is the number of the node for which a non-reentrant checkpoint is
+# recomputing, or None. Without these queries `next_node_number` is None, and callers must do without it.
+graph_task_id, next_node_number, recomputing_for = _checked(
+    "the autograd engine's state",
+    "decoder layers run module by module and FSDP's 8-bit all-gather reduces its amaxes more often",
+    _autograd_queries,
+    (lambda: -1, None, lambda: None),
+)
+
+# A context manager that hides its block from the active `TorchDispatchMode`s.
+without_dispatch_modes = _checked(
+    "the switch for dispatch modes",
+    "an active mode also sees the test inputs that `convert` gives to modules",
+    lambda: torch.utils._python_dispatch._disable_current_modes,
+    contextlib.nullcontext,
+)
+
+# These read and set the order in which PyTorch tries its attention back ends. The public `sdpa_kernel` does
+# so only for a block, and enables or disables back ends too. They are not tried here, which would start CUDA.
+sdpa_order, set_sdpa_order = _checked(
+    "the order of attention back ends",
+    "PyTorch chooses the attention back end, whatever a tuning plan says",
+    lambda: (torch._C._get_sdp_priority_order, torch._C._set_sdp_priority_order),
+    (list, lambda order: None),
+)

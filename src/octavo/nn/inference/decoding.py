@@ -18,6 +18,7 @@ from torch.nn.modules import module as module_globals
 from octavo.kernels.runtime import registry
 from octavo.kernels.runtime.backends import backend_name
 from octavo.nn.inference.packed import PackedLinear
+from octavo.nn.transformers_internals import is_output_hook
 
 STEPS_ATTRIBUTE = "_octavo_steps"
 _FAMILIES = ("Llama", "Mistral", "Qwen2", "Qwen3")
@@ -121,11 +122,6 @@ def _is_patch(function: object) -> bool:
     return home is not None and not home.startswith(_STOCK_SOURCES)
 
 
-def _collects_outputs(hook: object) -> bool:
-    """Whether this is the hook that transformers leaves on attention, which `sdpa` gives nothing to."""
-    return getattr(hook, "__name__", None) == "output_capturing_hook" and not _is_patch(hook)
-
-
 class _Step:
     """A layer's fused step for one shape of input, and the state of the layer that it was built from."""
 
@@ -190,7 +186,8 @@ class _Step:
 
     def _is_intercepted(self) -> bool:
         """Whether a hook or a patch is in the way. A self-check might not show its effect."""
-        idle = {key for key, hook in self._attention._forward_hooks.items() if _collects_outputs(hook)}
+        # transformers' hook on attention collects attention weights, which `sdpa` does not return.
+        idle = {key for key, hook in self._attention._forward_hooks.items() if is_output_hook(hook)}
         return any(table.keys() - idle for table in self._hooks) or any(map(_is_patch, self._functions()))
 
     def _is_stock(self, parts: dict[str, Any]) -> bool:
