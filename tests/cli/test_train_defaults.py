@@ -8,7 +8,7 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-from octavo.conversion.fusion.fusion_plan import wishes_of
+from octavo.conversion.fusion.fusion_plan import fusion_options_of
 from octavo.core.errors import UsageError
 from octavo.kernels.runtime import registry
 from octavo.training import compare, trainer
@@ -139,7 +139,7 @@ def test_the_built_in_model_s_fused_loss_is_the_same_without_logits(train, monke
 def test_projections_are_merged_when_asked(train, models):
     for flags in ("", "--merge-projections"):
         train(f"--steps 1 --fuse {flags}")
-    assert [wishes_of(model).merge for model in models] == [False, True]
+    assert [fusion_options_of(model).merge_projections for model in models] == [False, True]
 
 
 def test_reuse_prefetching_and_deferred_metrics_change_no_result(train, trained, monkeypatch):
@@ -212,7 +212,7 @@ def test_a_run_in_format_1_resumes_on_a_gpu_without_the_new_defaults(octavo, mod
         5.108, rel=1e-3
     )
     assert switched_on(read_record(Path("run/run.json")).options) == {"prefetch"}
-    assert not wishes_of(models[0]).blocks
+    assert not fusion_options_of(models[0]).fuse
 
 
 @pytest.mark.parametrize(

@@ -71,7 +71,7 @@ def test_a_changed_output_hook_makes_layers_run_module_by_module(fused, monkeypa
 
 
 def test_without_autograds_state_layers_run_module_by_module(fused, monkeypatch):
-    expected = fused(tokens()).logits
+    expected = copy.deepcopy(fused)(tokens()).logits
     monkeypatch.setattr("octavo.conversion.fusion.decoder_layer.next_node_number", None)
     logits = fused(tokens()).logits
     assert (half_blocks(expected), half_blocks(logits)) == (2, 0)

@@ -9,7 +9,7 @@ import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import octavo
-from octavo.conversion.fusion.fusion_plan import wishes_of
+from octavo.conversion.fusion.fusion_plan import fusion_options_of
 from octavo.kernels.runtime.timer import Timing
 from octavo.tuning import attention, attention_order, headroom
 from octavo.tuning.tuning_plan import plan_fields
@@ -99,25 +99,25 @@ def test_a_back_end_that_the_user_switched_off_is_not_timed_and_not_passed_over_
 def test_weight_casts_are_kept_where_that_is_faster_and_fits(
     stopwatch, monkeypatch, cost, spare_bytes, sharded, keeps
 ):
-    stopwatch.cost = lambda layer: cost if wishes_of(layer).keep_weight_casts else 0.5
+    stopwatch.cost = lambda layer: cost if fusion_options_of(layer).keep_weight_casts else 0.5
     monkeypatch.setattr(headroom, "spare_bytes", lambda device: spare_bytes)
     model = narrow_and_wide()
     plan = octavo.tune(model, torch.ones(2, 16), sharded=sharded)
     assert (plan.keep_weight_casts, plan_fields(plan)["version"]) == (keeps, 3 if keeps else 1)
-    assert wishes_of(plan.apply(model)).keep_weight_casts == keeps
+    assert fusion_options_of(plan.apply(model)).keep_weight_casts == keeps
 
 
 def test_a_model_is_timed_and_left_with_its_merged_projections_and_kept_casts(stopwatch):
     model = octavo.convert(llama(), fuse=True, merge_projections=True, keep_weight_casts=True)
-    wishes, timed = wishes_of(model), set()
-    stopwatch.cost = lambda layer: timed.add(wishes_of(layer).keep_weight_casts) or 0.5
+    fusion, timed = fusion_options_of(model), set()
+    stopwatch.cost = lambda layer: timed.add(fusion_options_of(layer).keep_weight_casts) or 0.5
     octavo.tune(model, tokens()).apply(model)
-    assert (wishes.merge, timed, wishes_of(model)) == (True, {True}, wishes)
+    assert (fusion.merge_projections, timed, fusion_options_of(model)) == (True, {True}, fusion)
 
 
 def test_the_version_3_sample_applies_and_keeps_its_fields():
     plan = octavo.TuningPlan.load(SAMPLE)
-    assert wishes_of(plan.apply(narrow_and_wide())).keep_weight_casts
+    assert fusion_options_of(plan.apply(narrow_and_wide())).keep_weight_casts
     assert first_backend() == SDPBackend.CUDNN_ATTENTION
     assert json.dumps(plan_fields(plan)) == json.dumps(json.loads(SAMPLE.read_text()))
 

@@ -13,8 +13,8 @@ from octavo.conversion.fast_paths import settle_fast_paths
 from octavo.conversion.fusion import fusion_plan as fusion
 from octavo.conversion.packing import unpack
 from octavo.conversion.patterns import checked_patterns, matches
-from octavo.conversion.summary import REASON_ATTRIBUTE, emulation
-from octavo.conversion.survey import Site, survey
+from octavo.conversion.summary import REASON_ATTRIBUTE, execution
+from octavo.conversion.survey import LayerInfo, survey
 from octavo.conversion.swap import class_with, class_without, set_class
 from octavo.core import presets
 from octavo.core.errors import UsageError, require_flag
@@ -66,10 +66,15 @@ def convert(
     scales. `keep_weight_casts` saves each weight's codes for backward, which then need not cast it again.
     """
     default = presets.recipe(recipe)
-    wishes = _wishes(default, fuse, fuse_loss, fp8_attention, exact_activations)
-    require_flag("merge_projections", merge_projections)
-    require_flag("keep_weight_casts", keep_weight_casts)
-    wishes = wishes._replace(merge=merge_projections, keep_weight_casts=keep_weight_casts)
+    options = fusion.FusionOptions(
+        bool(fuse), fuse_loss, fp8_attention, exact_activations, merge_projections, keep_weight_casts
+    )
+    for name, flag in options._asdict().items():
+        require_flag(name, flag)
+    if fp8_attention and not fuse:
+        raise UsageError("fp8_attention is an option of the fused attention; pass fuse=True as well.")
+    if default.grad_weight.rhs is None:  # a recipe that saves no codes leaves the fused ops exact too
+        options = options._replace(exact_activations=True)
     if overrides is not None and not isinstance(overrides, Mapping):
         raise UsageError(
             f"overrides must map patterns to recipes, like {{'*.mlp': 'mxfp8'}}; got {overrides!r}."
@@ -80,45 +85,45 @@ def convert(
         for pattern, choice in (overrides or {}).items()
     }
     skip_patterns = [] if callable(skip) and not isinstance(skip, type) else checked_patterns("skip", skip)
-    sites = survey(model)
+    layers = survey(model)
 
-    def is_skipped(site: Site | fusion.Candidate) -> bool:
-        return (
-            _ask(skip, site) if callable(skip) else any(matches(site.names, each) for each in skip_patterns)
-        )
+    def is_skipped(layer: LayerInfo | fusion.Candidate) -> bool:
+        if callable(skip):
+            return any(skip(name, layer.module) for name in layer.names)
+        return any(matches(layer.names, pattern) for pattern in skip_patterns)
 
     changes = []
-    for site in filter(_is_ours_to_change, sites):
-        skipped = is_skipped(site)
+    for layer in filter(_is_ours_to_change, layers):
+        skipped = is_skipped(layer)
         named = [
-            choice for pattern, choice in chosen.items() if matches(site.names, pattern, inside=not site.role)
+            choice
+            for pattern, choice in chosen.items()
+            if matches(layer.names, pattern, inside=not layer.role)
         ]
-        wanted = named[-1] if named else None if site.role else default
+        wanted = named[-1] if named else None if layer.role else default
         if skipped or wanted is None:
-            changes.append(_to_plain(site.module, SKIPPED if skipped else LEFT_OUT if named else None))
+            changes.append(_to_plain(layer.module, SKIPPED if skipped else LEFT_OUT if named else None))
         else:
-            changes.append(_to_recipe(site, wanted, strict))
+            changes.append(_to_recipe(layer, wanted, strict))
 
-    fusable = list(fusion.candidates(model, wishes))
-    verdicts = [
-        fusion.Verdict(each, None, SKIPPED) if is_skipped(each) else fusion.judge(each, wishes)
+    fusable = list(fusion.candidates(model, options))
+    decisions = [
+        fusion.Decision(each, None, SKIPPED) if is_skipped(each) else fusion.decide(each, options)
         for each in fusable
     ]
 
     # Warnings come first: a filter may turn them into errors.
     for option, patterns in (("skip", skip_patterns), ("overrides", chosen)):
         for pattern in patterns:
-            if not any(matches(site.names, pattern) for site in sites + fusable):
-                _complain(
-                    f"The {option} pattern {pattern!r} matches no layer; octavo.summary(model) lists them.",
-                    strict,
-                )
-    for message, grave in fusion.shortfalls(verdicts, wishes, SKIPPED):
-        if grave or strict:
+            if not any(matches(layer.names, pattern) for layer in layers + fusable):
+                hint = "octavo.summary(model) lists them"
+                _complain(f"The {option} pattern {pattern!r} matches no layer; {hint}.", strict)
+    for message, warns in fusion.unmet_requests(decisions, options, SKIPPED):
+        if warns or strict:
             _complain(message, strict)
-    if not any(change.scalings for change in changes) and not any(verdict.fusion for verdict in verdicts):
+    if not any(change.scalings for change in changes) and not any(decision.fusion for decision in decisions):
         _complain("Nothing was converted; octavo.summary(model) gives each layer's reason.", strict)
-    _commit(model, changes, verdicts)
+    _commit(model, changes, decisions)
     for change in changes:
         for scaling in change.scalings:
             scaling.keeps_weight_cast = keep_weight_casts and can_keep_weight_cast(scaling.recipe_json)
@@ -127,7 +132,7 @@ def convert(
 
 def revert(model: Model) -> Model:
     """Give every converted, fused or packed module its own class back, in place, and return the model."""
-    _commit(model, [_to_plain(site.module, None) for site in filter(_is_ours_to_change, survey(model))], [])
+    _commit(model, [_to_plain(layer.module, None) for layer in filter(_is_ours_to_change, survey(model))], [])
     unpack(model)
     return model
 
@@ -140,22 +145,8 @@ def allowing_no_conversion() -> Iterator[None]:
         yield
 
 
-def _is_ours_to_change(site: Site) -> bool:
-    return not (isinstance(site.module, RecipeLayer) and site.module.sets_own_recipe)
-
-
-def _wishes(recipe: Recipe, fuse: bool, fuse_loss: bool, fp8_attention: bool, exact: bool) -> fusion.Wishes:
-    require_flag("fuse_loss", fuse_loss)
-    for name, given in (("fp8_attention", fp8_attention), ("exact_activations", exact)):
-        require_flag(name, given)
-    if fp8_attention and not fuse:
-        raise UsageError("fp8_attention is an option of the fused attention; pass fuse=True as well.")
-    compact = recipe.grad_weight.rhs is not None and not exact
-    return fusion.Wishes(bool(fuse), fuse_loss, compact, fp8_attention)
-
-
-def _ask(predicate: Callable[[str, nn.Module], bool], site: Site | fusion.Candidate) -> bool:
-    return any(predicate(name, site.module) for name in site.names)
+def _is_ours_to_change(layer: LayerInfo) -> bool:
+    return not (isinstance(layer.module, RecipeLayer) and layer.module.sets_own_recipe)
 
 
 def _complain(message: str, strict: bool) -> None:
@@ -164,25 +155,25 @@ def _complain(message: str, strict: bool) -> None:
     warnings.warn(message, stacklevel=3)
 
 
-def _to_recipe(site: Site, recipe: Recipe, strict: bool) -> _Change:
-    module = site.module
-    if not isinstance(module, RecipeLayer) and (site.obstacle or site.adapter is None):
+def _to_recipe(layer: LayerInfo, recipe: Recipe, strict: bool) -> _Change:
+    module = layer.module
+    if not isinstance(module, RecipeLayer) and (layer.obstacle or layer.adapter is None):
         if strict:
             raise UsageError(
-                f"Cannot convert {site.name!r}: {site.obstacle}. Add it to skip, or drop strict=True."
+                f"Cannot convert {layer.name!r}: {layer.obstacle}. Add it to skip, or drop strict=True."
             )
         return _Change(module, type(module))
-    assert site.adapter is not None
-    device = site.weights[0].device
-    if strict and (why := emulation(recipe, device, module)):
+    assert layer.adapter is not None
+    device = layer.weights[0].device
+    if strict and (run := execution(recipe, device, module)).emulated:
         raise UsageError(
-            f"{recipe} would be emulated in {site.name!r}: {why}. Drop strict=True to accept that."
+            f"{recipe} would be emulated in {layer.name!r}: {run.how}. Drop strict=True to accept that."
         )
     if isinstance(module, RecipeLayer) and module.recipe.to_json() == recipe.to_json():
         return _Change(module, type(module), module._scalings)
-    mixin = type(module) if isinstance(module, RecipeLayer) else site.adapter.mixin
+    mixin = type(module) if isinstance(module, RecipeLayer) else layer.adapter.mixin
     scalings = tuple(
-        Scaling(recipe, zlib.crc32((site.name + name).encode()), device)
+        Scaling(recipe, zlib.crc32((layer.name + name).encode()), device)
         for name in mixin._linear_maps(module)
     )
     return _Change(module, class_with(module, mixin), scalings)
@@ -200,7 +191,7 @@ def _to_plain(module: nn.Module, reason: str | None) -> _Change:
     return _Change(module, plain, reason=reason)
 
 
-def _commit(model: nn.Module, changes: list[_Change], verdicts: list[fusion.Verdict]) -> None:
+def _commit(model: nn.Module, changes: list[_Change], decisions: list[fusion.Decision]) -> None:
     for change in changes:
         module = change.module
         if isinstance(module, RecipeLayer) and not change.scalings:
@@ -211,5 +202,5 @@ def _commit(model: nn.Module, changes: list[_Change], verdicts: list[fusion.Verd
         vars(module).pop(REASON_ATTRIBUTE, None)
         if change.reason:
             vars(module)[REASON_ATTRIBUTE] = change.reason
-    fusion.commit(model, verdicts)
+    fusion.commit(model, decisions)
     settle_fast_paths(model)

@@ -21,9 +21,12 @@ class LayerAdapter(RecipeLayer):
     _weight_names: ClassVar[tuple[str, ...]]
 
     def __init_subclass__(
-        cls, converts: type[nn.Module] | str | None = None, weights: Sequence[str] = ("weight",), **rest: Any
+        cls,
+        converts: type[nn.Module] | str | None = None,
+        weights: Sequence[str] = ("weight",),
+        **kwargs: Any,
     ) -> None:
-        super().__init_subclass__(**rest)
+        super().__init_subclass__(**kwargs)
         if converts is None and hasattr(cls, "_weight_names"):  # the class of a converted layer
             return
         is_class = isinstance(converts, type) and issubclass(converts, nn.Module)

@@ -85,8 +85,8 @@ def equivalent_mixin(cls: type[nn.Module], has_bias: bool) -> type[RecipeLayer] 
     try:
         if len(inspect.signature(cls.forward).parameters) != 2 or _branches_on_more(cls):
             return None
-        stand_in = type(cls.__name__, (cls,), {"__getattribute__": lambda _, name: known[name]})
-        result = cls.forward(object.__new__(stand_in), _Symbol("x"))
+        symbolic_class = type(cls.__name__, (cls,), {"__getattribute__": lambda _, name: known[name]})
+        result = cls.forward(object.__new__(symbolic_class), _Symbol("x"))
     except Exception:  # whatever the user's code raises, it is not the plain map
         return None
     if not isinstance(result, _Symbol) or result.formula != "(x @ wT)" + " + b" * has_bias:

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from torch import nn
 
 from octavo.conversion import pretrained
-from octavo.conversion.fusion.fusion_plan import apply_verdict
+from octavo.conversion.fusion.fusion_plan import apply_decision
 from octavo.conversion.summary import REASON_ATTRIBUTE
 from octavo.conversion.swap import class_with, class_without, set_class
 from octavo.nn.inference.decoding import STEPS_ATTRIBUTE, DecodingLayer, has_decoding_step
@@ -42,7 +42,7 @@ def commit_packings(model: nn.Module, packings: list[Packing]) -> None:
         (vars(module) if packing.mixin is PackedEmbedding else module._modules)["packed"] = packing.packed
         packing.packed.train(module.training)
     for module in filter(has_decoding_step, model.modules()):
-        apply_verdict(module, None)  # half-blocks need layers that train
+        apply_decision(module, None)  # half-blocks need layers that train
         set_class(module, class_with(module, DecodingLayer))
     for module in model.modules():
         if trained := {name: own.requires_grad for name, own in module.named_parameters(recurse=False)}:

@@ -10,14 +10,14 @@ from torch import nn
 
 from octavo.conversion.bypass import bypassed_children
 from octavo.conversion.fusion.fusion_plan import FusedSummary, describe_fusion, fusion_lines, half_block_lines
-from octavo.conversion.survey import Site, role_of, survey
+from octavo.conversion.survey import LayerInfo, role_of, survey
 from octavo.core.recipe import Recipe
 from octavo.core.tables import render_table
 from octavo.kernels.runtime.backends import backend_name, load_backend
 from octavo.nn.convolution import is_linear_map
 from octavo.nn.inference.packed import PackedLayer
 from octavo.nn.layer import RecipeLayer
-from octavo.nn.module_names import named_modules
+from octavo.nn.module_names import first_names, named_modules
 from octavo.ops.convolution import convolution_backend
 
 REASON_ATTRIBUTE = "_octavo_reason"
@@ -72,32 +72,29 @@ class Summary:
             recipe = str(layer.recipe or "-")
             rows.append((layer.name or "(model)", f"{layer.weights:,}", recipe, layer.backend or "-", note))
         converted = sum(layer.recipe is not None for layer in self.layers)
-        total = (
-            f"{converted} of {len(self.layers)} layers converted, {self.coverage:.1%} of the matrix weights"
-        )
+        total = f"{converted} of {len(self.layers)} layers converted, "
+        total += f"{self.coverage:.1%} of the matrix weights"
         return "\n".join([render_table(rows, right={1}), total, *fusion_lines(self.fused), *self._notes])
 
 
 def summary(model: nn.Module) -> Summary:
     """Each layer with a matrix: its recipe and back end on its present device, or why it was left alone."""
-    sites = survey(model)
-    counted = [site for site in sites if site.role is None]
-    total = _weight_count(counted)
-    converted = _weight_count(
-        [site for site in counted if isinstance(site.module, RecipeLayer) and not _is_bypassed(site)]
-    )
+    layers = survey(model)
+    counted = [layer for layer in layers if layer.role is None]
+    running = [own for own in counted if isinstance(own.module, RecipeLayer) and not _is_bypassed(own)]
+    total, converted = _weight_count(counted), _weight_count(running)
     modules = named_modules(model)
-    packed, by_name = list(_packed_layers(modules)), dict(modules)
-    in_codes = sum(layer.weights for layer in packed if role_of(layer.name, by_name) is None)
+    packed, by_name = list(_packed_layers(model)), dict(modules)
+    in_codes = sum(row.weights for row in packed if role_of(row.name, by_name) is None)
     order = {name: index for index, (name, _) in enumerate(modules)}
-    layers = [*packed, *(_describe(site) for site in sites if not isinstance(site.module, PackedLayer))]
+    rows = [*packed, *(_describe(layer) for layer in layers if not isinstance(layer.module, PackedLayer))]
     coverage = (converted + in_codes) / (total + in_codes) if total + in_codes else 0.0
-    layers.sort(key=lambda layer: order[layer.name])
-    return Summary(layers, coverage, describe_fusion(model), half_block_lines(model))
+    rows.sort(key=lambda row: order[row.name])
+    return Summary(rows, coverage, describe_fusion(model), half_block_lines(model))
 
 
-def _packed_layers(modules: list[tuple[str, nn.Module]]) -> Iterator[LayerSummary]:
-    for module, name in {module: name for name, module in reversed(modules)}.items():
+def _packed_layers(model: nn.Module) -> Iterator[LayerSummary]:
+    for module, name in first_names(model).items():
         if isinstance(module, PackedLayer):
             weights = list(module._packed_weights())
             first = weights[0] if weights else module.packed
@@ -111,40 +108,31 @@ def execution(recipe: Recipe, device: torch.device, layer: nn.Module | None = No
     name = backend_name(device)
     convolves = isinstance(layer, nn.Conv1d | nn.Conv2d) and not is_linear_map(layer)
     describe = (convolution_backend if convolves else load_backend)(name).describe
-    described: list[Any] = [
-        (product, *describe(product, recipe.dtype, device)) for product in recipe.products
-    ]
-    emulated = any(not native and (product.lhs or product.rhs) for product, native, _ in described)
+    described: list[Any] = [(gemm, *describe(gemm, recipe.dtype, device)) for gemm in recipe.products]
+    emulated = any(not native and (gemm.lhs or gemm.rhs) for gemm, native, _ in described)
     return Execution(name, emulated, "; ".join(dict.fromkeys(how for _, _, how in described)))
 
 
-def emulation(recipe: Recipe, device: torch.device, layer: nn.Module | None = None) -> str | None:
-    """What runs instead, if the hardware does not multiply all of the recipe's codes itself."""
-    run = execution(recipe, device, layer)
-    return run.how if run.emulated else None
-
-
-def _weight_count(sites: list[Site]) -> int:
-    distinct = {id(weight): weight for site in sites for weight in site.weights}
+def _weight_count(layers: list[LayerInfo]) -> int:
+    distinct = {id(weight): weight for layer in layers for weight in layer.weights}
     return sum(weight.numel() for weight in distinct.values() if not nn.parameter.is_lazy(weight))
 
 
-def _is_bypassed(site: Site) -> bool:
-    if site.parent is None or len(site.names) > 1:  # a shared layer may be called elsewhere
+def _is_bypassed(layer: LayerInfo) -> bool:
+    if layer.parent is None or len(layer.names) > 1:  # a shared layer may be called elsewhere
         return False
-    parent: Any = type(site.parent)
-    return site.name.rpartition(".")[2] in bypassed_children(parent)
+    parent: Any = type(layer.parent)
+    return layer.name.rpartition(".")[2] in bypassed_children(parent)
 
 
-def _describe(site: Site) -> LayerSummary:
-    module, weights = site.module, _weight_count([site])
+def _describe(layer: LayerInfo) -> LayerSummary:
+    module, weights = layer.module, _weight_count([layer])
     if not isinstance(module, RecipeLayer):
-        reason = vars(module).get(REASON_ATTRIBUTE) or site.role or site.obstacle or "not converted"
-        return LayerSummary(site.name, None, False, reason, None, weights)
-    run = execution(module.recipe, site.weights[0].device, module)
-    if _is_bypassed(site):
-        reason = f"bypassed: {type(site.parent).__name__} reads its weight and never calls it"
-        return LayerSummary(site.name, module.recipe, False, reason, run.backend, weights, bypassed=True)
-    return LayerSummary(
-        site.name, module.recipe, run.emulated, run.how if run.emulated else None, run.backend, weights
-    )
+        reason = vars(module).get(REASON_ATTRIBUTE) or layer.role or layer.obstacle or "not converted"
+        return LayerSummary(layer.name, None, False, reason, None, weights)
+    run = execution(module.recipe, layer.weights[0].device, module)
+    if _is_bypassed(layer):
+        reason = f"bypassed: {type(layer.parent).__name__} reads its weight and never calls it"
+        return LayerSummary(layer.name, module.recipe, False, reason, run.backend, weights, bypassed=True)
+    reason = run.how if run.emulated else None
+    return LayerSummary(layer.name, module.recipe, run.emulated, reason, run.backend, weights)

@@ -14,7 +14,7 @@ _MATRIX_CLASSES = (nn.Linear, nn.Bilinear, nn.RNNBase, nn.RNNCellBase, nn.module
 
 
 @dataclass(frozen=True)
-class Site:
+class LayerInfo:
     """A module that owns matrix weights."""
 
     names: list[str]  # a shared module has several
@@ -30,14 +30,10 @@ class Site:
         return self.names[0]
 
 
-def survey(model: nn.Module) -> list[Site]:
-    modules = named_modules(model)
-    by_name = dict(modules)
-    paths: dict[nn.Module, list[str]] = {}
-    for name, module in modules:
-        paths.setdefault(module, []).append(name)
+def survey(model: nn.Module) -> list[LayerInfo]:
+    by_name, paths = dict(named_modules(model)), names_by_module(model)
     heads = {id(_declared_head(module)) for module in paths}
-    sites = []
+    layers = []
     for module, names in paths.items():
         adapter = adapter_for(module)
         weights = _adapted_weights(module, adapter) or _matrix_weights(module)
@@ -47,13 +43,20 @@ def survey(model: nn.Module) -> list[Site]:
         is_head = id(module) in heads or id(by_name.get(name)) in heads
         role = "output head" if is_head else _role(name, module, _parent(name, by_name))
         parent = _parent(names[0], by_name)
-        obstacle = _bypass(parent) or adapter.refusal(module) if adapter else _unsupported(module)
-        sites.append(Site(names, module, weights, role, adapter, obstacle, parent))
-    return sites
+        obstacle = _obstacle(module, adapter, parent)
+        layers.append(LayerInfo(names, module, weights, role, adapter, obstacle, parent))
+    return layers
+
+
+def names_by_module(model: nn.Module) -> dict[nn.Module, list[str]]:
+    paths: dict[nn.Module, list[str]] = {}
+    for name, module in named_modules(model):
+        paths.setdefault(module, []).append(name)
+    return paths
 
 
 def role_of(name: str, by_name: dict[str, nn.Module]) -> str | None:
-    """For a module that has no `Site`."""
+    """For a module that has no `LayerInfo`."""
     name = without_peft_wrapper(name)
     return _role(name, by_name[name], _parent(name, by_name))
 
@@ -104,12 +107,9 @@ def _role(name: str, module: nn.Module, parent: nn.Module | None) -> str | None:
     return None
 
 
-def _unsupported(module: nn.Module) -> str:
-    return f"Octavo has no adapter for {type(module).__name__}"
-
-
-def _bypass(parent: nn.Module | None) -> str | None:
-    adapter = adapter_for(parent) if isinstance(parent, nn.MultiheadAttention) else None
-    if parent is not None and adapter is not None and adapter.refusal(parent):
+def _obstacle(module: nn.Module, adapter: Adapter | None, parent: nn.Module | None) -> str | None:
+    if adapter is None:
+        return f"Octavo has no adapter for {type(module).__name__}"
+    if isinstance(parent, nn.MultiheadAttention) and (outer := adapter_for(parent)) and outer.refusal(parent):
         return "MultiheadAttention reads its weight without calling it"
-    return None
+    return adapter.refusal(module)

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from octavo.conversion.survey import Site, survey
+from octavo.conversion.survey import LayerInfo, survey
 from octavo.core.cast import Cast
 from octavo.core.formats import Format
 from octavo.core.recipe import Recipe
@@ -19,7 +19,7 @@ from octavo.nn.shards import is_dtensor
 HISTOGRAM_LOW, HISTOGRAM_HIGH = -28, 20  # one bin for each power of two between these
 
 
-def convertible(model: nn.Module) -> list[Site]:
+def convertible(model: nn.Module) -> list[LayerInfo]:
     """Returns the layers that are converted, or that `convert` would take."""
     return [
         layer

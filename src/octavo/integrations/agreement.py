@@ -4,7 +4,6 @@ from typing import Any
 
 from torch import nn
 
-from octavo.core.recipe import Recipe
 from octavo.kernels.runtime import registry
 from octavo.kernels.runtime.backends import backend_name
 from octavo.nn.scaling.model_state import recipe_layers
@@ -15,12 +14,9 @@ def check_ranks_agree(model: nn.Module, group: Any = None) -> None:
     """Raise on every rank of `group` unless all have the same recipes, back end and planned kernels."""
     layers = recipe_layers(model)
     facts: dict[str, Any] = {
-        f"the recipe of {name!r}": _spelled_out(layer.recipe) for layer, name in layers.items()
+        f"the recipe of {name!r}": (str(layer.recipe), layer.recipe.to_json())
+        for layer, name in layers.items()
     }
     facts["the back end"] = sorted({backend_name(layer._scaling.device) for layer in layers})
     facts |= {f"the kernel for {key}": name for key, name in registry.choices().items()}
     require_same(facts, group, "convert the model alike on all, and give octavo.tune a group")
-
-
-def _spelled_out(recipe: Recipe) -> tuple[str, str]:
-    return str(recipe), recipe.to_json()

@@ -26,7 +26,7 @@ from octavo.kernels.runtime.backends import is_distributed, process_rank
 from octavo.nn.module_names import named_modules
 from octavo.nn.scaling.model_state import load_scaling_state, merged_scaling_state, scaling_state
 from octavo.optim import AdamW
-from octavo.optim.stored import portable_state
+from octavo.optim.adamw_state import portable_state
 
 Tensors = dict[str, Tensor]
 Folder = str | os.PathLike[str]
@@ -62,19 +62,17 @@ def load_checkpoint(folder: Folder, model: nn.Module, optimizer: Optimizer | Non
     _require_same_weights(reader, weights)
     tensors = {f"model.{name}": torch.empty_like(weight) for name, weight in weights.items()}
     if optimizer is not None:
-        tensors |= _room_for_moments(reader, model, optimizer)
-    same_ranks = reader.fields["ranks"] == _rank_count()
-    scaling_keys = [
-        f"scaling.{rank}" for rank in ([process_rank()] if same_ranks else range(reader.fields["ranks"]))
-    ]
-    tensors |= {key: _room_for(reader, key) for key in scaling_keys}
+        tensors |= _moment_buffers(reader, model, optimizer)
+    saved_ranks = reader.fields["ranks"]
+    ranks = [process_rank()] if saved_ranks == _rank_count() else range(saved_ranks)
+    scaling_keys = [f"scaling.{rank}" for rank in ranks]
+    tensors |= {key: _buffer_for(reader, key) for key in scaling_keys}
     with _as_one_error(f"Cannot load the checkpoint {folder}"):
         planner = dcp.DefaultLoadPlanner(flatten_state_dict=False)
         dcp.load(tensors, storage_reader=reader, planner=planner, no_dist=not is_distributed())
 
-    scaling = merged_scaling_state(
-        [safetensors.torch.load(tensors[key].numpy().tobytes()) for key in scaling_keys]
-    )
+    states = [safetensors.torch.load(tensors[key].numpy().tobytes()) for key in scaling_keys]
+    scaling = merged_scaling_state(states)
     before = scaling_state(model)
     with warnings.catch_warnings(action="ignore"):
         load_scaling_state(model, scaling)  # a trial, while the weights are still untouched
@@ -159,7 +157,7 @@ def _optimizer_contents(model: nn.Module, optimizer: Optimizer) -> tuple[Tensors
     return tensors, {"kind": type(optimizer).__name__, "groups": groups, "others": others}
 
 
-def _room_for(reader: Reader, key: str, parameter: Tensor | None = None) -> Tensor:
+def _buffer_for(reader: Reader, key: str, parameter: Tensor | None = None) -> Tensor:
     entry = reader.tensors[key]
     if parameter is not None and entry.size == parameter.shape:
         return torch.empty_like(parameter, dtype=entry.properties.dtype)
@@ -174,7 +172,7 @@ def _moment_keys(reader: Reader) -> Iterator[tuple[str, str, str]]:
             yield key, name, field
 
 
-def _room_for_moments(reader: Reader, model: nn.Module, optimizer: Optimizer) -> Tensors:
+def _moment_buffers(reader: Reader, model: nn.Module, optimizer: Optimizer) -> Tensors:
     stored, groups = reader.fields["optimizer"], _named_groups(model, optimizer)
     if stored is None:
         raise UsageError("This checkpoint was saved without an optimizer; load it without one.")
@@ -190,7 +188,7 @@ def _room_for_moments(reader: Reader, model: nn.Module, optimizer: Optimizer) ->
         )
     parameters = {name: parameter for group in groups for name, parameter in group.items()}
     return {
-        key: _room_for(reader, key, None if field == "step" else parameters[name])
+        key: _buffer_for(reader, key, None if field == "step" else parameters[name])
         for key, name, field in _moment_keys(reader)
     }
 

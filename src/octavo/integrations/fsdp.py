@@ -89,14 +89,14 @@ def _with_whole_groups(shards: list[Shard], siblings: dict[nn.Module, tuple[Any,
 class _AllGatherExtension:
     """FSDP's all-gather extension for one weight."""
 
-    def __init__(self, shard: Shard, scales: "_Scales") -> None:
+    def __init__(self, shard: Shard, scales: "_GroupScales") -> None:
         self.shard, self._scales = shard, scales
         scales.extensions.append(self)
 
     def size(self) -> torch.Size:
         return self.shard.padded_shape
 
-    def to(self, *_: Any, **__: Any) -> "_Sender":
+    def to(self, *_: Any, **__: Any) -> "_AllGatherExtension":
         """With CPU offloading; `piece` does the moving."""
         return self
 

@@ -37,7 +37,7 @@ class Shard:
         self.padded_shape = param.padded_sharded_param_size
         self.first_row = mesh.shard_mesh_rank * self.padded_shape[0]
         self.has_extension = hasattr(param, "octavo_extension")
-        # Newer versions need this wrapper for an uneven weight's packed codes, whose shape is not the shard's.
+        # Newer versions need this for an uneven weight's packed codes, whose shape is not the shard's.
         self._wrap_input = getattr(_private("_fsdp_api"), "AllGatherInput", lambda sent, dim: sent)
 
     @property

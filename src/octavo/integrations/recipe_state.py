@@ -12,7 +12,7 @@ from safetensors import SafetensorError
 from torch import Tensor, nn
 
 from octavo.conversion import convert, revert
-from octavo.conversion.fusion.fusion_plan import wishes_of
+from octavo.conversion.fusion.fusion_plan import FusionOptions, fusion_options_of
 from octavo.conversion.fusion.module import FusedModule
 from octavo.conversion.survey import survey
 from octavo.core import presets
@@ -23,7 +23,6 @@ from octavo.nn.scaling.model_state import load_scaling_state, recipe_layers, sca
 
 FORMAT, VERSION = "octavo recipe state", 2
 _OFF_IN_VERSION_1 = {"merge_projections": False, "keep_weight_casts": False}
-_FUSION_FLAGS = ("fuse", "fuse_loss", "fp8_attention", "exact_activations", *_OFF_IN_VERSION_1)
 
 
 class RecipeState:
@@ -71,24 +70,16 @@ class RecipeState:
 
     def _fusion(self) -> dict[str, Any]:
         """The fused modules, and the options of `convert` that give them."""
-        wishes = wishes_of(self._model)
-        return {
-            "modules": [
-                name for name, module in named_modules(self._model) if isinstance(module, FusedModule)
-            ],
-            "fuse": wishes.blocks,
-            "fuse_loss": wishes.loss,
-            "fp8_attention": wishes.fp8_attention,
-            "exact_activations": not wishes.compact,
-            "merge_projections": wishes.merge,
-            "keep_weight_casts": wishes.keep_weight_casts,
-        }
+        fused = [name for name, module in named_modules(self._model) if isinstance(module, FusedModule)]
+        return {"modules": fused, **fusion_options_of(self._model)._asdict()}
 
     def _convert(
         self, recipes: dict[str, Recipe], fusion: dict[str, Any], scaling: dict[str, Tensor]
     ) -> None:
-        sites = survey(self._model)
-        if missing := recipes.keys() - {site.name for site in sites if site.adapter and not site.obstacle}:
+        layers = survey(self._model)
+        if missing := recipes.keys() - {
+            layer.name for layer in layers if layer.adapter and not layer.obstacle
+        }:
             raise UsageError(
                 f"The checkpoint has a recipe for {min(missing)!r}, which is no convertible layer of this "
                 "model; build the model as the saved one was built."
@@ -96,10 +87,9 @@ class RecipeState:
         overrides = {glob.escape(name): recipe for name, recipe in recipes.items()}
         names = {*recipes, *fusion["modules"]}
         changed = {module for name, module in named_modules(self._model) if name in names}
-        changed |= {
-            site.module for site in sites if site.role
-        }  # left alone as they are, with their own reason
-        flags = {flag: fusion[flag] for flag in _FUSION_FLAGS}
+        # `convert` leaves heads and routers alone by itself, and then gives their role as the reason.
+        changed |= {layer.module for layer in layers if layer.role}
+        flags = {flag: fusion[flag] for flag in FusionOptions._fields}
         convert(self._model, overrides=overrides, skip=lambda _, module: module not in changed, **flags)
         try:
             load_scaling_state(self._model, scaling)
@@ -119,7 +109,7 @@ def _read(state: Any) -> tuple[dict[str, Recipe], dict[str, Any], dict[str, Tens
         recipes = dict(enumerate(Recipe.from_json(json.dumps(entry)) for entry in state["recipes"]))
         scaling = safetensors.torch.load(base64.b64decode(state["scaling"], validate=True))
         stored = _OFF_IN_VERSION_1 | state["fusion"] if version == 1 else state["fusion"]
-        fusion: dict[str, Any] = {flag: bool(stored[flag]) for flag in _FUSION_FLAGS}
+        fusion: dict[str, Any] = {flag: bool(stored[flag]) for flag in FusionOptions._fields}
         fusion["modules"] = set(state["fusion"]["modules"])
         return {name: recipes[index] for name, index in state["layers"].items()}, fusion, scaling
     except OctavoError:

@@ -40,7 +40,7 @@ INDEX = "index.json"
 _SHARD = re.compile(r"shard-\d+-([0-9a-f]{32})\.safetensors")
 
 
-class _Plain:
+class _UnusedSteps:
     """The parts of PyTorch's interface that this storage has no use for."""
 
     def reset(self, checkpoint_id: Any = None) -> None: ...
@@ -60,7 +60,7 @@ class _Plain:
         return True
 
 
-class Writer(_Plain, StorageWriter):
+class Writer(_UnusedSteps, StorageWriter):
     """`fields` go into the index, from the first rank."""
 
     def __init__(self, folder: Path, fields: dict[str, Any]) -> None:
@@ -73,9 +73,8 @@ class Writer(_Plain, StorageWriter):
             if chunk.numel():
                 chunk = chunk.detach().cpu().contiguous()
                 storage = chunk.untyped_storage().data_ptr()  # safetensors refuses tied tensors
-                tensors[_key(item.index.fqn, item.index.offset)] = (
-                    chunk.clone() if storage in storages else chunk
-                )
+                key = _key(item.index.fqn, item.index.offset)
+                tensors[key] = chunk.clone() if storage in storages else chunk
                 storages.add(storage)
                 items.append(item)
         self._folder.mkdir(parents=True, exist_ok=True)
@@ -118,7 +117,7 @@ class Writer(_Plain, StorageWriter):
                     (shutil.rmtree if is_draft and path.is_dir() else Path.unlink)(path)
 
 
-class Reader(_Plain, StorageReader):
+class Reader(_UnusedSteps, StorageReader):
     """Reads the index at once. `fields` are the writer's, and `tensors` describes what is stored."""
 
     def __init__(self, folder: Path) -> None:
@@ -145,9 +144,8 @@ class Reader(_Plain, StorageReader):
             raise self._damaged(f"{INDEX} is cut short, or not Octavo's") from error
 
     def _described(self, name: str, dtype: str, shape: list[int], chunks: list[Any]) -> TensorStorageMetadata:
-        if not isinstance(getattr(torch, dtype), torch.dtype) or not all(
-            _SHARD.fullmatch(c[2]) for c in chunks
-        ):
+        names_shards = all(_SHARD.fullmatch(file) for _, _, file in chunks)
+        if not isinstance(getattr(torch, dtype), torch.dtype) or not names_shards:
             raise ValueError(name)
         self._files |= {_key(name, offsets): file for offsets, _, file in chunks}
         boxes = [ChunkStorageMetadata(torch.Size(offsets), torch.Size(sizes)) for offsets, sizes, _ in chunks]
@@ -165,7 +163,7 @@ class Reader(_Plain, StorageReader):
                 with safe_open(self._folder / name, framework="pt") as file:
                     for key, item in zip(keys, plan.items, strict=True):
                         if self._files[key] == name:
-                            _read_box(file.get_tensor(key), item, planner)
+                            _read_slice(file.get_tensor(key), item, planner)
             except (OSError, SafetensorError) as error:
                 raise self._damaged(f"{name} is missing or unreadable") from error
         return _ready(None)
@@ -174,7 +172,7 @@ class Reader(_Plain, StorageReader):
         return UsageError(f"The checkpoint {self._folder} is damaged: {how}. Restore a copy.")
 
 
-def _read_box(chunk: Tensor, item: Any, planner: LoadPlanner) -> None:
+def _read_slice(chunk: Tensor, item: Any, planner: LoadPlanner) -> None:
     for axis, (start, length) in enumerate(zip(item.storage_offsets, item.lengths, strict=True)):
         chunk = chunk.narrow(axis, start, length)
     planner.commit_tensor(item, planner.resolve_tensor(item).detach().copy_(chunk))

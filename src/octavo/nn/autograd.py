@@ -208,3 +208,9 @@ def _check_shapes(x: Tensor, weight: Tensor, bias: Tensor | None) -> None:
         )
     require_bias_shape(weight, bias)
     require_one_device(x, weight, bias)
+
+
+def autocast_dtype(device: torch.device) -> torch.dtype | None:
+    """Return the dtype that autocast gives on `device`, or None if autocast is off there."""
+    kind = device.type
+    return torch.get_autocast_dtype(kind) if kind != "meta" and torch.is_autocast_enabled(kind) else None

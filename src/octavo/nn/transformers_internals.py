@@ -142,7 +142,7 @@ def can_read_code() -> bool:
 
 
 def is_output_hook(hook: Any) -> bool:
-    """Whether this is the hook that transformers leaves behind once hidden states or attentions are asked for."""
+    """Whether this is the hook that transformers leaves behind after collecting outputs once."""
     return is_from(hook, "transformers.") and hook.__name__ == "output_capturing_hook"
 
 

@@ -14,7 +14,7 @@ from octavo.core.errors import TensorError, UsageError, require_choice, require_
 from octavo.kernels.common.adamw import STATE_DTYPES, Formats, Hyperparameters, ParameterState, moment_shape
 from octavo.nn.shards import is_dtensor, local_part
 from octavo.ops.adamw import update
-from octavo.optim.stored import STATE_VERSION, State, initial_state, loaded_state, portable_state
+from octavo.optim.adamw_state import STATE_VERSION, State, initial_state, loaded_state, portable_state
 
 _DTYPES = (torch.float32, torch.bfloat16)
 _PLAIN_TYPES = (Tensor, torch.nn.Parameter)
@@ -91,14 +91,8 @@ class AdamW(torch.optim.Optimizer):
                 if not weight.is_contiguous():
                     strided.append((weight, weight.contiguous()))
                     weight = strided[-1][1]
-                fields = (
-                    weight,
-                    grad.contiguous(),
-                    state["exp_avg"],
-                    state["exp_avg_sq"],
-                    state["step"],
-                    position,
-                )
+                moments = state["exp_avg"], state["exp_avg_sq"]
+                fields = weight, grad.contiguous(), *moments, state["step"], position
                 # Without the constructor, which is a Python function.
                 batches[weight.device, weight.dtype, grad.dtype].append(tuple.__new__(ParameterState, fields))
             for (device, *dtypes), batch in batches.items():
@@ -171,10 +165,8 @@ class AdamW(torch.optim.Optimizer):
             super().load_state_dict(dict(state_dict))
 
     def _loaded_groups(self, saved: dict[str, Any]) -> list[dict[str, Any]]:
-        sizes, own_sizes = (
-            [len(group["params"]) for group in groups]
-            for groups in (saved["param_groups"], self.param_groups)
-        )
+        sizes = [len(group["params"]) for group in saved["param_groups"]]
+        own_sizes = [len(group["params"]) for group in self.param_groups]
         if sizes != own_sizes:
             raise UsageError(
                 f"The state has groups of {sizes} parameters and this optimizer {own_sizes}; "
@@ -187,9 +179,8 @@ class AdamW(torch.optim.Optimizer):
                     f"This optimizer state has format version {version!r} and this Octavo reads "
                     f"{STATE_VERSION}; upgrade Octavo."
                 )
-            if "betas" not in group or (
-                not group.get("decoupled_weight_decay", True) and group["weight_decay"]
-            ):
+            is_decoupled = group.get("decoupled_weight_decay", True)
+            if "betas" not in group or (not is_decoupled and group["weight_decay"]):
                 raise UsageError("This is not AdamW's state; load it into the optimizer that saved it.")
             merged = own | group | {"state_format": own["state_format"]}
             _check_options(merged)

@@ -45,14 +45,16 @@ class LossScaler(torch.amp.GradScaler):
     def _begin(self, model: nn.Module | None) -> None:
         self._trace = Trace(model)
         self._scalings: dict[int, Scaling] = {}
-        self._verdicts: list[Tensor] = []
+        self._found_infs: list[Tensor] = []
         self._finished: tuple[list[Tensor], list[Any]] = ([], [])
 
     @property
     def overflow(self) -> Overflow | None:
         """Where the latest step overflowed, or None if it was taken. Reading it waits for the device."""
-        verdicts, sightings = (self._verdicts, self._trace.sightings()) if self._verdicts else self._finished
-        return first_overflow(sightings) if any(verdict.item() for verdict in verdicts) else None
+        found_infs, observations = (
+            (self._found_infs, self._trace.observations()) if self._found_infs else self._finished
+        )
+        return first_overflow(observations) if any(found_inf.item() for found_inf in found_infs) else None
 
     def _lazy_init_scale_growth_tracker(self, dev: torch.device) -> None:
         self._device = dev.type
@@ -69,7 +71,7 @@ class LossScaler(torch.amp.GradScaler):
         scalings = step_hook.scalings_stepped_by(optimizer)
         self._scalings |= {id(scaling): scaling for scaling in scalings}
         for found_inf in self._found_inf_per_device(optimizer).values():
-            self._verdicts.append(found_inf.clone())  # `update` adds the verdicts up in place
+            self._found_infs.append(found_inf.clone())  # `update` adds the verdicts up in place
             discard_amaxes(scalings, found_inf)
 
     def step(self, optimizer: torch.optim.Optimizer, *args: Any, **kwargs: Any) -> float | None:
@@ -90,11 +92,11 @@ class LossScaler(torch.amp.GradScaler):
         super().update(new_scale)
         if not (scale.is_cpu and scale == before):
             follow_loss_scale(list(self._scalings.values()), torch.where(scale > 0, scale / before, 1.0))
-        self._finished, self._verdicts = (self._verdicts, self._trace.finish_step()), []
+        self._finished, self._found_infs = (self._found_infs, self._trace.finish_step()), []
 
     def __getstate__(self) -> dict[str, Any]:
         """A copy does not watch the model."""
-        own = ("_trace", "_scalings", "_verdicts", "_finished")
+        own = ("_trace", "_scalings", "_found_infs", "_finished")
         return {name: value for name, value in super().__getstate__().items() if name not in own}
 
     def __setstate__(self, state: dict[str, Any]) -> None:

@@ -3,7 +3,6 @@
 import functools
 import math
 import weakref
-from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -30,7 +29,7 @@ _UNSEEN = Overflow("a layer on another rank", "parameter gradient")
 
 
 @dataclass(frozen=True)
-class _Sighting:
+class _Observation:
     place: Overflow
     order: tuple[int, int, int]  # the pass, the layer's turn in it, and output before parameters
     extremes: tuple[Tensor, ...]
@@ -58,27 +57,27 @@ class Trace:
 
     def __init__(self, model: nn.Module | None) -> None:
         self._model = model
-        self._turns: dict[str, int] = {}
-        self._outputs: dict[Overflow, _Sighting] = {}
-        self._gradients: list[_Sighting] = []
-        handles = [module.register_forward_hook(_Hook(self, name)) for name, module in self._layers()]
-        weakref.finalize(self, _remove, handles)
+        self._call_order: dict[str, int] = {}
+        self._outputs: dict[Overflow, _Observation] = {}
+        self._gradients: list[_Observation] = []
+        for module, name in self._layers().items():
+            weakref.finalize(self, module.register_forward_hook(_Hook(self, name)).remove)
 
-    def _layers(self) -> Iterator[tuple[str, nn.Module]]:
-        seen = set()
+    def _layers(self) -> dict[nn.Module, str]:
+        paths: dict[nn.Module, str] = {}
         for name, module in [] if self._model is None else named_modules(self._model):
-            if module not in seen and any(value is not None for value in module._parameters.values()):
-                seen.add(module)
-                yield name, module
+            if any(value is not None for value in module._parameters.values()):
+                paths.setdefault(module, name)
+        return paths
 
     def see_output(self, name: str, output: object) -> None:
-        turn = self._turns.setdefault(name, len(self._turns))
+        position = self._call_order.setdefault(name, len(self._call_order))
         for tensor in tree_leaves(output):
             if isinstance(tensor, Tensor) and tensor.is_floating_point() and not tensor.is_nested:
-                self._see(Overflow(name, "output"), (0, turn, 0), tensor)
+                self._see(Overflow(name, "output"), (0, position, 0), tensor)
                 if tensor.requires_grad:
                     place = Overflow(name, "output gradient")
-                    tensor.register_hook(functools.partial(self._see, place, (1, -turn, 0)))
+                    tensor.register_hook(functools.partial(self._see, place, (1, -position, 0)))
 
     def _see(self, place: Overflow, order: tuple[int, int, int], tensor: Tensor | None) -> None:
         """A layer that runs again, as under accumulation, updates its one entry."""
@@ -87,10 +86,10 @@ class Trace:
         low, high = torch.aminmax(local)
         if (earlier := self._outputs.get(place)) is not None:
             low, high = low.minimum(earlier.extremes[0]), high.maximum(earlier.extremes[1])
-        self._outputs[place] = _Sighting(place, order, (low, high))
+        self._outputs[place] = _Observation(place, order, (low, high))
 
     def see_gradients(self, optimizer: torch.optim.Optimizer) -> None:
-        owners = {id(each): name for name, module in self._layers() for each in module._parameters.values()}
+        owners = {id(each): name for own, name in self._layers().items() for each in own._parameters.values()}
         names, grads = [], []
         for number, group in enumerate(optimizer.param_groups):
             given = group.get("param_names")
@@ -100,24 +99,24 @@ class Trace:
                     names.append(owners.get(id(parameter), unowned))
                     grads.append(grad)
         # Layers that no hook saw, as in compiled code, are taken to run in the order of their definition.
-        defined = {name: turn for turn, name in enumerate(dict.fromkeys([*owners.values(), *names]))}
+        defined = {name: position for position, name in enumerate(dict.fromkeys([*owners.values(), *names]))}
         for name, largest in zip(names, torch._foreach_norm(grads, math.inf) if grads else (), strict=True):
-            order = (1, -self._turns.get(name, defined[name]), 1)
-            self._gradients.append(_Sighting(Overflow(name, "parameter gradient"), order, (largest,)))
+            order = (1, -self._call_order.get(name, defined[name]), 1)
+            self._gradients.append(_Observation(Overflow(name, "parameter gradient"), order, (largest,)))
 
-    def finish_step(self) -> list[_Sighting]:
-        sightings = self.sightings()
-        self._turns, self._outputs, self._gradients = {}, {}, []
-        return sightings
+    def finish_step(self) -> list[_Observation]:
+        observations = self.observations()
+        self._call_order, self._outputs, self._gradients = {}, {}, []
+        return observations
 
-    def sightings(self) -> list[_Sighting]:
+    def observations(self) -> list[_Observation]:
         return [*self._outputs.values(), *self._gradients]
 
 
-def first_overflow(sightings: list[_Sighting]) -> Overflow:
-    for sighting in sorted(sightings, key=lambda sighting: sighting.order):
-        if not all(math.isfinite(extreme.item()) for extreme in sighting.extremes):
-            return sighting.place
+def first_overflow(observations: list[_Observation]) -> Overflow:
+    for observation in sorted(observations, key=lambda observation: observation.order):
+        if not all(math.isfinite(extreme.item()) for extreme in observation.extremes):
+            return observation.place
     return _UNSEEN
 
 
@@ -126,8 +125,3 @@ def _local(tensor: Any) -> Tensor:
     if tensor.is_sparse:
         return tensor._values()
     return tensor.to_local() if is_dtensor(tensor) else tensor
-
-
-def _remove(handles: list[Any]) -> None:
-    for handle in handles:
-        handle.remove()

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from octavo.conversion.packing import Packing
-from octavo.conversion.survey import Site
+from octavo.conversion.survey import LayerInfo
 from octavo.conversion.swap import class_without
 from octavo.core.errors import UsageError
 from octavo.nn.experts import ExpertsForward
@@ -54,7 +54,7 @@ class Matrix:
 class Target:
     """A layer to be packed, with the class that it will get and its matrices."""
 
-    layer: Site
+    layer: LayerInfo
     mixin: type[PackedLayer]
     matrices: list[Matrix]
 
@@ -68,7 +68,7 @@ class Target:
         return Packing(self.layer.module, self.mixin, nn.ModuleDict(stacks.items()), tuple(stacks))  # type: ignore[arg-type]
 
 
-def obstacle(layer: Site) -> str | None:
+def obstacle(layer: LayerInfo) -> str | None:
     """Returns why the layer cannot be packed, or None if it can."""
     module = layer.module
     if _mixin(layer) is None:
@@ -82,13 +82,13 @@ def obstacle(layer: Site) -> str | None:
     return None if isinstance(module, RecipeLayer) else layer.obstacle
 
 
-def _mixin(layer: Site) -> type[PackedLayer] | None:
+def _mixin(layer: LayerInfo) -> type[PackedLayer] | None:
     if isinstance(layer.module, RecipeLayer):
         return next((packed for cls, packed in _MIXINS.items() if isinstance(layer.module, cls)), None)
     return layer.adapter and _MIXINS.get(layer.adapter.mixin)  # type: ignore[return-value]
 
 
-def target_for(layer: Site) -> Target:
+def target_for(layer: LayerInfo) -> Target:
     """Lists the matrices of a layer that has no `obstacle`."""
     module: Any = layer.module
     mixin = _mixin(layer)

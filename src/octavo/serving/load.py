@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from octavo.conversion.packing import Packing, commit_packings
-from octavo.conversion.survey import Site, survey
+from octavo.conversion.survey import LayerInfo, survey
 from octavo.core.errors import OctavoError, UsageError
 from octavo.nn.inference.packed import PackedEmbedding, PackedLayer
 from octavo.nn.module_names import named_modules
@@ -220,7 +220,7 @@ class _Loader:
                 return own
         return None
 
-    def _packing(self, layer: Site) -> Packing | None:
+    def _packing(self, layer: LayerInfo) -> Packing | None:
         """Reads a layer's packed weights. Returns None if it cannot be packed or is stored unquantised."""
         if layers.obstacle(layer):
             return None
@@ -249,7 +249,7 @@ class _Loader:
     def _is_quantised(self, name: str) -> bool:
         return name + "_packed" in self.shards.places or self.shards.read(name).element_size() == 1
 
-    def _scheme(self, name: str, layer: Site) -> Scheme:
+    def _scheme(self, name: str, layer: LayerInfo) -> Scheme:
         """Returns a layer's scheme. A target that names it wins over a pattern, and that over a class."""
         names = (name, *layer.names)
 

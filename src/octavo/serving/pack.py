@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from octavo.conversion.packing import Packing, commit_packings
 from octavo.conversion.patterns import checked_patterns, matches
 from octavo.conversion.summary import REASON_ATTRIBUTE
-from octavo.conversion.survey import Site, survey
+from octavo.conversion.survey import LayerInfo, survey
 from octavo.core.cast import Cast
 from octavo.core.errors import UsageError, require_choice, require_flag
 from octavo.core.recipe import Recipe
@@ -122,7 +122,7 @@ def _mode(activations: object) -> str | None:
 
 
 def _choose(
-    candidates: list[Site],
+    candidates: list[LayerInfo],
     format: str | Recipe | None,
     mode: str | None,
     head: bool,

@@ -15,14 +15,11 @@ def _all(default: object, names: str) -> dict[str, object]:
 
 
 # These change no result here: they name things, size buffers, or matter only with a tensor-parallel group.
-_HINTS = {
-    **_all(
-        None, "name ub_name seq_length micro_batch_size is_first_microbatch layer_number rng_tracker_name"
-    ),
-    **_all(None, "max_seqlen_q max_seqlen_kv parallel_mode symmetric_ar_type use_grouped_tensor"),
-    **_all(
-        False, "sequence_parallel set_parallel_mode return_layernorm_output_gathered bf16_backward _graph"
-    ),
+_IGNORED = {
+    **_all(None, "name ub_name seq_length micro_batch_size is_first_microbatch layer_number"),
+    **_all(None, "max_seqlen_q max_seqlen_kv use_grouped_tensor"),
+    **_all(None, "parallel_mode symmetric_ar_type rng_tracker_name"),
+    **_all(False, "sequence_parallel set_parallel_mode return_layernorm_output_gathered bf16_backward"),
     **_all(False, "ub_overlap_ag ub_overlap_rs ub_overlap_rs_dgrad ub_bulk_dgrad ub_bulk_wgrad"),
     "fast_zero_fill": True,
     "cp_comm_type": "p2p",
@@ -30,20 +27,14 @@ _HINTS = {
 }
 # These are accepted at their default alone.
 _REFUSED = {
-    **_all(
-        None,
-        "tp_group get_rng_state_tracker cp_group cp_global_ranks cp_stream inference_params out dgrad_out",
-    ),
+    **_all(None, "tp_group get_rng_state_tracker cp_group cp_global_ranks cp_stream"),
     **_all(None, "cu_seqlens_q cu_seqlens_kv cu_seqlens_q_padded cu_seqlens_kv_padded pad_between_seqs"),
-    **_all(
-        None, "alibi_slopes activation_params qk_norm_type qkv_layer kv_layer scaling_factor_compute_algo"
-    ),
+    **_all(None, "inference_params alibi_slopes qk_norm_type qkv_layer kv_layer"),
     **_all(None, "score_mod score_mod_bprop score_mod_tensors score_mod_bprop_tensors"),
-    **_all(
-        False, "fuse_wgrad_accumulation delay_wgrad_compute ub_tp_comm_overlap fp8_output fp8_grad fp8_mha"
-    ),
+    **_all(None, "out dgrad_out activation_params scaling_factor_compute_algo"),
+    **_all(False, "fuse_wgrad_accumulation delay_wgrad_compute ub_tp_comm_overlap fp8_output fp8_grad"),
     **_all(False, "return_max_logit qk_norm_before_rope single_grouped_weight single_grouped_bias"),
-    **_all(False, "distribute_saved_activations row_scaled_activation"),
+    **_all(False, "distribute_saved_activations row_scaled_activation fp8_mha"),
     **_all(1, "tp_size num_splits"),
     "softmax_type": "vanilla",
     "drop_path_rate": 0.0,
@@ -79,17 +70,13 @@ def ordered(names: str) -> Callable[[Function], Function]:
                     raise UsageError(
                         f"octavo.te's {owner} has no argument {name!r}; it follows version 2.20."
                     )
-                if name not in used and name not in _HINTS:
+                if name not in used and name not in _IGNORED:
                     refuse_unless_default(owner, name, value)
             return method(self, **{name: value for name, value in given.items() if name in used})
 
-        defaults = _HINTS | _REFUSED
-        accepting.__signature__ = inspect.Signature(  # type: ignore[attr-defined]
-            [
-                own.get(name) or inspect.Parameter(name, kind, default=defaults[name])
-                for name in ("self", *order)
-            ]
-        )
+        defaults = _IGNORED | _REFUSED
+        listed = [own.get(name) or inspect.Parameter(name, kind, default=defaults[name]) for name in order]
+        vars(accepting)["__signature__"] = inspect.Signature([own["self"], *listed])
         return cast(Function, accepting)
 
     return decorate

@@ -29,6 +29,10 @@ def check_options(layout: str, mask_type: str) -> None:
     require_choice("attn_mask_type", mask_type, _MASK_TYPES)
 
 
+def from_heads_first(x: Tensor, layout: str) -> Tensor:
+    return x.permute([LAYOUTS[layout].index(axis) for axis in range(4)])
+
+
 def _visible(
     q: Tensor, k: Tensor, given: Masks, kind: str, window: Window, bottom_right: bool | None
 ) -> tuple[Tensor | None, bool]:
@@ -51,9 +55,8 @@ def _visible(
     after = 0 if causal else after
     triangle = after == 0 and isinstance(shift, int) and shift == 0
     if before >= 0 or (after >= 0 and not triangle):
-        distance = (
-            torch.arange(keys, device=q.device) - torch.arange(queries, device=q.device)[:, None] - shift
-        )
+        rows, cols = torch.arange(queries, device=q.device)[:, None], torch.arange(keys, device=q.device)
+        distance = cols - rows - shift
         parts += [distance >= -before] * (before >= 0) + [distance <= after] * (after >= 0)
     return functools.reduce(torch.logical_and, parts) if parts else None, triangle
 
@@ -81,21 +84,17 @@ class DotProductAttention(Module):
         super().__init__()
         check_options(qkv_format, attn_mask_type)
         require_choice("attention_type", attention_type, ("self", "cross"))
-        self.num_attention_heads, self.num_gqa_groups = (
-            num_attention_heads,
-            num_gqa_groups or num_attention_heads,
-        )
+        self.num_attention_heads = num_attention_heads
+        self.num_gqa_groups = num_gqa_groups or num_attention_heads
         if num_attention_heads % self.num_gqa_groups:
             raise UsageError(
                 f"num_gqa_groups={num_gqa_groups} must divide num_attention_heads={num_attention_heads}."
             )
         self.key_width = kv_channels if isinstance(kv_channels, int) else kv_channels[0]
         self.softmax_scale = 1 / math.sqrt(self.key_width) if softmax_scale is None else softmax_scale
-        self.attention_dropout, self.qkv_format, self.attn_mask_type = (
-            attention_dropout,
-            qkv_format,
-            attn_mask_type,
-        )
+        self.attention_dropout = attention_dropout
+        self.qkv_format = qkv_format
+        self.attn_mask_type = attn_mask_type
         self.window_size, self.bottom_right_diagonal = window_size, bottom_right_diagonal
 
     @ordered(
@@ -136,15 +135,11 @@ class DotProductAttention(Module):
             mask = bias if mask is None else torch.where(mask, bias, -math.inf)
         dropout = self.attention_dropout if self.training else 0.0
         options = AttentionOptions(self.softmax_scale, causal, dropout, region().fp8_attention)
-        run = (
-            functools.partial(checkpoint, attend, use_reentrant=False)
-            if checkpoint_core_attention
-            else attend
-        )
-        mixed = run(q, k, v, mask, options)[0]
-        return (
-            (mixed.permute(2, 0, 1, 3) if layout == "sbhd" else mixed.transpose(1, 2)).flatten(2).contiguous()
-        )
+        if checkpoint_core_attention:
+            context, _ = checkpoint(attend, q, k, v, mask, options, use_reentrant=False)
+        else:
+            context, _ = attend(q, k, v, mask, options)
+        return from_heads_first(context, layout).flatten(2).contiguous()
 
     def _bias(self, kind: str, bias: Tensor | None) -> Tensor | None:
         require_choice(

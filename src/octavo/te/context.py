@@ -1,7 +1,7 @@
 """The region in which `octavo.te`'s layers quantise, and checkpointing that remembers it."""
 
 import contextlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
@@ -22,23 +22,29 @@ class Region(NamedTuple):
 
 # A plain global, as autograd recomputes on threads of its own.
 _region = Region()
+_DEFAULT = DelayedScaling()
 
 
 def region() -> Region:
     return _region
 
 
-@contextlib.contextmanager
-def _inside(chosen: Region) -> Iterator[None]:
-    global _region
-    before, _region = _region, chosen
-    try:
-        yield
-    finally:
-        _region = before
+class _InRegion(contextlib.ContextDecorator):
+    def __init__(self, chosen: Region) -> None:
+        self._chosen = chosen
+        self._outer: list[Region] = []
+
+    def __enter__(self) -> None:
+        global _region
+        self._outer.append(_region)
+        _region = self._chosen
+
+    def __exit__(self, *_: object) -> None:
+        global _region
+        _region = self._outer.pop()
 
 
-class autocast(contextlib.ContextDecorator):
+class autocast(_InRegion):
     """Layers called inside run under `recipe`: one of `te.recipe`'s, or one of Octavo's or its name.
 
     `calibrating` has nothing to collect, since a cast with no history takes the current amax.
@@ -52,8 +58,10 @@ class autocast(contextlib.ContextDecorator):
         amax_reduction_group: object = None,
         _graph: bool = False,
     ) -> None:
-        everyone = torch.distributed.group.WORLD if is_distributed() else None
-        if amax_reduction_group is not None and not _same_ranks(amax_reduction_group, everyone):
+        ranks = amax_reduction_group.size() if hasattr(amax_reduction_group, "size") else None
+        if amax_reduction_group is not None and not (
+            is_distributed() and ranks == torch.distributed.get_world_size()
+        ):
             raise UsageError(
                 "octavo.te reduces amax over all ranks or none; leave amax_reduction_group at None."
             )
@@ -62,24 +70,7 @@ class autocast(contextlib.ContextDecorator):
             chosen = Region(recipe.to_octavo(), recipe.fp8_dpa)
         else:
             chosen = Region(presets.recipe(recipe))
-        self._chosen = chosen if enabled else Region()
-        self._outer: list[Region] = []
-
-    def __enter__(self) -> None:
-        global _region
-        self._outer.append(_region)
-        _region = self._chosen
-
-    def __exit__(self, *_: object) -> None:
-        global _region
-        _region = self._outer.pop()
-
-
-_DEFAULT = DelayedScaling()
-
-
-def _same_ranks(group: Any, everyone: Any) -> bool:
-    return everyone is not None and hasattr(group, "size") and group.size() == everyone.size()
+        super().__init__(chosen if enabled else Region())
 
 
 def fp8_autocast(
@@ -104,7 +95,7 @@ def checkpoint(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     options["use_reentrant"], chosen = kwargs.pop("use_reentrant", True), _region
 
     def again(*inputs: Any) -> Any:
-        with _inside(chosen):
+        with _InRegion(chosen):
             return function(*inputs[: len(args)], **kwargs)
 
     # A reentrant checkpoint reaches the weights only if some input has a gradient.

@@ -17,7 +17,7 @@ from octavo.nn.prequantized_input import already_saved
 from octavo.ops.grouped import require_sizes
 from octavo.te.arguments import ordered
 from octavo.te.context import checkpoint as recomputed
-from octavo.te.module import Initialiser, ProductModule, in_activation_dtype
+from octavo.te.module import GemmModule, Initialiser, in_activation_dtype
 
 Split = Sequence[str] | Mapping[str, int] | None
 
@@ -44,7 +44,7 @@ def _results(y: Tensor, *extras: Tensor | None) -> Any:
     return (y, *wanted) if wanted else y
 
 
-class _Projection(ProductModule):
+class _Projection(GemmModule):
     """One linear map, whose weight may be several parameters."""
 
     def _add_weights(
@@ -61,12 +61,12 @@ class _Projection(ProductModule):
 
     def _project(self, x: Tensor, return_bias: bool) -> tuple[Tensor, Tensor | None]:
         biases = [getattr(self, name) for name in self.bias_names]
-        parts = [self._product(x, index, None if return_bias else bias) for index, bias in enumerate(biases)]
+        parts = [self._gemm(x, index, None if return_bias else bias) for index, bias in enumerate(biases)]
         y = parts[0] if len(parts) == 1 else torch.cat(parts, -1)
         return y, torch.cat(biases).to(y.dtype) if return_bias else None
 
 
-class _NormFirst(ProductModule):
+class _NormFirst(GemmModule):
     layer_norm_weight: Tensor
     layer_norm_bias: Tensor | None
 
@@ -111,7 +111,7 @@ class Linear(_Projection):
     def forward(self, inp: Tensor) -> Any:
         if self.save_original_input:
             return _results(*self._project(already_saved(inp.view_as(inp)), self.return_bias))
-        x = prequantized(inp, self._consumers(range(len(self.weight_names)), real=True))
+        x = prequantized(inp, self._consumers(materialize=True))
         return _results(*self._project(x, self.return_bias))
 
 
@@ -145,12 +145,9 @@ class LayerNormLinear(_NormFirst, _Projection):
 
     @ordered("inp is_first_microbatch fp8_output fp8_grad")
     def forward(self, inp: Tensor) -> Any:
-        normed = self._normed(
-            inp, self._consumers(range(len(self.weight_names)), self.return_layernorm_output)
-        )
-        return _results(
-            *self._project(normed, self.return_bias), normed if self.return_layernorm_output else None
-        )
+        normed = self._normed(inp, self._consumers(self.return_layernorm_output))
+        y, bias = self._project(normed, self.return_bias)
+        return _results(y, bias, normed if self.return_layernorm_output else None)
 
 
 class LayerNormMLP(_NormFirst):
@@ -199,15 +196,15 @@ class LayerNormMLP(_NormFirst):
         return recomputed(self._run, inp, use_reentrant=False) if self.checkpoint else self._run(inp)
 
     def _run(self, inp: Tensor) -> Any:
-        normed = self._normed(inp, self._consumers([0], self.return_layernorm_output))
-        inner = self._product(normed, 0, self.fc1_bias)
-        active = activate(inner, None, None, ACTIVATIONS[self.activation], self._consumers([1]))
-        y = self._product(active, 1, None if self.return_bias else self.fc2_bias)
+        normed = self._normed(inp, self._consumers(self.return_layernorm_output, 0))
+        inner = self._gemm(normed, 0, self.fc1_bias)
+        active = activate(inner, None, None, ACTIVATIONS[self.activation], self._consumers(False, 1))
+        y = self._gemm(active, 1, None if self.return_bias else self.fc2_bias)
         bias = self.fc2_bias.to(y.dtype) if self.return_bias else None
         return _results(y, bias, normed if self.return_layernorm_output else None)
 
 
-class GroupedLinear(ProductModule):
+class GroupedLinear(GemmModule):
     """Each group's weight is a parameter of its own, so a pass stacks them for the one grouped product."""
 
     @ordered(
@@ -243,15 +240,12 @@ class GroupedLinear(ProductModule):
 
     @ordered("inp m_splits is_first_microbatch out dgrad_out")
     def forward(self, inp: Tensor, m_splits: Sequence[int] | Tensor) -> Any:
-        weights, biases = (
-            [getattr(self, f"{kind}{group}") for group in range(self.num_gemms)]
-            for kind in ("weight", "bias")
-        )
+        weights = [getattr(self, f"weight{group}") for group in range(self.num_gemms)]
+        biases = [getattr(self, f"bias{group}") for group in range(self.num_gemms)]
         rows, bias = inp.flatten(0, -2), torch.stack(biases) if self.apply_bias else None
         if self._follow_region():
-            y = grouped_linear(
-                rows, torch.stack(weights), bias, m_splits, self._scaling_for(weights[0]), self.training
-            )
+            scaling = self._scaling_for(weights[0])
+            y = grouped_linear(rows, torch.stack(weights), bias, m_splits, scaling, self.training)
         else:
             sizes = m_splits.tolist() if isinstance(m_splits, Tensor) else list(m_splits)
             if len(sizes) != self.num_gemms:
@@ -259,9 +253,7 @@ class GroupedLinear(ProductModule):
                     f"m_splits must have {self.num_gemms} entries, one for each group, not {len(sizes)}."
                 )
             require_sizes(sizes, len(rows))
-            groups = zip(rows.split(sizes), weights, biases, strict=True)
-            y = torch.cat(
-                [F.linear(x, weight, own if self.apply_bias else None) for x, weight, own in groups]
-            )
+            added = biases if self.apply_bias else [None] * self.num_gemms
+            y = torch.cat(list(map(F.linear, rows.split(sizes), weights, added)))
         y = y.view(*inp.shape[:-1], self.out_features)
         return (y, [own.to(y.dtype) for own in biases]) if self.return_bias else y

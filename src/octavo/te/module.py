@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from octavo.core import presets
-from octavo.nn.autograd import linear, output_dtype
+from octavo.nn.autograd import autocast_dtype, linear, output_dtype
 from octavo.nn.fused.consumers import Consumer, Consumers, quantises
 from octavo.nn.layer import RecipeLayer
 from octavo.nn.linear import seed_from_generator
@@ -29,23 +29,22 @@ def place(device: Device, dtype: torch.dtype | None) -> dict[str, Any]:
 
 
 def in_activation_dtype(x: Tensor) -> Tensor:
-    kind = x.device.type
-    return x.to(torch.get_autocast_dtype(kind)) if kind != "meta" and torch.is_autocast_enabled(kind) else x
+    return x.to(autocast_dtype(x.device) or x.dtype)
 
 
 class Module(nn.Module):
     """Loads Transformer Engine's checkpoints. Their `_extra_state` is a pickle, so it is dropped unread."""
 
-    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *rest: Any) -> None:
+    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any) -> None:
         for key in [key for key in state_dict if key.startswith(prefix)]:
             name, value = key.removeprefix(prefix), state_dict[key]
             unused_bias = name.endswith("bias") and "." not in name and name not in self._parameters
             if name.rpartition(".")[2] == "_extra_state" or (unused_bias and value.numel() == 0):
                 del state_dict[key]
-        super()._load_from_state_dict(state_dict, prefix, *rest)
+        super()._load_from_state_dict(state_dict, prefix, *args)
 
 
-class ProductModule(Module, RecipeLayer):
+class GemmModule(Module, RecipeLayer):
     """Its scaling state is for the recipe that it last ran under; a pass in full precision leaves it be."""
 
     sets_own_recipe = True
@@ -78,11 +77,11 @@ class ProductModule(Module, RecipeLayer):
 
     def __getstate__(self) -> dict[str, Any]:
         """Users' initialisers are often lambdas, which no pickle takes; a copy keeps the weights alone."""
-        kept = {
+        picklable = {
             name: DEFAULT_INITIALISER if name in self.weight_names else own
             for name, own in self._initialisers.items()
         }
-        return super().__getstate__() | {"_initialisers": kept}
+        return super().__getstate__() | {"_initialisers": picklable}
 
     @torch.no_grad()
     def reset_parameters(self) -> None:
@@ -91,9 +90,8 @@ class ProductModule(Module, RecipeLayer):
 
     def _use(self, recipe: Any) -> None:
         device = getattr(self, self.weight_names[0]).device
-        self._attach(
-            *(Scaling(recipe, self._seed + index, device) for index in range(len(self.weight_names)))
-        )
+        seeds = range(self._seed, self._seed + len(self.weight_names))
+        self._attach(*(Scaling(recipe, seed, device) for seed in seeds))
 
     def _follow_region(self) -> bool:
         """Whether this pass runs under a recipe, which is then the layer's."""
@@ -102,13 +100,13 @@ class ProductModule(Module, RecipeLayer):
             self._use(recipe)
         return recipe is not None
 
-    def _consumers(self, indices: Sequence[int], real: bool = False) -> Consumers:
+    def _consumers(self, materialize: bool, index: int | None = None) -> Consumers:
         if not self._follow_region():
             return Consumers()
-        maps = [Consumer(self, getattr(self, self.weight_names[index]), index) for index in indices]
-        return Consumers(maps, quantises(self), real)
+        maps = [Consumer(self, getattr(self, name), at) for at, name in enumerate(self.weight_names)]
+        return Consumers(maps if index is None else [maps[index]], quantises(self), materialize)
 
-    def _product(self, x: Tensor, index: int, bias: Tensor | None) -> Tensor:
+    def _gemm(self, x: Tensor, index: int, bias: Tensor | None) -> Tensor:
         weight = getattr(self, self.weight_names[index])
         bias = bias if bias is not None and bias.numel() else None
         if self._follow_region():

@@ -8,10 +8,10 @@ from torch import Tensor
 from octavo.core.errors import UsageError
 from octavo.nn.norm import Device
 from octavo.te.arguments import ordered
-from octavo.te.attention import LAYOUTS, DotProductAttention, Masks, Window
+from octavo.te.attention import LAYOUTS, DotProductAttention, Masks, Window, from_heads_first
 from octavo.te.linear import LayerNormLinear, Linear
 from octavo.te.module import Initialiser, Module
-from octavo.te.rotary import turned
+from octavo.te.rotary import apply_angles
 
 
 class MultiheadAttention(Module):
@@ -52,10 +52,8 @@ class MultiheadAttention(Module):
         qkv_format: str = "sbhd",
     ) -> None:
         super().__init__()
-        width, groups = (
-            kv_channels or hidden_size // num_attention_heads,
-            num_gqa_groups or num_attention_heads,
-        )
+        width = kv_channels or hidden_size // num_attention_heads
+        groups = num_gqa_groups or num_attention_heads
         self.cross, self.rotary_pos_interleaved = attention_type == "cross", rotary_pos_interleaved
         self.qkv_weight_interleaved = qkv_weight_interleaved and fuse_qkv_params
         self.return_layernorm_output = return_layernorm_output and input_layernorm
@@ -73,9 +71,8 @@ class MultiheadAttention(Module):
 
         if self.cross:
             self._first = "layernorm_query" if input_layernorm else "query_layer"
-            self.add_module(
-                self._first, projection(("query",), input_layernorm, input_layernorm and not fuse_qkv_params)
-            )
+            split = input_layernorm and not fuse_qkv_params
+            self.add_module(self._first, projection(("query",), input_layernorm, split))
             self.key_value = projection(("key", "value"), False, not fuse_qkv_params)
         else:
             self._first = "layernorm_qkv" if input_layernorm else "qkv"
@@ -123,7 +120,7 @@ class MultiheadAttention(Module):
             q, k, v = *self._heads(mixed, (per_group,)), *self._heads(self.key_value(encoder_output), (1, 1))
         if rotary_pos_emb is not None:
             for_q, for_k = rotary_pos_emb if isinstance(rotary_pos_emb, tuple) else (rotary_pos_emb,) * 2
-            q, k = self._turned(q, for_q), self._turned(k, for_k)
+            q, k = self._with_rope(q, for_q), self._with_rope(k, for_k)
         context = core(
             *(q, k, v, attention_mask),
             attn_mask_type=attn_mask_type,
@@ -143,11 +140,10 @@ class MultiheadAttention(Module):
         if self.qkv_weight_interleaved:
             parts = mixed.unflatten(-1, (groups, sum(shares), width)).split(shares, -2)
             return [part.flatten(-3, -2) for part in parts]
-        return list(
-            mixed.unflatten(-1, (groups * sum(shares), width)).split([groups * share for share in shares], -2)
-        )
+        heads = mixed.unflatten(-1, (groups * sum(shares), width))
+        return list(heads.split([groups * share for share in shares], -2))
 
-    def _turned(self, x: Tensor, angles: Tensor) -> Tensor:
-        order = LAYOUTS[self.core_attention.qkv_format]
-        y = turned(x.permute(order), angles, self.rotary_pos_interleaved)
-        return y.permute([order.index(axis) for axis in range(4)])
+    def _with_rope(self, x: Tensor, angles: Tensor) -> Tensor:
+        layout = self.core_attention.qkv_format
+        y = apply_angles(x.permute(LAYOUTS[layout]), angles, self.rotary_pos_interleaved)
+        return from_heads_first(y, layout)

@@ -8,7 +8,8 @@ from torch import Tensor
 
 import octavo.nn
 from octavo.core.errors import UsageError
-from octavo.te.module import Module, in_activation_dtype, place
+from octavo.nn.autograd import autocast_dtype
+from octavo.te.module import Module, place
 
 
 class _Norm(Module):
@@ -35,8 +36,7 @@ class _Norm(Module):
     def forward(self, input: Tensor) -> Tensor:
         """The output has the weight's type, or autocast's."""
         y = super().forward(input)
-        autocasting = not y.is_meta and torch.is_autocast_enabled(y.device.type)
-        return in_activation_dtype(y) if autocasting else y.to(self.weight.dtype)
+        return y.to(autocast_dtype(y.device) or self.weight.dtype)
 
 
 class LayerNorm(_Norm, octavo.nn.LayerNorm):  # type: ignore[misc]

@@ -9,7 +9,7 @@ import torch
 
 from octavo.core import presets
 from octavo.core import recipe as core
-from octavo.core.cast import Cast, register_amax_algorithm
+from octavo.core.cast import register_amax_algorithm
 from octavo.core.errors import UsageError
 from octavo.core.recipe import Product
 from octavo.te.arguments import refuse_unless_default
@@ -23,6 +23,9 @@ __all__ = [
     "NVFP4BlockScaling",
     "Recipe",
 ]
+
+
+Fields = dict[str, Any]  # some fields of a `Cast`, with their new values
 
 
 class _Ranges(NamedTuple):
@@ -39,12 +42,6 @@ class Format(enum.Enum):
     HYBRID = _Ranges(448, 57344)
 
 
-class _Casts(NamedTuple):
-    activations: dict[str, Any]
-    weights: dict[str, Any]
-    gradients: dict[str, Any]
-
-
 class Recipe:
     """The base of the five. `to_octavo()` gives the recipe that runs."""
 
@@ -57,48 +54,41 @@ class Recipe:
 
     def to_octavo(self) -> core.Recipe:
         settings = tuple(getattr(self, field.name) for field in fields(self))  # type: ignore[arg-type]
-        if self.__dict__.get("_made", (None,))[0] != settings:  # its fields may be set later
-            self._made = (settings, self._checked())
-        return self._made[1]
-
-    @property
-    def _name(self) -> str:
-        return type(self).__name__
+        if self.__dict__.get("_cached", (None,))[0] != settings:  # its fields may be set later
+            self._cached = (settings, self._checked())
+        return self._cached[1]
 
     def _checked(self) -> core.Recipe:
+        owner = type(self).__name__
         for name in ("fp8_mha", "scaling_factor_compute_algo", "row_scaled_activation", "nvfp4_4over6"):
             if hasattr(self, name):
-                refuse_unless_default(self._name, name, getattr(self, name))
+                refuse_unless_default(owner, name, getattr(self, name))
         if self.fp8_format not in (Format.E4M3, Format.HYBRID):
-            raise UsageError(f"{self._name} takes Format.E4M3 or Format.HYBRID, not {self.fp8_format!r}.")
-        made = self._build()
+            raise UsageError(f"{owner} takes Format.E4M3 or Format.HYBRID, not {self.fp8_format!r}.")
+        built = self._build()
         if self.backward_override == "high_precision":
-            made = replace(made, grad_input=Product(), grad_weight=Product())
+            built = replace(built, grad_input=Product(), grad_weight=Product())
         elif self.backward_override is not None:
             raise UsageError(
                 f'octavo.te supports backward_override="high_precision", not {self.backward_override!r}.'
             )
-        return replace(made, name=self._name)
+        return replace(built, name=owner)
 
     def _build(self) -> core.Recipe:
         raise NotImplementedError
 
     @property
-    def _gradients(self) -> dict[str, Any]:
+    def _gradients(self) -> Fields:
         return {"format": "e5m2" if self.fp8_format is Format.HYBRID else "e4m3"}
 
 
-def _changed(base: str | core.Recipe, casts: _Casts, rotate: bool = False) -> core.Recipe:
-    def product(old: Product, lhs: dict[str, Any], rhs: dict[str, Any], rotate: bool = False) -> Product:
-        assert isinstance(old.lhs, Cast)
-        assert isinstance(old.rhs, Cast)
+def _changed(base: str | core.Recipe, x: Fields, w: Fields, g: Fields, rotate: bool = False) -> core.Recipe:
+    def gemm(old: Any, lhs: Fields, rhs: Fields, rotate: bool = False) -> Product:
         return replace(old, lhs=replace(old.lhs, **lhs), rhs=replace(old.rhs, **rhs), rotate=rotate)
 
     preset = presets.recipe(base)
     return core.Recipe(
-        product(preset.forward, casts.activations, casts.weights),
-        product(preset.grad_input, casts.gradients, casts.weights),
-        product(preset.grad_weight, casts.gradients, casts.activations, rotate),
+        gemm(preset.forward, x, w), gemm(preset.grad_input, g, w), gemm(preset.grad_weight, g, x, rotate)
     )
 
 
@@ -120,9 +110,7 @@ class DelayedScaling(Recipe):
             algorithm = f"te:{getattr(function, '__qualname__', 'function')}:{id(function)}"
             register_amax_algorithm(algorithm, lambda history: function(history[:, None]).reshape(()))
         timing = {"history": self.amax_history_len, "margin": self.margin, "reduce_amax": self.reduce_amax}
-        return _changed(
-            presets.recipe("fp8-delayed", algorithm=algorithm, **timing), _Casts({}, {}, self._gradients)
-        )
+        return _changed(presets.recipe("fp8-delayed", algorithm=algorithm, **timing), {}, {}, self._gradients)
 
 
 @dataclass
@@ -135,7 +123,7 @@ class Float8CurrentScaling(Recipe):
 
     def _build(self) -> core.Recipe:
         scale = {"scale": "pow2" if self.use_power_2_scales else "float32"}
-        return _changed("fp8", _Casts(scale, scale, scale | self._gradients))
+        return _changed("fp8", scale, scale, scale | self._gradients)
 
 
 @dataclass
@@ -149,7 +137,7 @@ class MXFP8BlockScaling(Recipe):
 
     def _build(self) -> core.Recipe:
         weights = {"block": (32, 32)} if self.enable_2d_quantization else {}
-        return _changed("mxfp8", _Casts({}, weights, self._gradients))
+        return _changed("mxfp8", {}, weights, self._gradients)
 
 
 @dataclass
@@ -169,7 +157,7 @@ class Float8BlockScaling(Recipe):
             raise UsageError(f"A block's scaling dimension is 1 or 2; got {dims}.")
         scale = "float32" if self.use_f32_scales else "pow2"
         x, w, g = ({"block": (128 if dim == 2 else 1, 128), "scale": scale} for dim in dims)
-        return _changed("fp8-block", _Casts(x, w, g | self._gradients))
+        return _changed("fp8-block", x, w, g | self._gradients)
 
 
 @dataclass
@@ -194,4 +182,4 @@ class NVFP4BlockScaling(Recipe):
             )
         weights = {"block": (1, 16)} if self.disable_2d_quantization else {}
         gradients = {"rounding": "nearest"} if self.disable_stochastic_rounding else {}
-        return _changed("nvfp4", _Casts({}, weights, gradients), rotate=not self.disable_rht)
+        return _changed("nvfp4", {}, weights, gradients, rotate=not self.disable_rht)

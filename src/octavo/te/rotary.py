@@ -32,7 +32,7 @@ class RotaryPositionEmbedding(nn.Module):
         return (angles.repeat_interleave(2, 1) if self.interleaved else angles.repeat(1, 2))[:, None, None]
 
 
-def turned(x: Tensor, angles: Tensor, interleaved: bool) -> Tensor:
+def apply_angles(x: Tensor, angles: Tensor, interleaved: bool) -> Tensor:
     """x is [batch, heads, tokens, width]. Interleaved pairs come out regrouped, alike in queries and keys."""
     tokens, width = x.shape[2], angles.shape[-1]
     if angles.ndim != 4 or len(angles) < tokens or width > x.shape[3] or width % 2 or angles.requires_grad:

@@ -70,16 +70,12 @@ class TransformerLayer(Module):
                 "parallel_attention_mlp is for an encoder layer with its norms and residuals as usual."
             )
         self.hidden_dropout, self.parallel_attention_mlp = hidden_dropout, parallel_attention_mlp
-        norm: dict[str, Any] = {
+        norm: Any = {
             "zero_centered_gamma": zero_centered_gamma,
             "params_dtype": params_dtype,
             "device": device,
         }
-        common: Any = norm | {
-            "bias": bias,
-            "normalization": normalization,
-            "return_layernorm_output": from_norm,
-        }
+        common = norm | {"bias": bias, "normalization": normalization, "return_layernorm_output": from_norm}
         common |= {"init_method": init_method, "output_layer_init_method": output_layer_init_method}
 
         def attention(

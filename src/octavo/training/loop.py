@@ -4,7 +4,7 @@ import time
 from collections import deque
 from contextlib import nullcontext
 
-from octavo.conversion.fusion.fusion_plan import wishes_of
+from octavo.conversion.fusion.fusion_plan import fusion_options_of
 from octavo.insight.monitoring.monitor import Monitor
 from octavo.training.errors import DivergedError, StoppedError
 from octavo.training.folder import RunFolder
@@ -65,14 +65,14 @@ def take_steps(
 
 def _monitor(trainer: Trainer, folder: RunFolder | None, observer: Observer) -> Monitor:
     logs = trainer.group.is_first and trainer.step < trainer.options.steps
-    wishes = wishes_of(trainer.model)
+    fusion = fusion_options_of(trainer.model)
     return Monitor(
         trainer.model,
         folder.path / MONITOR_LOG if folder and logs else None,
         callback=observer.monitored,
         first_step=trainer.step + 1,
         # A sampled step's hooks turn off fused blocks and merged GEMMs, which may change the rounding.
-        repeatable=wishes.blocks or wishes.merge,
+        repeatable=fusion.fuse or fusion.merge_projections,
     )
 
 

@@ -14,10 +14,11 @@ from torch.overrides import TorchFunctionMode
 
 from octavo.kernels.runtime.backends import backend_name
 from octavo.kernels.runtime.timer import benchmark
+from octavo.nn.autograd import autocast_dtype
 from octavo.tuning.attention_order import BACKENDS, enabled_in_order, preferring
 from octavo.tuning.block_benchmark import ROUNDS, compared
-from octavo.tuning.calls import Call, autocast_dtype
-from octavo.tuning.nested import cut_off, map_tensors, outline, tensors_in
+from octavo.tuning.calls import Call
+from octavo.tuning.nested import detached_copy, map_tensors, signature_of, tensors_in
 
 
 @dataclass(frozen=True)
@@ -42,10 +43,9 @@ class AttentionCalls(TorchFunctionMode):
         result = function(*args, **kwargs or {})
         if function is F.scaled_dot_product_attention and backend_name(result.device) == "cuda":
             arguments = args, kwargs or {}
-            if (key := outline(arguments)) not in self._known:
-                call = Call(
-                    map_tensors(arguments, cut_off), result.device, autocast_dtype(result.device), True
-                )
+            if (key := signature_of(arguments)) not in self._known:
+                copies = map_tensors(arguments, detached_copy)
+                call = Call(copies, result.device, autocast_dtype(result.device), True)
                 if result.requires_grad:  # the result serves as a gradient, since only the time counts
                     call.gradients[0] = result.detach().clone()
                 self._known[key] = call
@@ -62,7 +62,7 @@ def choose_attention(counts: Counter[Call]) -> AttentionChoice | None:
     if len(usable) < 2:
         return None
     timings = benchmark({name: partial(_run, name, calls) for name in usable}, calls[0].device, ROUNDS)
-    winners = [name for name in usable[1:] if compared(timings[usable[0]], timings[name]).won]
+    winners = [name for name in usable[1:] if compared(timings[usable[0]], timings[name]).is_faster]
     seconds = {name: timings[name].seconds for name in usable}
     return AttentionChoice(min(winners, key=seconds.__getitem__, default=usable[0]), seconds)
 

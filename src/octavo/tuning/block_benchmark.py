@@ -13,7 +13,7 @@ from octavo.kernels.runtime.timer import Timing, Work, benchmark
 from octavo.nn.layer import RecipeLayer
 from octavo.nn.scaling import step_hook
 from octavo.tuning.calls import Call
-from octavo.tuning.scratch import Snapshot
+from octavo.tuning.temporary_state import Snapshot
 
 ROUNDS = 7
 # A smaller gain may be noise, and is not worth the rounding.
@@ -21,7 +21,7 @@ LEAST_SPEED_UP = 1.02
 
 
 @dataclass(frozen=True)
-class Outcome:
+class Comparison:
     """Seconds for forward and backward. `speed_up` is a median over rounds, between its quartiles."""
 
     plain_seconds: float
@@ -32,39 +32,39 @@ class Outcome:
     keeping_speed_up: float | None = None  # of the converted block, when it keeps its weight casts
 
     @property
-    def won(self) -> bool:
+    def is_faster(self) -> bool:
         return self.speed_up >= LEAST_SPEED_UP and self.low >= 1
 
     @property
     def chosen_seconds(self) -> float:
-        return self.seconds if self.won else self.plain_seconds
+        return self.seconds if self.is_faster else self.plain_seconds
 
 
 @dataclass(frozen=True)
-class Results:
+class BlockComparisons:
     """`fused` sets the same two against each other with fusion on both sides, if the block has any."""
 
-    as_it_is: Outcome
-    fused: Outcome | None = None
+    current: Comparison
+    fused: Comparison | None = None
 
 
-def contest(
+def benchmark_block(
     block: nn.Module,
     recipes: Mapping[nn.Module, Recipe],
     calls: Sequence[Call],
     try_fusing: bool,
     try_keeping: bool,
-) -> Results:
+) -> BlockComparisons:
     """`recipes` maps the block's layers to what they would run. The model must be borrowed."""
-    modules, wishes = list(block.modules()), fusion.wishes_of(block)
-    verdicts = {"": _verdicts(block, wishes)}
+    modules, options = list(block.modules()), fusion.fusion_options_of(block)
+    decisions = {"": _decisions(block, options)}
     if try_fusing:
         quantised = any(recipe.grad_weight.rhs for recipe in recipes.values())
-        fused = _verdicts(block, wishes._replace(blocks=True, compact=quantised))
-        if any(verdict.fusion for verdict in fused):
-            verdicts["fused "] = fused
+        fused = _decisions(block, options._replace(fuse=True, exact_activations=not quantised))
+        if any(decision.fusion for decision in fused):
+            decisions["fused "] = fused
 
-    def candidate(chosen: list[fusion.Verdict], converted: bool, keep: bool) -> Work:
+    def candidate(chosen: list[fusion.Decision], converted: bool, keep: bool) -> Work:
         for layer, recipe in recipes.items():
             revert(layer)
             if converted:
@@ -73,28 +73,30 @@ def contest(
         return _work(block, Snapshot(modules), calls)
 
     candidates = {}
-    for prefix, chosen in verdicts.items():
+    for prefix, chosen in decisions.items():
         candidates[prefix + "plain"] = candidate(chosen, False, False)
-        candidates[prefix + "converted"] = candidate(chosen, True, wishes.keep_weight_casts)
+        candidates[prefix + "converted"] = candidate(chosen, True, options.keep_weight_casts)
         if try_keeping:
             candidates[prefix + "keeping"] = candidate(chosen, True, True)
     timings = benchmark(candidates, calls[0].device, ROUNDS)
-    return Results(*(_outcome(timings, prefix) for prefix in verdicts))
+    return BlockComparisons(*(_comparison(timings, prefix) for prefix in decisions))
 
 
-def _outcome(timings: Mapping[str, Timing], prefix: str) -> Outcome:
+def _comparison(timings: Mapping[str, Timing], prefix: str) -> Comparison:
     converted, keeping = timings[prefix + "converted"], timings.get(prefix + "keeping")
-    outcome = compared(timings[prefix + "plain"], converted)
-    return replace(outcome, keeping_speed_up=compared(converted, keeping).speed_up) if keeping else outcome
+    comparison = compared(timings[prefix + "plain"], converted)
+    return (
+        replace(comparison, keeping_speed_up=compared(converted, keeping).speed_up) if keeping else comparison
+    )
 
 
-def _verdicts(block: nn.Module, wishes: fusion.Wishes) -> list[fusion.Verdict]:
-    return [fusion.judge(candidate, wishes) for candidate in fusion.candidates(block, wishes)]
+def _decisions(block: nn.Module, options: fusion.FusionOptions) -> list[fusion.Decision]:
+    return [fusion.decide(candidate, options) for candidate in fusion.candidates(block, options)]
 
 
-def compared(baseline: Timing, other: Timing) -> Outcome:
+def compared(baseline: Timing, other: Timing) -> Comparison:
     low, middle, high = baseline.ratios_to(other)
-    return Outcome(baseline.seconds, other.seconds, middle, low, high)
+    return Comparison(baseline.seconds, other.seconds, middle, low, high)
 
 
 def _work(block: nn.Module, form: Snapshot, calls: Sequence[Call]) -> Work:
@@ -117,6 +119,6 @@ def _work(block: nn.Module, form: Snapshot, calls: Sequence[Call]) -> Work:
 
 def _without_collectives(recipe: Recipe) -> Recipe:
     """The other ranks are not here to reduce an amax with."""
-    casts = [cast for product in recipe.products for cast in (product.lhs, product.rhs) if cast]
+    casts = [cast for gemm in recipe.products for cast in (gemm.lhs, gemm.rhs) if cast]
     shared = any(cast.delayed and cast.delayed.reduce_amax for cast in casts)
     return presets.recipe(recipe, reduce_amax=False) if shared else recipe

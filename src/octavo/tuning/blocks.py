@@ -33,11 +33,8 @@ def find_blocks(
         alike = repeated(members)
         for member in members:
             # One encoder in a Sequential is no block: the layers that repeat inside it are.
-            if (
-                isinstance(module, _LISTS)
-                and member in ran
-                and (member in alike or not holds_repeats(member))
-            ):
+            is_listed = isinstance(module, _LISTS) and member in ran
+            if is_listed and (member in alike or not holds_repeats(member)):
                 yield member
             else:
                 yield from search(member)

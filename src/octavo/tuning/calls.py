@@ -11,7 +11,8 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_map_only
 
 from octavo.core.errors import UsageError
-from octavo.tuning.nested import cut_off, map_tensors, outline, tensors_in
+from octavo.nn.autograd import autocast_dtype
+from octavo.tuning.nested import detached_copy, map_tensors, signature_of, tensors_in
 
 Forward = Callable[[], object]
 
@@ -47,10 +48,6 @@ class Call:
         return leaf.clone() if self.writes_inputs else leaf
 
 
-def autocast_dtype(device: torch.device) -> torch.dtype | None:
-    return torch.get_autocast_dtype(device.type) if torch.is_autocast_enabled(device.type) else None
-
-
 def modules_that_run(model: nn.Module, forward: Forward) -> set[nn.Module]:
     ran: set[nn.Module] = set()
     with contextlib.ExitStack() as hooks:
@@ -70,9 +67,11 @@ def record_calls(kinds: Mapping[nn.Module, object], forward: Forward) -> dict[nn
     def before(block: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         device = next(block.parameters()).device
         autocast = autocast_dtype(device)
-        key = (kinds[block], outline((args, kwargs)), autocast, torch.is_grad_enabled())
+        key = (kinds[block], signature_of((args, kwargs)), autocast, torch.is_grad_enabled())
         if key not in known:
-            known[key] = Call(map_tensors((args, kwargs), cut_off), device, autocast, torch.is_grad_enabled())
+            known[key] = Call(
+                map_tensors((args, kwargs), detached_copy), device, autocast, torch.is_grad_enabled()
+            )
             inputs = [tensor for tensor in tensors_in((args, kwargs)) if not tensor.is_inference()]
             under_way[block] = known[key], [(tensor, tensor._version) for tensor in inputs]
         if known[key] not in calls[block]:
@@ -83,7 +82,7 @@ def record_calls(kinds: Mapping[nn.Module, object], forward: Forward) -> dict[nn
             return None
         call, versions = under_way.pop(block)
         call.writes_inputs = any(tensor._version != version for tensor, version in versions)
-        return _watched(output, call.gradients)
+        return _with_gradient_hooks(output, call.gradients)
 
     with contextlib.ExitStack() as hooks:
         for block in kinds:
@@ -94,7 +93,7 @@ def record_calls(kinds: Mapping[nn.Module, object], forward: Forward) -> dict[nn
     return calls
 
 
-def _watched(output: Any, gradients: dict[int, Tensor]) -> Any:
+def _with_gradient_hooks(output: Any, gradients: dict[int, Tensor]) -> Any:
     """`output`, made to leave the gradient of each of its tensors in `gradients`."""
     if any(tensor._is_view() for tensor in tensors_in(output)):
         # A view loses its hooks when the next layer changes it in place.

@@ -19,44 +19,39 @@ def map_tensors(value: Any, change: Callable[[Tensor], Tensor], done: dict[int, 
     if isinstance(value, tuple):
         items = [map_tensors(item, change, done) for item in value]
         return type(value)(*items) if hasattr(value, "_fields") else type(value)(items)
-    twin = done[id(value)] = _shallow_copy(value)
-    if twin is value:
+    duplicate = done[id(value)] = _shallow_copy(value)
+    if duplicate is value:
         return value
     if isinstance(value, list):
-        twin[:] = [map_tensors(item, change, done) for item in value]
+        duplicate[:] = [map_tensors(item, change, done) for item in value]
     elif isinstance(value, dict):
         for key, item in value.items():
-            twin[key] = map_tensors(item, change, done)
+            duplicate[key] = map_tensors(item, change, done)
     else:
-        vars(twin).update({name: map_tensors(item, change, done) for name, item in vars(value).items()})
-    return twin
+        vars(duplicate).update({name: map_tensors(item, change, done) for name, item in vars(value).items()})
+    return duplicate
 
 
 def tensors_in(value: object) -> list[Tensor]:
     """Each tensor once, in order."""
-    found: list[Tensor] = []
-
-    def note(tensor: Tensor) -> Tensor:
-        found.append(tensor)
-        return tensor
-
-    map_tensors(value, note)
-    return found
+    tensors: dict[int, Tensor] = {}
+    map_tensors(value, lambda tensor: tensors.setdefault(id(tensor), tensor))
+    return list(tensors.values())
 
 
-def cut_off(tensor: Tensor) -> Tensor:
+def detached_copy(tensor: Tensor) -> Tensor:
     """A copy that shares neither memory nor a graph with `tensor`."""
     return tensor.detach().clone().requires_grad_(tensor.requires_grad)
 
 
-def outline(value: object) -> object:
+def signature_of(value: object) -> object:
     """Equal for arguments that make the same work. Other objects count by type: a cache fills as it goes."""
     if isinstance(value, Tensor):
         return None if value.is_nested else tuple(value.shape), value.dtype, value.device, value.requires_grad
     if isinstance(value, tuple | list):
-        return tuple(outline(item) for item in value)
+        return tuple(signature_of(item) for item in value)
     if isinstance(value, Mapping):
-        return tuple((key, outline(item)) for key, item in value.items())
+        return tuple((key, signature_of(item)) for key, item in value.items())
     return value if isinstance(value, bool | str) else type(value)
 
 

@@ -10,21 +10,21 @@ from octavo.core.recipe import Recipe
 from octavo.core.tables import render_table
 from octavo.kernels.runtime.registry import Measurement
 from octavo.tuning.attention import AttentionChoice
-from octavo.tuning.block_benchmark import LEAST_SPEED_UP, Outcome
+from octavo.tuning.block_benchmark import LEAST_SPEED_UP, Comparison
 from octavo.tuning.tuning_plan import Choice
 
 NEVER_RAN = "tune could not time it, since the batch never reached it"
 
 
 @dataclass(frozen=True)
-class Finding:
+class BlockResult:
     """How one distinct block did. It speaks for all of `blocks`, and is named after the first."""
 
     name: str
     blocks: list[nn.Module]
     input_shape: tuple[int, ...]
     recipes: list[Recipe]
-    outcome: Outcome
+    comparison: Comparison
 
     @functools.cached_property
     def modules(self) -> set[nn.Module]:
@@ -32,27 +32,26 @@ class Finding:
 
 
 def format_table(
-    findings: Sequence[Finding],
+    block_results: Sequence[BlockResult],
     kernels: Mapping[str, Measurement],
-    weighed: Sequence[Choice],
+    considered: Sequence[Choice],
     gain_of_fusing: float | None,
     other_choices: Sequence[str],
 ) -> str:
     lines = []
-    if findings:
+    if block_results:
         header = ("block", "copies", "input", "recipe", "unconverted", "converted", "speed-up", "choice")
-        lines.append(render_table([header, *map(_block_row, findings)]))
+        lines.append(render_table([header, *map(_block_row, block_results)]))
     if kernels:
         rows = [_kernel_row(key, timed) for key, timed in kernels.items()]
         lines += ["", render_table([("op", "fastest kernel", "time", "against the shipped one"), *rows]), ""]
     if gain_of_fusing is not None:
-        verdict = (
-            "fuses, and the times are fused ones" if gain_of_fusing >= LEAST_SPEED_UP else "does not fuse"
-        )
-        lines.append(f"Fused, the blocks run {gain_of_fusing:.2f}× as fast, so the plan {verdict}.")
+        fuses = gain_of_fusing >= LEAST_SPEED_UP
+        decision = "fuses, and the times are fused ones" if fuses else "does not fuse"
+        lines.append(f"Fused, the blocks run {gain_of_fusing:.2f}× as fast, so the plan {decision}.")
     lines += other_choices
-    if weighed or not kernels:
-        lines += _conclusion(findings, weighed)
+    if considered or not kernels:
+        lines += _conclusion(block_results, considered)
     return "\n".join(lines).strip("\n")
 
 
@@ -62,21 +61,21 @@ def attention_line(choice: AttentionChoice) -> str:
 
 
 def keeping_line(gain: float) -> str:
-    verdict = "keeps them" if gain >= LEAST_SPEED_UP else "does not keep them"
-    return f"With weight casts kept for backward, the blocks run {gain:.2f}× as fast, so the plan {verdict}."
+    decision = "keeps them" if gain >= LEAST_SPEED_UP else "does not keep them"
+    return f"With weight casts kept for backward, the blocks run {gain:.2f}× as fast, so the plan {decision}."
 
 
-def _block_row(finding: Finding) -> tuple[str, ...]:
-    outcome = finding.outcome
+def _block_row(row: BlockResult) -> tuple[str, ...]:
+    comparison = row.comparison
     return (
-        finding.name or "(model)",
-        str(len(finding.blocks)),
-        "×".join(map(str, finding.input_shape)) or "-",
-        "+".join(dict.fromkeys(map(str, finding.recipes))),
-        _milliseconds(outcome.plain_seconds),
-        _milliseconds(outcome.seconds),
-        f"{outcome.speed_up:.2f}× ({outcome.low:.2f} to {outcome.high:.2f})",
-        "convert" if outcome.won else "leave unconverted",
+        row.name or "(model)",
+        str(len(row.blocks)),
+        "×".join(map(str, row.input_shape)) or "-",
+        "+".join(dict.fromkeys(map(str, row.recipes))),
+        _milliseconds(comparison.plain_seconds),
+        _milliseconds(comparison.seconds),
+        f"{comparison.speed_up:.2f}× ({comparison.low:.2f} to {comparison.high:.2f})",
+        "convert" if comparison.is_faster else "leave unconverted",
     )
 
 
@@ -86,14 +85,14 @@ def _kernel_row(key: str, timed: Measurement) -> tuple[str, ...]:
     return key, timed.best, _milliseconds(best), gain
 
 
-def _conclusion(findings: Sequence[Finding], weighed: Sequence[Choice]) -> list[str]:
-    if not weighed:
+def _conclusion(block_results: Sequence[BlockResult], considered: Sequence[Choice]) -> list[str]:
+    if not considered:
         return ["The model has no layer to choose for; octavo.summary(model) gives each layer's reason."]
-    converted = sum(choice.recipe is not None for choice in weighed)
-    lines = [f"The plan converts {converted} of {len(weighed)} layers."]
-    if findings and not converted:
+    converted = sum(choice.recipe is not None for choice in considered)
+    lines = [f"The plan converts {converted} of {len(considered)} layers."]
+    if block_results and not converted:
         lines.append("No block is clearly faster converted, on this device and at these shapes.")
-    if untimed := sum(choice.reason == NEVER_RAN for choice in weighed):
+    if untimed := sum(choice.reason == NEVER_RAN for choice in considered):
         lines.append(f"The batch never reached {untimed} of them; those stay unconverted.")
     return lines
 

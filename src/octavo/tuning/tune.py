@@ -12,7 +12,7 @@ from octavo.core.recipe import Recipe
 from octavo.kernels.runtime.backends import is_distributed
 from octavo.nn.module_names import named_modules
 from octavo.tuning.measure import measure
-from octavo.tuning.nested import cut_off, map_tensors
+from octavo.tuning.nested import detached_copy, map_tensors
 from octavo.tuning.ranks import agreed_plan
 from octavo.tuning.tuning_plan import TuningPlan
 
@@ -44,7 +44,7 @@ def tune(
     arguments = _arguments(batch)
 
     def forward() -> object:
-        args, kwargs = map_tensors(arguments, lambda tensor: cut_off(tensor).clone())
+        args, kwargs = map_tensors(arguments, lambda tensor: detached_copy(tensor).clone())
         return bare(*args, **kwargs)
 
     def make() -> TuningPlan:

@@ -8,13 +8,12 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 import torch
-from torch import nn
 
-from octavo.conversion.convert import SKIPPED, convert
-from octavo.conversion.fusion.fusion_plan import wishes_of
+from octavo.conversion.convert import SKIPPED, Model, convert
+from octavo.conversion.fusion.fusion_plan import fusion_options_of
 from octavo.conversion.fusion.module import REFUSAL_ATTRIBUTE
 from octavo.conversion.summary import REASON_ATTRIBUTE
-from octavo.conversion.survey import Site, survey
+from octavo.conversion.survey import LayerInfo, survey
 from octavo.core.errors import OctavoError, UsageError
 from octavo.core.files import atomic_write
 from octavo.core.recipe import Recipe
@@ -26,7 +25,6 @@ from octavo.tuning.attention_order import BACKENDS, prefer
 
 FORMAT, VERSION = "octavo tuning plan", 3
 
-Model = TypeVar("Model", bound=nn.Module)
 Value = TypeVar("Value")
 
 
@@ -39,8 +37,8 @@ class Choice:
     reason: str | None = None
 
 
-def is_open_to_choice(site: Site) -> bool:
-    return isinstance(site.module, RecipeLayer) or (site.adapter is not None and site.obstacle is None)
+def is_open_to_choice(layer: LayerInfo) -> bool:
+    return isinstance(layer.module, RecipeLayer) or (layer.adapter is not None and layer.obstacle is None)
 
 
 @dataclass(frozen=True, repr=False)
@@ -75,38 +73,35 @@ class TuningPlan:
 
     def apply(self, model: Model) -> Model:
         """Convert `model` as planned, in place, and use the chosen kernels from now on in this process."""
-        sites = {site.name: site for site in survey(model) if is_open_to_choice(site)}
+        layers = {layer.name: layer for layer in survey(model) if is_open_to_choice(layer)}
         # A plan may be older than a layer's adapter; that layer was then timed, and trained, unconverted.
         unplanned = {
-            site.module
-            for name, site in sites.items()
-            if name not in self._layers and not is_ordinary_linear(site.module)
+            layer.module
+            for name, layer in layers.items()
+            if name not in self._layers and not is_ordinary_linear(layer.module)
         }
-        self._require_fit({name: site for name, site in sites.items() if site.module not in unplanned})
-        left = {glob.escape(name): None for name, site in sites.items() if site.module in unplanned}
-        had, recipes = wishes_of(model), [choice.recipe for choice in self._layers.values() if choice.recipe]
-        kinds = {type(module) for module in model.modules()}
-        packed, converted = (
-            any(issubclass(own, kind) for own in kinds) for kind in (PackedLayer, RecipeLayer)
+        self._require_fit({name: layer for name, layer in layers.items() if layer.module not in unplanned})
+        left = {glob.escape(name): None for name, layer in layers.items() if layer.module in unplanned}
+        earlier, recipes = (
+            fusion_options_of(model),
+            [choice.recipe for choice in self._layers.values() if choice.recipe],
         )
+        packed = any(isinstance(module, PackedLayer) for module in model.modules())
+        converted = any(isinstance(module, RecipeLayer) for module in model.modules())
+        fuse, keep = self._fuse or earlier.fuse, self._keep_weight_casts or earlier.keep_weight_casts
         if recipes or self._fuse or converted or not packed:  # otherwise the plan is only its kernels
             convert(
                 model,
                 recipes[0] if recipes else "fp32",  # which settles how fused ops save
                 skip=lambda _, module: vars(module).get(REFUSAL_ATTRIBUTE, ())[1:] == (SKIPPED,),
                 overrides=left | self.overrides,
-                fuse=self._fuse or had.blocks,
-                fuse_loss=had.loss,
-                fp8_attention=had.fp8_attention,
-                exact_activations=not had.compact,
-                merge_projections=had.merge,
-                keep_weight_casts=self._keep_weight_casts or had.keep_weight_casts,
+                **earlier._replace(fuse=fuse, keep_weight_casts=keep)._asdict(),
             )
         for module in unplanned:
             vars(module)[REASON_ATTRIBUTE] = "the tuning plan does not know it; tune again"
         for name, choice in self._layers.items():
             if choice.reason:
-                vars(sites[name].module)[REASON_ATTRIBUTE] = choice.reason
+                vars(layers[name].module)[REASON_ATTRIBUTE] = choice.reason
         use_choices(self._kernels)
         if self._attention:
             with torch.cuda.device_of(next(model.parameters())):  # it touches the current GPU
@@ -142,13 +137,13 @@ class TuningPlan:
             f"<TuningPlan: {converted} of {len(self._layers)} layers converted, {len(self._kernels)} kernels>"
         )
 
-    def _require_fit(self, sites: dict[str, Site]) -> None:
-        for name in (*self._layers, *sites):
-            if name not in sites:
+    def _require_fit(self, layers: dict[str, LayerInfo]) -> None:
+        for name in (*self._layers, *layers):
+            if name not in layers:
                 problem = f"this one has no convertible layer {name!r}"
             elif name not in self._layers:
                 problem = f"it does not know the layer {name!r}"
-            elif (shape := tuple(sites[name].weights[0].shape)) != self._layers[name].shape:
+            elif (shape := tuple(layers[name].weights[0].shape)) != self._layers[name].shape:
                 problem = f"the weight of {name!r} has shape {shape}, not {self._layers[name].shape}"
             else:
                 continue

@@ -11,8 +11,8 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from octavo.conversion.fusion.attention_core import Core, CoreNames, core_of
-from octavo.conversion.fusion.module import FusedModule, Unfit, stock_class
-from octavo.conversion.fusion.reads import Reads
+from octavo.conversion.fusion.dependencies import Dependencies
+from octavo.conversion.fusion.module import CannotFuse, FusedModule, stock_class
 from octavo.conversion.fusion.rotary import fused_rotary, rotary_functions
 from octavo.nn import functional
 from octavo.nn.attention import Attention
@@ -30,7 +30,7 @@ OUTPUT_LAYERS = ("o_proj", "out_proj", "c_proj", "o")
 _FUSED_ATTENTION_NAMES = {"scaled_dot_product_attention", "ALL_ATTENTION_FUNCTIONS"}
 
 
-class Found(NamedTuple):
+class AttentionConfig(NamedTuple):
     input_name: str
     fp8: bool
     forward: Callable[..., Any] | None = None  # the class's own, with the fused RoPE op
@@ -38,19 +38,22 @@ class Found(NamedTuple):
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A rebuilt function cannot be pickled, and the copy's own probe makes it again."""
-        return Found, (self.input_name, self.fp8)
+        return AttentionConfig, (self.input_name, self.fp8)
 
 
-class _Fp8Products(TorchFunctionMode):
+Found = AttentionConfig  # released pickles use this name
+
+
+class _Fp8Attention(TorchFunctionMode):
     """Answers calls of PyTorch's fused attention with the FP8 op."""
 
-    answered = False
+    was_called = False
 
     def __torch_function__(
         self, function: Callable[..., Any], types: object, args: Any = (), kwargs: Any = None
     ) -> Any:
         if function is F.scaled_dot_product_attention:
-            self.answered = True
+            self.was_called = True
             return functional.scaled_dot_product_attention(*args, **kwargs or {}, fp8=True)
         return function(*args, **kwargs or {})
 
@@ -59,25 +62,25 @@ class AttentionForward(FusedModule, CoreNames):
     kind = "attention"
 
     @staticmethod
-    def examine(module: Any, before: Found) -> tuple[Found, None]:
+    def examine(module: Any, before: AttentionConfig) -> tuple[AttentionConfig, None]:
         cls = stock_class(module)
         rotary = fused_rotary(cls)
         forward = rebuilt(cls.forward, rotary, {}) if rotary else None
-        return Found(input_name(module), before.fp8, forward, core_of(cls, rotary)), None
+        return AttentionConfig(input_name(module), before.fp8, forward, core_of(cls, rotary)), None
 
     @staticmethod
-    def reads(module: Any) -> Reads:
-        reads = Reads(module, stock_class(module), called=module._modules, helpers=False)
+    def dependencies(module: Any) -> Dependencies:
+        dependencies = Dependencies(module, stock_class(module), called=module._modules, helpers=False)
         for function in rotary_functions(stock_class(module)).values():
-            reads.enter(function)
-        return reads
+            dependencies.enter(function)
+        return dependencies
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
-        name, fp8 = self._fusion.found[:2]
+        name, fp8 = self._fusion.config[:2]
         args, kwargs = with_shared_input(self, name, args, kwargs)
         # The compiler fuses the rotation itself.
         fusion = None if torch.compiler.is_compiling() else self.fusion_for(None)
-        forward = (fusion and fusion.found.forward) or self._stock_class.forward
+        forward = (fusion and fusion.config.forward) or self._stock_class.forward
         return in_fp8(forward, self, *args, **kwargs) if fp8 else forward(self, *args, **kwargs)
 
 
@@ -91,14 +94,14 @@ class MergedForward(FusedModule):
         return input_name(module), None
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
-        args, kwargs = with_shared_input(self, self._fusion.found, args, kwargs)
+        args, kwargs = with_shared_input(self, self._fusion.config, args, kwargs)
         return self._stock_class.forward(self, *args, **kwargs)
 
 
 def input_name(module: nn.Module) -> str:
     names = list(inspect.signature(stock_class(module).forward).parameters)
     if len(names) < 2:
-        raise Unfit("its forward takes no input")
+        raise CannotFuse("its forward takes no input")
     return names[1]
 
 
@@ -121,11 +124,11 @@ def _is_like(other: Any, x: Tensor) -> bool:
 
 def in_fp8(forward: Callable[..., Any], module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
     compiling = torch.compiler.is_compiling()
-    with _Fp8Products() as products:
+    with _Fp8Attention() as mode:
         result = forward(module, *args, **kwargs)
-    if not compiling and not products.answered:
+    if not compiling and not mode.was_called:
         warnings.warn(
-            f"{type(module).__name__} did not call scaled_dot_product_attention, so its products were not "
+            f"{type(module).__name__} did not call scaled_dot_product_attention, so its GEMMs were not "
             'in FP8; use attn_implementation="sdpa".',
             stacklevel=1,
         )

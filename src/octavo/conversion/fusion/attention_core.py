@@ -24,7 +24,7 @@ _HARMLESS = {
     *("training", "attention_dropout", "scaling", "sliding_window"),
 }
 _HEAD_NORMS = {"q_norm", "k_norm"}
-_ALREADY_TURNED = {"apply_rotary_pos_emb": lambda q, k, *_: (q, k), "_rotate": lambda x, *_: x}
+_WITHOUT_ROPE = {"apply_rotary_pos_emb": lambda q, k, *_: (q, k), "_rotate": lambda x, *_: x}
 
 
 class Projected(NamedTuple):
@@ -43,7 +43,7 @@ class CoreNames:
     """What the renamed attributes are. `operator`'s callables cost no Python call."""
 
     _octavo_q_proj, _octavo_k_proj, _octavo_v_proj = map(operator.itemgetter, (1, 2, 3))
-    _octavo_o_proj = staticmethod(lambda mixed: mixed)
+    _octavo_o_proj = staticmethod(lambda context: context)
     _octavo_rotation = staticmethod(lambda like: (None, None))
 
 
@@ -56,6 +56,6 @@ def core_of(cls: type[nn.Module], rotary: dict[str, Function]) -> Core | None:
         return None
     renamed, leaves_rope = {name: f"_octavo_{name}" for name in PROJECTIONS}, not names & _HEAD_NORMS
     if leaves_rope:
-        rotary, renamed["_rotation"] = {name: _ALREADY_TURNED[name] for name in rotary}, "_octavo_rotation"
+        rotary, renamed["_rotation"] = {name: _WITHOUT_ROPE[name] for name in rotary}, "_octavo_rotation"
     forward = rebuilt(cls.forward, rotary, renamed)
     return None if forward is None else Core(forward, leaves_rope)

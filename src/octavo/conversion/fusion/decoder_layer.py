@@ -12,11 +12,11 @@ from torch.fx.experimental.proxy_tensor import get_proxy_mode
 
 from octavo.conversion.fusion.attention import AttentionForward, in_fp8
 from octavo.conversion.fusion.attention_core import KNOWN_SOURCES, PROJECTIONS, Projected
+from octavo.conversion.fusion.dependencies import HOOKS, Dependencies
 from octavo.conversion.fusion.guard import GLOBAL_HOOKS
 from octavo.conversion.fusion.mlps import GATED_LAYERS, GatedForward
-from octavo.conversion.fusion.module import FusedModule, Unfit, stand_in, stock_class
+from octavo.conversion.fusion.module import CannotFuse, FusedModule, probe_clone, stock_class
 from octavo.conversion.fusion.norms import NormForward
-from octavo.conversion.fusion.reads import HOOKS, Reads
 from octavo.kernels.runtime.torch_internals import (
     graph_task_id,
     in_dispatch_mode,
@@ -60,17 +60,17 @@ class DecoderLayerForward(FusedModule):
     @staticmethod
     def examine(module: Any, before: Any) -> tuple[Route, None]:
         if (route := find_route(module)) is None:
-            raise Unfit("its forward is not that of a pre-norm layer any more")
+            raise CannotFuse("its forward is not that of a pre-norm layer any more")
         return route, None
 
     @staticmethod
-    def reads(module: Any) -> Reads:
-        return Reads(module, stock_class(module), called=PARTS, helpers=False)
+    def dependencies(module: Any) -> Dependencies:
+        return Dependencies(module, stock_class(module), called=PARTS, helpers=False)
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         if torch.compiler.is_compiling() or len(args) != 1 or not (fusion := self.fusion_for(None, True)):
             return self._stock_class.forward(self, *args, **kwargs)
-        return fusion.found.forward(self, *args, **kwargs)
+        return fusion.config.forward(self, *args, **kwargs)
 
 
 def find_route(module: nn.Module) -> Route | None:
@@ -89,7 +89,7 @@ def find_route(module: nn.Module) -> Route | None:
         calls.append(kwargs)
         return (3 * hidden_states, None) if given else 3 * hidden_states
 
-    clone, times = stand_in(module), [functools.partial(operator.mul, prime) for prime in (2, 5, 11)]
+    clone, times = probe_clone(module), [functools.partial(operator.mul, prime) for prime in (2, 5, 11)]
     clone._modules.update(zip(PARTS, (times[0], attend, *times[1:]), strict=True))
     clone.training = False  # or it may checkpoint
     try:
@@ -103,7 +103,7 @@ def find_route(module: nn.Module) -> Route | None:
 
 
 def _half_blocks(layer: Any, x: Any, **kwargs: Any) -> Any:
-    route, modules = layer._fusion.found, layer._modules
+    route, modules = layer._fusion.config, layer._modules
     node = None if graph_task_id() == -1 else recomputing_for()
     if node is None:
         options = _options_now(route, modules, x)
@@ -119,17 +119,17 @@ def _half_blocks(layer: Any, x: Any, **kwargs: Any) -> Any:
         route.changes.append((next_node_number(), options))
     if step is None:
         return route.stock_body(layer, x, **kwargs)
-    found = attention._fusion.found
+    config = attention._fusion.config
     x, *qkv = step.before(x, *tables)
     arguments: Any = attention, tuple.__new__(Projected, (x.shape, *qkv))
     del qkv
-    forward = functools.partial(in_fp8, found.core.forward) if found.fp8 else found.core.forward
-    mixed = forward(*arguments, **route.defaults | kwargs)
+    forward = functools.partial(in_fp8, config.core.forward) if config.fp8 else config.core.forward
+    context = forward(*arguments, **route.defaults | kwargs)
     del arguments
-    mixed = mixed[0] if route.gives_pair else mixed
-    if step.fits(mixed, x):
-        return step.after(mixed, x)
-    x = x + attention.o_proj(mixed)
+    context = context[0] if route.gives_pair else context
+    if step.fits(context, x):
+        return step.after(context, x)
+    x = x + attention.o_proj(context)
     return x + modules["mlp"](modules["post_attention_layernorm"](x))
 
 
@@ -137,10 +137,10 @@ def _options_now(route: Route, modules: Any, x: Any) -> Options | None:
     """None if the modules must run one by one."""
     if not isinstance(x, Tensor) or torch.jit.is_tracing() or next_node_number is None:
         return None
-    found = _insides(modules)
-    if isinstance(found, str) or (in_dispatch_mode() and get_proxy_mode()):
+    inside = _inner_modules(modules)
+    if isinstance(inside, str) or (in_dispatch_mode() and get_proxy_mode()):
         return None
-    parts, fusions = found[0], []
+    parts, fusions = inside[0], []
     for part in parts:  # a comprehension would be one more Python call
         fusions.append(part.fusion_for(x, True))
     if not all(map(operator.is_, fusions, route.fusions)):
@@ -148,7 +148,7 @@ def _options_now(route: Route, modules: Any, x: Any) -> Options | None:
     return route.options
 
 
-def _insides(modules: Any) -> tuple[list[Any], list[Any]] | str:
+def _inner_modules(modules: Any) -> tuple[list[Any], list[Any]] | str:
     """The layer's four parts and seven linear layers, or why they cannot be passed by."""
     parts = list(map(modules.get, PARTS))
     for part, mixin in zip(parts, _MIXINS, strict=True):
@@ -168,42 +168,42 @@ def _insides(modules: Any) -> tuple[list[Any], list[Any]] | str:
     return "a hook is set on all modules" if any(_global_hooks_of(nn.modules.module)) else (parts, layers)
 
 
-def why_by_modules(layer: DecoderLayerForward) -> str | None:
+def why_not_half_blocks(layer: DecoderLayerForward) -> str | None:
     """As far as that can be told with no input."""
     if layer.fusion_for(None) is None:
         return "their forward has changed"
     if next_node_number is None:
         return "this version of PyTorch hides the autograd engine's state"
-    if isinstance(found := _insides(layer._modules), str):
-        return found
-    parts, layers = found
+    if isinstance(inside := _inner_modules(layer._modules), str):
+        return inside
+    parts, layers = inside
     for part in parts:
         part.fusion_for(None)  # it may have changed since its last call
         if part._octavo_guard.refusal or any(part._octavo_guard.hooks):
             return "a norm or the MLP runs its own code"
-    if parts[1]._fusion.found.core is None:
-        return "their attention does more than project, turn and attend"
+    if parts[1]._fusion.config.core is None:
+        return "their attention does more than project, apply RoPE and attend"
     return why_layers_differ(layers)
 
 
 def _options(parts: list[Any], fusions: list[Any]) -> Options | None:
-    if not all(fusions) or fusions[1].found.core is None:
+    if not all(fusions) or fusions[1].config.core is None:
         return None
     if set(parts[3]._octavo_guard.inputs.dtypes) != set(LAYER_DTYPES):  # its input is not at hand to judge
         return None
     first, attention, second, mlp = fusions
     kinds = [
-        own.found[1]._replace(eps=getattr(norm, own.found[0]))
+        own.config[1]._replace(eps=getattr(norm, own.config[0]))
         for norm, own in zip(parts[::2], fusions[::2], strict=True)
     ]
     head_size = getattr(parts[1], "head_dim", None) or parts[1].head_width
-    compact = first.compact, second.compact, mlp.compact
-    return Options((kinds[0], kinds[1]), mlp.found, compact, (attention.merge, mlp.merge), head_size)
+    save_fp8 = first.save_fp8, second.save_fp8, mlp.save_fp8
+    return Options((kinds[0], kinds[1]), mlp.config, save_fp8, (attention.merge, mlp.merge), head_size)
 
 
 def _tables(route: Route, attention: Any, x: Tensor, kwargs: dict[str, Any]) -> Any:
     """RoPE's cosines and sines, or Nones if attention's own code turns q and k."""
-    if not attention._fusion.found.core.leaves_rope:
+    if not attention._fusion.config.core.leaves_rope:
         return None, None
     if not route.gives_pair:  # the built-in model, whose tables have the type of q
         if x.ndim != 3 or x.is_meta:

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import nn
 
-from octavo.conversion.fusion.reads import HOOKS, PLAIN, Absent, Key, Path, Reads
+from octavo.conversion.fusion.dependencies import HOOKS, PLAIN, Absent, Dependencies, Key, Path
 
 _EVERYWHERE = nn.modules.module
 GLOBAL_HOOKS = [f"_global{name}" for name in HOOKS]
@@ -21,12 +21,12 @@ class Inputs(NamedTuple):
 
 
 class Guard:
-    """It never changes. With no `reads` it always holds, as a probe's own clone needs."""
+    """It never changes. With no `dependencies` it always holds, as a probe's own clone needs."""
 
     def __init__(
         self,
         module: nn.Module | None = None,
-        reads: Reads | None = None,
+        dependencies: Dependencies | None = None,
         weights: Collection[str] = (),
         inputs: Inputs | None = None,
         refusal: str | None = None,
@@ -35,12 +35,12 @@ class Guard:
         self.inputs, self.refusal, self.probes = inputs, refusal, probes
         # FSDP and Accelerate swap weights for every pass, so only their shapes count.
         self.shapes = tuple((name, getattr(_weight(module, name), "shape", None)) for name in weights)
-        self.own = tuple(reads.own.items()) if reads else ()
-        self.entries = tuple(reads.entries.values()) if reads else ()
-        self.attributes = tuple(reads.attributes.values()) if reads else ()
-        self.lists = tuple(reads.lists) if reads else ()
-        self.paths = tuple(reads.paths.items()) if reads else ()
-        hooks = dict(reads.hooks) if reads else {}
+        self.own = tuple(dependencies.own.items()) if dependencies else ()
+        self.entries = tuple(dependencies.entries.values()) if dependencies else ()
+        self.attributes = tuple(dependencies.attributes.values()) if dependencies else ()
+        self.lists = tuple(dependencies.lists) if dependencies else ()
+        self.paths = tuple(dependencies.paths.items()) if dependencies else ()
+        hooks = dict(dependencies.hooks) if dependencies else {}
         if hooks:  # a child that is passed by would miss the hooks on all modules too
             hooks |= {(_EVERYWHERE, name): getattr(_EVERYWHERE, name) for name in GLOBAL_HOOKS}
         self.hooks, self.hook_paths = tuple(hooks.values()), tuple(hooks)

@@ -7,10 +7,10 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
+from octavo.conversion.fusion.dependencies import Dependencies
 from octavo.conversion.fusion.guard import Inputs
-from octavo.conversion.fusion.module import Unfit
+from octavo.conversion.fusion.module import CannotFuse
 from octavo.conversion.fusion.probe import random_values
-from octavo.conversion.fusion.reads import Reads
 
 _LEADING_AXES = ((), (12,), (4, 3), (2, 2, 3), (2, 1, 2, 3), (1, 2, 2, 1, 3))
 _TOLERANCES = {torch.float64: 2e-5, torch.float32: 0.1, torch.bfloat16: 0.1, torch.float16: 0.1}
@@ -19,7 +19,7 @@ _VALUES = {"__bool__", "__float__", "__int__", "item", "tolist", "numpy", "equal
 _TRAITS = {"shape", "size", "__len__", "numel", "stride", "is_contiguous", "device", "is_cuda", "is_cpu"}
 
 
-class _Questions(TorchFunctionMode):
+class _TensorQueries(TorchFunctionMode):
     """Records what code asks about any tensor's values, or about a tensor that comes from the input."""
 
     def __init__(self) -> None:
@@ -36,21 +36,23 @@ class _Questions(TorchFunctionMode):
         return function(*args, **kwargs or {})
 
 
-def fitting_inputs(stock: nn.Module, shape: tuple[int, ...], reads: Reads) -> Inputs:
+def verified_inputs(stock: nn.Module, shape: tuple[int, ...], dependencies: Dependencies) -> Inputs:
     """`stock` is a probe's clone, which matched on three axes in float64. This changes its parameters.
 
     Ranks and types are few, so each is tried. Code that may branch on sizes or values is unfit.
     """
-    if reads.tensors:
-        raise Unfit(f"its code reads the tensor {reads.tensors[0]!r}, which may change unseen")
+    if dependencies.tensors:
+        raise CannotFuse(f"its code reads the tensor {dependencies.tensors[0]!r}, which may change unseen")
     rows = torch.stack([(random_values(3, *shape) + 0.5) * size for size in _MAGNITUDES]).bfloat16().double()
     stock.double().requires_grad_(False)
-    modes = (True, False) if reads.branches else (True,)
-    with _Questions() as questions:
+    modes = (True, False) if dependencies.branches else (True,)
+    with _TensorQueries() as queries:
         for training in modes:
             expected = stock.train(training)(rows.clone().requires_grad_() * 1).detach().flatten(0, 1)
-    if asked := questions.asked & (_VALUES | _TRAITS if reads.branches else _VALUES):
-        raise Unfit(f"its code may branch on its input ({min(asked)}), so no probe speaks for all inputs")
+    if asked := queries.asked & (_VALUES | _TRAITS if dependencies.branches else _VALUES):
+        raise CannotFuse(
+            f"its code may branch on its input ({min(asked)}), so no probe speaks for all inputs"
+        )
 
     def matches(x: Tensor, wanted: Tensor) -> bool:
         try:

@@ -30,12 +30,12 @@ Link = tuple[nn.Module, tuple[nn.Module, ...]]
 
 
 def _at(module: nn.Module, path: str) -> nn.Module | None:
-    head, _, rest = path.partition(".")
+    head, _, tail = path.partition(".")
     child = module._modules.get(head)
-    return _at(child, rest) if child is not None and rest else child
+    return _at(child, tail) if child is not None and tail else child
 
 
-def input_readers(module: nn.Module) -> tuple[nn.Module, ...]:
+def input_consumers(module: nn.Module) -> tuple[nn.Module, ...]:
     """The layers that are given the module's own input."""
     gated = [module.get_submodule(name) for name in GATED_LAYERS[:2]] if is_gated_mlp(module) else None
     return tuple(map(base_layer, gated or projections(module) or [module]))
@@ -44,17 +44,15 @@ def input_readers(module: nn.Module) -> tuple[nn.Module, ...]:
 def norm_links(block: nn.Module) -> Iterator[Link]:
     if "post_feedforward_layernorm" in block._modules and "pre_feedforward_layernorm" not in block._modules:
         return  # its norms follow their parts
-    for paths, reader_path in _NORMS:
-        norms, reader = (
-            [norm for path in paths if (norm := _at(block, path)) is not None],
-            _at(block, reader_path),
-        )
-        if norms and reader is not None:
-            yield norms[0], input_readers(reader)
+    for paths, consumer_path in _NORMS:
+        norms = [norm for path in paths if (norm := _at(block, path)) is not None]
+        consumer = _at(block, consumer_path)
+        if norms and consumer is not None:
+            yield norms[0], input_consumers(consumer)
 
 
 def activation_links(block: nn.Module) -> Iterator[Link]:
-    for path, reader_path in _ACTIVATIONS:
-        activation, reader = _at(block, path), _at(block, reader_path)
-        if activation is not None and reader is not None:
-            yield activation, (base_layer(reader),)
+    for path, consumer_path in _ACTIVATIONS:
+        activation, consumer = _at(block, path), _at(block, consumer_path)
+        if activation is not None and consumer is not None:
+            yield activation, (base_layer(consumer),)

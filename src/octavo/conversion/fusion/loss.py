@@ -3,27 +3,31 @@
 import dataclasses
 import inspect
 import warnings
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from octavo.conversion.fusion.module import FusedModule, Fusion, Unfit, stand_in, stock_class
+from octavo.conversion.fusion.dependencies import Dependencies
+from octavo.conversion.fusion.module import CannotFuse, FusedModule, Fusion, probe_clone, stock_class
 from octavo.conversion.fusion.probe import agree, random_values
-from octavo.conversion.fusion.reads import Reads
 from octavo.nn.fused.head_loss import Loss, layer_loss, recomputed_loss
 
 _PROBE_WIDTH = 2
 
 
-class Found(NamedTuple):
+class LossConfig(NamedTuple):
     head: str
     arguments: tuple[str, ...]
     output: type
     fields: tuple[str, ...]
     loss_function: object = None  # released pickles have a value here
     own_arguments: tuple[str, ...] = ()  # those that the model does not pass on to its body
+
+
+Found = LossConfig  # released pickles use this name
 
 
 class LossForward(FusedModule):
@@ -33,21 +37,21 @@ class LossForward(FusedModule):
     base_model: Any
 
     @staticmethod
-    def examine(module: Any, before: Any) -> tuple[Found, None]:
-        return examine_loss(module), None
+    def examine(module: Any, before: Any) -> tuple[LossConfig, None]:
+        return _probe(module), None
 
     @staticmethod
-    def reads(module: Any) -> Reads:
+    def dependencies(module: Any) -> Dependencies:
         # The fused loss reads these whether the model's own code does or not.
         also = ("final_logit_softcapping", "output_router_logits")
-        return Reads(module, stock_class(module), called=module._modules, also=also)
+        return Dependencies(module, stock_class(module), called=module._modules, also=also)
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
-        names = self._fusion.found.arguments
+        names = self._fusion.config.arguments
         if not self.training or (dict(zip(names, args, strict=False)) | kwargs).get("labels") is None:
             return self._stock_class.forward(self, *args, **kwargs)
         fusion = self.fusion_for(None)
-        head, names, output, fields, _, own_arguments = self._fusion.found
+        head, names, output, fields, _, own_arguments = self._fusion.config
         given = dict(zip(names, args, strict=False)) | kwargs
         if len(given) < len(args) + len(kwargs) or given.get("labels") is None:
             return self._stock_class.forward(self, *args, **kwargs)
@@ -62,9 +66,9 @@ class LossForward(FusedModule):
             return self._stock_class.forward(self, *args, **kwargs)
         as_object = given.pop("return_dict", None)
         body = self.base_model(**given, return_dict=True)
-        rest = {name: getattr(body, name, None) for name in fields}
+        passed_on = {name: getattr(body, name, None) for name in fields}
         loss = _causal_loss(getattr(self, head), body.last_hidden_state, labels, self.config, given)
-        result = output(**rest | {"loss": loss, "logits": None})
+        result = output(**passed_on | {"loss": loss, "logits": None})
         return result if (self.config.return_dict if as_object is None else as_object) else result.to_tuple()
 
 
@@ -74,17 +78,13 @@ def _has_router_loss(config: Any, given: dict[str, Any]) -> bool:
 
 
 def _causal_loss(head: Any, x: Tensor, labels: Tensor, config: Any, given: dict[str, Any]) -> Tensor:
-    ignored, count, target = (
-        given.get("ignore_index", -100),
-        given.get("num_items_in_batch"),
-        given.get("shift_labels"),
-    )
+    ignored = given.get("ignore_index", -100)
+    count = given.get("num_items_in_batch")
+    target = given.get("shift_labels")
     if target is None:
         target = F.pad(labels, (0, 1), value=ignored)[..., 1:]
-    loss, cap = (
-        Loss("mean" if count is None else "sum", ignored),
-        getattr(config, "final_logit_softcapping", None),
-    )
+    loss = Loss("mean" if count is None else "sum", ignored)
+    cap = getattr(config, "final_logit_softcapping", None)
     target = target.to(x.device).reshape(x.shape[:-1])
     total = layer_loss(head, x, target, loss) if cap is None else None
     if total is None:
@@ -114,36 +114,35 @@ class _Output(list[Tensor]):
         return self[0] if name == "last_hidden_state" else None
 
 
-def examine_loss(model: Any) -> Found:
+def _probe(model: Any) -> LossConfig:
     head = model.get_output_embeddings()
     name = next((name for name, child in model.named_children() if child is head), None)
     if name is None or model.base_model is model:
-        raise Unfit("it is not a base model with one linear head")
+        raise CannotFuse("it is not a base model with one linear head")
     if _has_router_loss(model.config, {}):
-        raise Unfit("its loss includes the routers'")
+        raise CannotFuse("its loss includes the routers'")
     parameters = list(inspect.signature(stock_class(model).forward).parameters.values())[1:]
     names = tuple(own.name for own in parameters if own.kind is own.POSITIONAL_OR_KEYWORD)
     body = _Body()
     try:
         classes = model.config.vocab_size
-        children = {
-            model.base_model_prefix: body,
-            name: nn.Linear(_PROBE_WIDTH, classes, dtype=torch.float64),
-        }
-        x, labels = (
-            random_values(1, 5, _PROBE_WIDTH) * 20,
-            torch.tensor([[1, classes - 1, -100, 0, classes // 2]]),
-        )
-        stock = stand_in(model)
-        stock._modules.update(children)
+        small_head = nn.Linear(_PROBE_WIDTH, classes, dtype=torch.float64)
+        x = random_values(1, 5, _PROBE_WIDTH) * 20
+        labels = torch.tensor([[1, classes - 1, -100, 0, classes // 2]])
+        stock = probe_clone(model)
+        stock._modules.update({model.base_model_prefix: body, name: small_head})
         output = type(stock(inputs_embeds=x, labels=labels, return_dict=True))
         passed = {*names[: body.positional], *body.keywords, "labels", "logits_to_keep", "return_dict"}
         fields = tuple(field.name for field in dataclasses.fields(output))
-        found = Found(name, names, output, fields, None, tuple(own for own in names if own not in passed))
+        config = LossConfig(
+            name, names, output, fields, None, tuple(own for own in names if own not in passed)
+        )
     except Exception as error:
-        raise Unfit(f"its forward pass cannot be probed ({type(error).__name__})") from error
-    fused = stand_in(model, LossForward, Fusion(found))
-    fused._modules.update(children)
-    if not agree(stock, fused, x, call=lambda own, x: own(inputs_embeds=x, labels=labels)[0], modes=[True]):
-        raise Unfit("on a probe its loss is not the cross-entropy of its head's output")
-    return found
+        raise CannotFuse(f"its forward pass cannot be probed ({type(error).__name__})") from error
+
+    def loss_of(clone: nn.Module) -> Callable[[Tensor], Tensor]:
+        return lambda x: clone(inputs_embeds=x, labels=labels)[0]
+
+    if not agree(loss_of(stock), loss_of(probe_clone(stock, LossForward, Fusion(config))), x):
+        raise CannotFuse("on a probe its loss is not the cross-entropy of its head's output")
+    return config

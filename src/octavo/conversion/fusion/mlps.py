@@ -1,25 +1,25 @@
 """Gated feed-forward blocks, and the activations between two plain layers."""
 
-import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from octavo.conversion.fusion.dependencies import Dependencies
 from octavo.conversion.fusion.guard import Inputs
-from octavo.conversion.fusion.inputs import fitting_inputs
+from octavo.conversion.fusion.inputs import verified_inputs
 from octavo.conversion.fusion.module import (
+    CannotFuse,
     FusedModule,
     Fusion,
-    Unfit,
     only_input,
-    stand_in,
+    probe_clone,
+    require_one_input,
     stock_class,
     unless_hooked,
 )
-from octavo.conversion.fusion.probe import agree, spread_input
-from octavo.conversion.fusion.reads import Reads
+from octavo.conversion.fusion.probe import modules_agree, spread_input
 from octavo.kernels.common.fused import FUNCTIONS
 from octavo.nn.fused.activation import GATED, activate
 from octavo.nn.fused.consumers import consumers_of, is_plain, quantises, runs_own_forward
@@ -34,13 +34,16 @@ class ActivationForward(FusedModule):
 
     @staticmethod
     def examine(module: Any, before: Any) -> tuple[str, Inputs]:
-        return examine_activation(module)
+        require_one_input(module)
+        if _holds_tensors(module):
+            raise CannotFuse("it has parameters")
+        return _matching_activation(module, ActivationForward, FUNCTIONS, ())
 
     def forward(self, *args: Tensor, **kwargs: Tensor) -> Tensor:
         x = only_input(args, kwargs)
         if (fusion := self.fusion_for(x)) is None:
             return self._stock_class.forward(self, *args, **kwargs)
-        return activate(x, None, None, fusion.found, fusion.consumers(self))
+        return activate(x, None, None, fusion.config, fusion.output_consumers(self))
 
 
 class GatedForward(FusedModule):
@@ -52,11 +55,15 @@ class GatedForward(FusedModule):
 
     @staticmethod
     def examine(module: Any, before: Any) -> tuple[str, Inputs]:
-        return examine_gated_mlp(module)
+        require_one_input(module)
+        others = [child for name, child in module.named_children() if name not in GATED_LAYERS]
+        if module._parameters or module._buffers or any(map(_holds_tensors, others)):
+            raise CannotFuse("it holds more than three layers and an activation")
+        return _matching_activation(module, GatedForward, GATED, GATED_LAYERS)
 
     @staticmethod
-    def reads(module: Any) -> Reads:
-        return Reads(module, stock_class(module), called=GATED_LAYERS)
+    def dependencies(module: Any) -> Dependencies:
+        return Dependencies(module, stock_class(module), called=GATED_LAYERS)
 
     def forward(self, *args: Tensor, **kwargs: Tensor) -> Tensor:
         x = only_input(args, kwargs)
@@ -69,10 +76,10 @@ class GatedForward(FusedModule):
             x = fusion.shared_input(self, x)
             gate, up = layers[0](x), layers[1](x)
             if not is_plain(gate, up) or gate.shape != up.shape:
-                return self.down_proj(_STOCK[GATED[fusion.found]](gate) * up)
+                return self.down_proj(_STOCK[GATED[fusion.config]](gate) * up)
         down = base_layer(self.down_proj)
-        consumers = consumers_of([down], fusion.compact and quantises(down), only=down is self.down_proj)
-        return self.down_proj(activate(gate, up, None, fusion.found, consumers))
+        consumers = consumers_of([down], fusion.save_fp8 and quantises(down), only=down is self.down_proj)
+        return self.down_proj(activate(gate, up, None, fusion.config, consumers))
 
 
 _STOCK: dict[str, Callable[[Tensor], Tensor]] = {
@@ -98,54 +105,32 @@ def is_gated_mlp(module: nn.Module) -> bool:
     return all(isinstance(module._modules.get(name), nn.Module) for name in GATED_LAYERS)
 
 
-def _require_one_input(module: nn.Module) -> None:
-    if len(inspect.signature(stock_class(module).forward).parameters) != 2:
-        raise Unfit("its forward takes more than the input")
-
-
 def _clone(module: nn.Module) -> nn.Module:
     """With clones for children too, so that their mode can follow the probe's."""
-    clone = stand_in(module)
+    clone = probe_clone(module)
     for name, child in module._modules.items():
         if child is not None and name not in GATED_LAYERS:
             if "forward" in vars(child):
-                raise Unfit(f"the forward of its {name} was replaced on the instance")
+                raise CannotFuse(f"the forward of its {name} was replaced on the instance")
             clone._modules[name] = _clone(child)
     return clone
 
 
-def _in_its_mode(module: nn.Module, x: Tensor) -> Tensor:
-    return module.train(module.training)(x)
-
-
 def _holds_tensors(module: nn.Module) -> bool:
-    return any(True for tensors in (module.parameters(), module.buffers()) for _ in tensors)
+    return bool([*module.parameters(), *module.buffers()])
 
 
-def examine_gated_mlp(module: nn.Module) -> tuple[str, Inputs]:
-    _require_one_input(module)
-    others = [child for name, child in module.named_children() if name not in GATED_LAYERS]
-    if module._parameters or module._buffers or any(map(_holds_tensors, others)):
-        raise Unfit("it holds more than three layers and an activation")
-    layers = {name: nn.Linear(_PROBE_WIDTH, _PROBE_WIDTH, dtype=torch.float64) for name in GATED_LAYERS}
+def _matching_activation(
+    module: nn.Module, mixin: type[FusedModule], names: Iterable[str], layers: Iterable[str]
+) -> tuple[str, Inputs]:
+    small = {name: nn.Linear(_PROBE_WIDTH, _PROBE_WIDTH, dtype=torch.float64) for name in layers}
     stock, x = _clone(module), spread_input(_PROBE_WIDTH)
-    stock._modules.update(layers)
-    for name in GATED:
-        fused = stand_in(module, GatedForward, Fusion(name))
-        fused._modules.update(stock._modules)
-        if agree(stock, fused, x, [layer.weight for layer in layers.values()], _in_its_mode):
-            return name, fitting_inputs(stock, (_PROBE_WIDTH,), GatedForward.reads(module))
-    raise Unfit("on a probe it differs from every gated activation that Octavo fuses")
-
-
-def examine_activation(module: nn.Module) -> tuple[str, Inputs]:
-    _require_one_input(module)
-    if _holds_tensors(module):
-        raise Unfit("it has parameters")
-    stock, x = _clone(module), spread_input(_PROBE_WIDTH)
-    for name in FUNCTIONS:
-        fused = stand_in(module, ActivationForward, Fusion(name))
-        fused._modules.update(stock._modules)
-        if agree(stock, fused, x, call=_in_its_mode):
-            return name, fitting_inputs(stock, (_PROBE_WIDTH,), ActivationForward.reads(module))
-    raise Unfit("on a probe it differs from every activation that Octavo fuses")
+    stock._modules.update(small)
+    for name in names:
+        if modules_agree(
+            stock, probe_clone(stock, mixin, Fusion(name)), x, [own.weight for own in small.values()]
+        ):
+            return name, verified_inputs(stock, (_PROBE_WIDTH,), mixin.dependencies(module))
+    raise CannotFuse(
+        f"on a probe it differs from every {'gated ' if small else ''}activation that Octavo fuses"
+    )

@@ -10,9 +10,9 @@ import torch
 from torch import Tensor, nn
 from torch.nn.utils import parametrize
 
+from octavo.conversion.fusion.dependencies import Absent, Dependencies
 from octavo.conversion.fusion.guard import Guard, Inputs
 from octavo.conversion.fusion.probe import probing
-from octavo.conversion.fusion.reads import Absent, Reads
 from octavo.conversion.swap import rewrapped, split_off_fsdp
 from octavo.nn.fused.consumers import Consumers, behind_other_code, consumers_of, prequantized, quantises
 from octavo.nn.merged import with_merged_outputs
@@ -20,29 +20,36 @@ from octavo.nn.transformers_internals import can_read_code
 
 REFUSAL_ATTRIBUTE = "_octavo_not_fused"
 _MOST_PROBES = 16  # a module that changes at every step must not be probed at every step
+# The names that released pickles use for the fields of `Fusion`.
+_PICKLED_FIELDS = {"found": "config", "readers": "consumers", "compact": "save_fp8"}
 
 
-class Unfit(Exception):
+class CannotFuse(Exception):
     """Why a module that looks fusable is left alone."""
 
 
 @dataclass(frozen=True)
 class Fusion:
-    """`found` is what the probe settled, in the mixin's own terms."""
+    """`config` is what the probe settled, in the mixin's own terms."""
 
-    found: Any
-    readers: tuple[nn.Module, ...] = ()  # the layers that read the module's output, or an attention's input
-    compact: bool = False
+    config: Any
+    consumers: tuple[nn.Module, ...] = ()  # the layers that read the module's output, or an attention's input
+    save_fp8: bool = False
     merge: bool = False  # the readers of the module's input are one GEMM
 
-    def consumers(self, module: nn.Module) -> Consumers:
-        compact = self.compact and (len(self.readers) == 0 or any(quantises(own) for own in self.readers))
-        return behind_other_code(consumers_of(self.readers, compact), len(module._forward_hooks) > 0)
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update({_PICKLED_FIELDS.get(name, name): value for name, value in state.items()})
+
+    def output_consumers(self, module: nn.Module) -> Consumers:
+        save_fp8 = self.save_fp8 and (
+            len(self.consumers) == 0 or any(quantises(own) for own in self.consumers)
+        )
+        return behind_other_code(consumers_of(self.consumers, save_fp8), len(module._forward_hooks) > 0)
 
     def shared_input(self, module: nn.Module, x: Tensor, may_merge: bool = True) -> Tensor:
         x = unless_hooked(module, x)
-        ready = with_merged_outputs(x, self.readers) if self.merge and may_merge else None
-        return prequantized(x, consumers_of(self.readers)) if ready is None else ready
+        ready = with_merged_outputs(x, self.consumers) if self.merge and may_merge else None
+        return prequantized(x, consumers_of(self.consumers)) if ready is None else ready
 
 
 def unless_hooked(module: nn.Module, x: Tensor) -> Tensor:
@@ -61,13 +68,13 @@ class FusedModule(nn.Module):
 
     @staticmethod
     def examine(module: Any, before: Any) -> tuple[Any, Inputs | None]:
-        """Probes a module for `Fusion.found` and the inputs that it holds for, or raises `Unfit`."""
+        """Probes a module for `Fusion.config` and the inputs that it holds for, or raises `CannotFuse`."""
         raise NotImplementedError
 
     @staticmethod
-    def reads(module: Any) -> Reads:
+    def dependencies(module: Any) -> Dependencies:
         """What the verdict of `examine` depends on."""
-        return Reads(module, stock_class(module))
+        return Dependencies(module, stock_class(module))
 
     def fusion_for(self, x: Any, eager: bool = False) -> Fusion | None:
         """The fusion, if it computes what the module's own code would on `x`; else that code must run.
@@ -125,11 +132,11 @@ class FusedModule(nn.Module):
             self._octavo_guard = Guard(refusal="it changes too often to be probed each time")
             return None
         try:
-            found, guard = examined(self, type(self), self._fusion.found, probes)
-            self._fusion = replace(self._fusion, found=found)
-        except Unfit as reason:
-            reads = self.reads(self) if can_read_code() else None
-            guard = Guard(self, reads, self.weight_names, None, str(reason), probes)
+            config, guard = examined(self, type(self), self._fusion.config, probes)
+            self._fusion = replace(self._fusion, config=config)
+        except CannotFuse as reason:
+            dependencies = self.dependencies(self) if can_read_code() else None
+            guard = Guard(self, dependencies, self.weight_names, None, str(reason), probes)
         self._octavo_guard = guard
         return self.fusion_for(x)
 
@@ -142,12 +149,12 @@ class FusedModule(nn.Module):
 
 
 def examined(module: nn.Module, mixin: type[FusedModule], before: Any, probes: int = 0) -> tuple[Any, Guard]:
-    """What a probe finds, and the guard that tells for how long it is true. It may raise `Unfit`."""
+    """What a probe finds, and the guard that tells for how long it is true. It may raise `CannotFuse`."""
     if not can_read_code():
-        raise Unfit("its code cannot be inspected in this version of Python")
+        raise CannotFuse("its code cannot be inspected in this version of Python")
     with probing():
-        found, inputs = mixin.examine(module, before)
-    return found, Guard(module, mixin.reads(module), mixin.weight_names, inputs, None, probes)
+        config, inputs = mixin.examine(module, before)
+    return config, Guard(module, mixin.dependencies(module), mixin.weight_names, inputs, None, probes)
 
 
 @functools.cache
@@ -183,6 +190,11 @@ def _blank_module(original: type, mixin: type) -> nn.Module:
     return object.__new__(_fused_class(original, mixin))
 
 
+def require_one_input(module: nn.Module) -> None:
+    if len(inspect.signature(stock_class(module).forward).parameters) != 2:
+        raise CannotFuse("its forward takes more than the input")
+
+
 def only_input(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     """None for a call with more or fewer arguments than one, which no fused op takes."""
     given = (*args, *kwargs.values())
@@ -205,14 +217,14 @@ def class_for(module: nn.Module, mixin: type | None) -> type[nn.Module]:
     return rewrapped(module, cls)
 
 
-def stand_in(module: nn.Module, mixin: type | None = None, fusion: Fusion | None = None) -> Any:
+def probe_clone(module: nn.Module, mixin: type | None = None, fusion: Fusion | None = None) -> Any:
     """A twin with no hooks, whose parameters and children a probe may swap without touching the module."""
     stock = stock_class(module)
-    twin = object.__new__(stock if mixin is None else _fused_class(stock, mixin))
-    vars(twin).update(vars(module))
-    vars(twin).update(vars(nn.Module()), _fusion=fusion, _octavo_guard=Guard())
+    clone = object.__new__(stock if mixin is None else _fused_class(stock, mixin))
+    vars(clone).update(vars(module))
+    vars(clone).update(vars(nn.Module()), _fusion=fusion, _octavo_guard=Guard())
     for table in ("_parameters", "_buffers", "_modules"):
-        vars(twin)[table].update(vars(module)[table])
+        vars(clone)[table].update(vars(module)[table])
     for name in ("forward", "_old_forward", "_hf_hook", "_compiled_call_impl"):
-        vars(twin).pop(name, None)
-    return twin
+        vars(clone).pop(name, None)
+    return clone

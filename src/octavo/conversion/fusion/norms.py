@@ -1,17 +1,24 @@
 """PyTorch's norms, and other libraries' classes that turn out to compute one."""
 
-import inspect
 import itertools
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from octavo.conversion.fusion.dependencies import Dependencies
 from octavo.conversion.fusion.guard import Inputs
-from octavo.conversion.fusion.inputs import fitting_inputs
-from octavo.conversion.fusion.module import FusedModule, Fusion, Unfit, only_input, stand_in, stock_class
-from octavo.conversion.fusion.probe import agree, random_values, spread_input
-from octavo.conversion.fusion.reads import Reads
+from octavo.conversion.fusion.inputs import verified_inputs
+from octavo.conversion.fusion.module import (
+    CannotFuse,
+    FusedModule,
+    Fusion,
+    only_input,
+    probe_clone,
+    require_one_input,
+    stock_class,
+)
+from octavo.conversion.fusion.probe import modules_agree, random_values, spread_input
 from octavo.nn.fused.norm import NormKind, normalise
 from octavo.nn.norm import FusedNorm
 
@@ -27,54 +34,47 @@ class NormForward(FusedModule):
 
     @staticmethod
     def examine(module: Any, before: Any) -> tuple[Any, Inputs]:
-        return examine_norm(module)
+        if module._modules or module._buffers or not set(module._parameters) <= {"weight", "bias"}:
+            raise CannotFuse("it holds more than a weight and a bias")
+        require_one_input(module)
+        epsilon_name = next((name for name in _EPSILON_NAMES if hasattr(module, name)), None)
+        own = {name: part for name, part in module._parameters.items() if part is not None}
+        if any(getattr(module, name, None) is not own.get(name) for name in ("weight", "bias")):
+            raise CannotFuse("its weight or bias is not a Parameter")
+        shape = own["weight"].shape if "weight" in own else getattr(module, "normalized_shape", None)
+        if epsilon_name is None or not isinstance(shape, tuple):
+            raise CannotFuse("its epsilon or its shape cannot be found")
+        parameters = {name: nn.Parameter(random_values(*shape)) for name in own}
+        stock, x = probe_clone(module), spread_input(*shape)
+        stock._parameters.update(parameters)
+        for centred, zero_centred in itertools.product((False, True), repeat=2):
+            kind = NormKind(tuple(shape), None, centred, zero_centred)
+            fused = probe_clone(stock, NormForward, Fusion((epsilon_name, kind)))
+            if modules_agree(stock, fused, x, list(parameters.values())):
+                ending = tuple(enumerate(kind.shape, -len(kind.shape)))
+                inputs = verified_inputs(stock, kind.shape, NormForward.dependencies(module))._replace(
+                    ending=ending
+                )
+                return (epsilon_name, kind._replace(dtype_rule=_dtype_rule(stock, x))), inputs
+        raise CannotFuse("on a probe it differs from LayerNorm and RMSNorm")
 
     @staticmethod
-    def reads(module: Any) -> Reads:
-        return Reads(module, stock_class(module), called=NormForward.weight_names, also=_EPSILON_NAMES)
+    def dependencies(module: Any) -> Dependencies:
+        return Dependencies(module, stock_class(module), called=NormForward.weight_names, also=_EPSILON_NAMES)
 
     def forward(self, *args: Tensor, **kwargs: Tensor) -> Tensor:
         x = only_input(args, kwargs)
         if (fusion := self.fusion_for(x)) is None:
             return self._stock_class.forward(self, *args, **kwargs)
         weight, bias = getattr(self, "weight", None), getattr(self, "bias", None)
-        epsilon_name, kind = fusion.found
+        epsilon_name, kind = fusion.config
         kind = NormKind(kind.shape, getattr(self, epsilon_name), *kind[2:])
-        return normalise(x, None, weight, bias, kind, fusion.consumers(self))[0]
+        return normalise(x, None, weight, bias, kind, fusion.output_consumers(self))[0]
 
 
 def is_norm(module: nn.Module) -> bool:
     named = stock_class(module).__name__.lower().endswith(("rmsnorm", "layernorm"))
     return (named or isinstance(module, _TORCH_NORMS)) and not isinstance(module, FusedNorm)
-
-
-def examine_norm(module: nn.Module) -> tuple[tuple[str, NormKind], Inputs]:
-    if module._modules or module._buffers or not set(module._parameters) <= {"weight", "bias"}:
-        raise Unfit("it holds more than a weight and a bias")
-    if len(inspect.signature(stock_class(module).forward).parameters) != 2:
-        raise Unfit("its forward takes more than the input")
-    epsilon_name = next((name for name in _EPSILON_NAMES if hasattr(module, name)), None)
-    own = {name: part for name, part in module._parameters.items() if part is not None}
-    if any(getattr(module, name, None) is not own.get(name) for name in ("weight", "bias")):
-        raise Unfit("its weight or bias is not a Parameter")
-    shape = own["weight"].shape if "weight" in own else getattr(module, "normalized_shape", None)
-    if epsilon_name is None or not isinstance(shape, tuple):
-        raise Unfit("its epsilon or its shape is not to be found")
-    parameters = {name: nn.Parameter(random_values(*shape)) for name in own}
-    stock, x = _with(stand_in(module), parameters), spread_input(*shape)
-    for centred, zero_centred in itertools.product((False, True), repeat=2):
-        kind = NormKind(tuple(shape), None, centred, zero_centred)
-        fused = _with(stand_in(module, NormForward, Fusion((epsilon_name, kind))), parameters)
-        if agree(stock, fused, x, list(parameters.values())):
-            ending = tuple(enumerate(kind.shape, -len(kind.shape)))
-            inputs = fitting_inputs(stock, kind.shape, NormForward.reads(module))._replace(ending=ending)
-            return (epsilon_name, kind._replace(dtype_rule=_dtype_rule(stock, x))), inputs
-    raise Unfit("on a probe it differs from LayerNorm and RMSNorm")
-
-
-def _with(twin: Any, parameters: dict[str, nn.Parameter]) -> Any:
-    twin._parameters.update(parameters)
-    return twin
 
 
 def _dtype_rule(stock: nn.Module, x: Tensor) -> str:

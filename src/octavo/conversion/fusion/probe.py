@@ -5,14 +5,14 @@ ones or zeros hides nothing.
 """
 
 import contextlib
-from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from collections.abc import Iterator, Sequence
 
 import torch
 from torch import Tensor, nn
 
 from octavo.kernels.common.precision import autocast_disabled
 from octavo.kernels.runtime.torch_internals import without_dispatch_modes
+from octavo.nn.transformers_internals import Function
 
 MAGNITUDES = (1e-3, 1.0, 30.0, 3000.0)  # small enough for an epsilon to count, large enough to meet a clamp
 _TOLERANCE = 2e-5  # stock modules may compute in float32
@@ -43,28 +43,21 @@ def spread_input(*shape: int) -> Tensor:
     return torch.stack([(random_values(3, *shape) + 0.5) * magnitude for magnitude in MAGNITUDES])
 
 
-def agree(
-    stock: nn.Module,
-    fused: nn.Module,
-    x: Tensor,
-    parameters: Sequence[Tensor] = (),
-    call: Callable[[Any, Tensor], Tensor] = lambda module, x: module(x),
-    modes: Sequence[bool] = (True, False),
-) -> bool:
-    """Whether outputs and gradients match. A stock module that cannot run the probe does not agree."""
-    for training in modes:
-        results = []
-        for module in (stock, fused):
-            module.training, leaf = training, x.clone().requires_grad_()
-            try:
-                y = call(module, leaf * 1)  # it may work in place
-                pull = torch.arange(y.numel(), dtype=y.dtype).sin().add(0.3).view(y.shape)
-                results.append([y, *torch.autograd.grad(y, [leaf, *parameters], pull)])
-            except Exception:
-                return False
-        if not all(map(_close, *results)):
+def modules_agree(stock: nn.Module, fused: nn.Module, x: Tensor, parameters: Sequence[Tensor]) -> bool:
+    return all(agree(stock.train(mode), fused.train(mode), x, parameters) for mode in (True, False))
+
+
+def agree(stock: Function, fused: Function, x: Tensor, parameters: Sequence[Tensor] = ()) -> bool:
+    results = []
+    for function in (stock, fused):
+        leaf = x.clone().requires_grad_()
+        try:
+            y = function(leaf * 1)  # not the leaf itself, since the function may work in place
+            upstream = torch.arange(y.numel(), dtype=y.dtype).sin().add(0.3).view(y.shape)
+            results.append([y, *torch.autograd.grad(y, [leaf, *parameters], upstream)])
+        except Exception:
             return False
-    return True
+    return all(map(_close, *results))
 
 
 def _close(expected: Tensor, actual: Tensor) -> bool:

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from octavo.conversion.survey import Site, survey
+from octavo.conversion.survey import LayerInfo, survey
 from octavo.core.errors import UsageError
 from octavo.insight.operands import weight_matrix
 from octavo.serving.hub import loading, require_name
@@ -100,7 +100,7 @@ def meta_model(model: Any) -> nn.Module:
             return library.AutoModelForCausalLM.from_config(copy.deepcopy(config), trust_remote_code=False)
 
 
-def active_share(model: nn.Module, layer: Site) -> float:
+def active_share(model: nn.Module, layer: LayerInfo) -> float:
     """Returns the share of a layer's weights that one token uses, which is below 1 only for experts."""
     if "experts" not in layer.name.split("."):
         return 1.0
@@ -140,7 +140,7 @@ def shape_of(model: nn.Module) -> Shape:
     )
 
 
-def _matrices(model: nn.Module, layer: Site) -> list[Matrix]:
+def _matrices(model: nn.Module, layer: LayerInfo) -> list[Matrix]:
     """Describes each weight of a layer. Its name tells its place in the block."""
     names = {id(weight): name for name, weight in layer.module.named_parameters(recurse=False)}
     matrices = []

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from octavo.conversion.survey import Site
+from octavo.conversion.survey import LayerInfo
 from octavo.insight.monitoring.hooks import Guard, Hook
 from octavo.insight.operands import (
     casts_of,
@@ -32,7 +32,7 @@ Layers = dict[str, dict[str, dict[str, Any]]]
 class Sample:
     """One step's measurements. They stay on the GPU until `collect` queues their copy, so nothing waits."""
 
-    def __init__(self, watched: list[Site], guard: Guard, *, hooks: bool, histograms: bool) -> None:
+    def __init__(self, watched: list[LayerInfo], guard: Guard, *, hooks: bool, histograms: bool) -> None:
         self.watched, self.guard, self.histograms = watched, guard, histograms
         self.figures: dict[tuple[str, str], Tensor] = {}
         self.casts: dict[tuple[str, str], Any] = {}

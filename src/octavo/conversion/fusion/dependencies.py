@@ -35,7 +35,7 @@ def _is_plain(value: object) -> bool:
     return all(map(_is_plain, value)) if isinstance(value, tuple | list) else isinstance(value, PLAIN)
 
 
-class Reads:
+class Dependencies:
     """Each finding is listed twice: as a table's entry, for eager code, and as a path, for torch.compile.
 
     A path ends in a constant, a function or a class. So layers that are built alike share compiled code.
@@ -108,7 +108,7 @@ class Reads:
     def _method(self, cls: type, name: str) -> set[str]:
         """Notes a class's attribute. Gives the names that its code may look up on the instance."""
         owners = [base for base in cls.__mro__ if name in vars(base) and base not in (nn.Module, object)]
-        found = {name}
+        reached = {name}
         for index, base in enumerate(owners):
             value = vars(base)[name]
             if not isinstance(value, property | classmethod):
@@ -116,14 +116,14 @@ class Reads:
             function = getattr(value, "fget", None) or getattr(value, "__func__", value)
             if not isinstance(function, FunctionType) or (code := self._function(function)) is None:
                 break
-            for other in sorted(code.on_self - found):
-                found.add(other)
+            for other in sorted(code.on_self - reached):
+                reached.add(other)
                 if (cls, other) not in self._seen:
                     self._seen.add((cls, other))
-                    found |= self._method(cls, other)
+                    reached |= self._method(cls, other)
             if "super" not in code.names:
                 break
-        return found
+        return reached
 
     def _attribute(self, owner: Any, name: str) -> None:
         if (id(owner), name) not in self.attributes:

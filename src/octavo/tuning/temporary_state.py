@@ -17,7 +17,7 @@ from torch import Tensor, nn
 from octavo.core.errors import UsageError
 from octavo.nn.layer import RecipeLayer
 from octavo.nn.scaling import step_hook
-from octavo.tuning.nested import cut_off
+from octavo.tuning.nested import detached_copy
 
 
 class Snapshot:
@@ -36,44 +36,37 @@ class Snapshot:
 
 
 @contextlib.contextmanager
-def borrowed(model: nn.Module) -> Iterator[None]:
+def temporary_state(model: nn.Module) -> Iterator[None]:
     """Whatever the block does to the model's classes, modes, gradients, buffers and scales is undone."""
     modules = list(model.modules())
     _require_ordinary(modules)
-    with _clock_kept(modules):
-        own = Snapshot(modules)
-        try:
-            twins: dict[int, Any] = {id(weight): _alias(weight) for weight in _only_read(modules)}
-            for module in modules:
-                vars(module).update({name: _twin(value, twins) for name, value in vars(module).items()})
-                if isinstance(module, RecipeLayer):
-                    module._attach(*copy.deepcopy(module._scalings))
-            yield
-        finally:
-            own.restore()
-
-
-@contextlib.contextmanager
-def _clock_kept(modules: list[nn.Module]) -> Iterator[None]:
-    watches = {
-        module: step_hook._registrations.pop(module)
-        for module in modules
-        if module in step_hook._registrations
+    # The step hook's records are set aside, since they describe the real weights.
+    registered = {
+        own: step_hook._registrations.pop(own) for own in modules if own in step_hook._registrations
     }
+    snapshot = Snapshot(modules)
     try:
+        copies = {id(own): nn.Parameter(own.data, own.requires_grad) for own in _only_read(modules)}
+        for module in modules:
+            vars(module).update(
+                {name: _temporary_copy(value, copies) for name, value in vars(module).items()}
+            )
+            if isinstance(module, RecipeLayer):
+                module._attach(*copy.deepcopy(module._scalings))
         yield
     finally:
+        snapshot.restore()
         for module in modules:
             step_hook.unregister(module)
-        step_hook._registrations.update(watches)
+        step_hook._registrations.update(registered)
 
 
 @contextlib.contextmanager
-def random_state_kept(model: nn.Module) -> Iterator[None]:
-    cards = sorted({weight.device.index for weight in model.parameters() if weight.is_cuda})
+def rng_state_restored(model: nn.Module) -> Iterator[None]:
+    gpus = sorted({weight.device.index for weight in model.parameters() if weight.is_cuda})
     python_state, numpy_state = random.getstate(), np.random.get_state()
     try:
-        with torch.random.fork_rng(cards, device_type="cuda"):
+        with torch.random.fork_rng(gpus, device_type="cuda"):
             yield
     finally:
         random.setstate(python_state)
@@ -108,22 +101,18 @@ def _only_read(modules: list[nn.Module]) -> Iterator[nn.Parameter]:
                     yield weight
 
 
-def _alias(weight: nn.Parameter) -> nn.Parameter:
-    return nn.Parameter(weight.data, weight.requires_grad)
-
-
-def _twin(value: Any, twins: dict[int, Any]) -> Any:
-    if id(value) in twins:
-        return twins[id(value)]
+def _temporary_copy(value: Any, copies: dict[int, Any]) -> Any:
+    if id(value) in copies:
+        return copies[id(value)]
     if isinstance(value, nn.Parameter):
-        twins[id(value)] = copy.deepcopy(value)
+        copies[id(value)] = copy.deepcopy(value)
     elif isinstance(value, Tensor):
-        twins[id(value)] = cut_off(value)
+        copies[id(value)] = detached_copy(value)
     elif isinstance(value, torch.Generator):
-        twins[id(value)] = value.clone_state()
+        copies[id(value)] = value.clone_state()
     elif type(value) in (dict, list, set, OrderedDict, defaultdict):
-        twin = twins[id(value)] = copy.copy(value)
+        duplicate = copies[id(value)] = copy.copy(value)
         if not isinstance(value, set):
             for key, item in value.items() if isinstance(value, dict) else enumerate(value):
-                twin[key] = _twin(item, twins)
-    return twins.get(id(value), value)
+                duplicate[key] = _temporary_copy(item, copies)
+    return copies.get(id(value), value)

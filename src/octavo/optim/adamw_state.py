@@ -34,19 +34,16 @@ def portable_state(state: Mapping[str, Tensor], parameter: Tensor) -> State:
     first, second = (state[name] for name in MOMENTS)
     if first.dtype == torch.uint8:
         first, second = _converted(first, second, local_part(parameter, parameter), "bf16")
-    return {
-        "step": state["step"],
-        MOMENTS[0]: laid_out_as(first, parameter),
-        MOMENTS[1]: laid_out_as(second, parameter),
-    }
+    first, second = laid_out_as(first, parameter), laid_out_as(second, parameter)
+    return {"step": state["step"], MOMENTS[0]: first, MOMENTS[1]: second}
 
 
 def loaded_state(saved: Any, parameter: Tensor, state_format: str, name: str) -> State:
     """From any of our formats or `torch.optim.AdamW`'s. It shares no memory with `saved`."""
     if not isinstance(saved, Mapping) or set(saved) != {"step", *MOMENTS}:
-        found = ", ".join(map(str, saved)) if isinstance(saved, Mapping) else type(saved).__name__
+        given = ", ".join(map(str, saved)) if isinstance(saved, Mapping) else type(saved).__name__
         raise UsageError(
-            f"The state of {name} must hold step, exp_avg and exp_avg_sq, not {found}; "
+            f"The state of {name} must hold step, exp_avg and exp_avg_sq, not {given}; "
             "load what Octavo's or PyTorch's AdamW saved."
         )
     step = saved["step"]
@@ -73,9 +70,9 @@ def _checked(moment: object, parameter: Tensor, what: str) -> Tensor:
         in_codes = moment.dtype == torch.uint8
         if moment.shape == moment_shape(parameter.shape, "fp8" if in_codes else "fp32"):
             return moment.detach()
-    found = f"{moment.dtype} {list(moment.shape)}" if isinstance(moment, Tensor) else type(moment).__name__
+    given = f"{moment.dtype} {list(moment.shape)}" if isinstance(moment, Tensor) else type(moment).__name__
     raise UsageError(
-        f"The {what} is {found}, which does not fit a parameter of shape {list(parameter.shape)}; "
+        f"The {what} is {given}, which does not fit a parameter of shape {list(parameter.shape)}; "
         "give the optimizer the parameters, in the order, that the state was saved with."
     )
 
