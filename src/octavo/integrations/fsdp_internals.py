@@ -72,7 +72,8 @@ class Shard:
 
     def extend(self, extension: object) -> None:
         """Make FSDP2 ask `extension`, and not the parameter's local tensor, how to gather the parameter."""
-        self._param.__class__, self._param.octavo_extension = _extended(type(self._param)), extension
+        self._param.__class__ = _extended(self._param.__class__)
+        self._param.octavo_extension = extension
         self._param._init_extensions()
 
 
