@@ -1,4 +1,4 @@
-"""Turning an existing model into a low-precision one, and back."""
+"""Converts an existing model to low precision, and back."""
 
 from octavo.conversion.convert import convert, revert
 from octavo.conversion.summary import summary

@@ -1,4 +1,4 @@
-"""One adapter for each kind of layer: which modules it takes, and why it refuses one."""
+"""One adapter for each kind of layer, which says what modules it converts and why it refuses one."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -22,7 +22,10 @@ from octavo.nn.transformers_internals import defining_module
 
 @dataclass(frozen=True)
 class Adapter:
-    """`base` is a qualified name, so that other libraries' layers match without being imported."""
+    """Converts the layers of one class, by putting `mixin` before that class.
+
+    `base` is the class's qualified name, so that other libraries' layers match without being imported.
+    """
 
     base: str
     mixin: type[RecipeLayer]
@@ -32,6 +35,7 @@ class Adapter:
         return qualified_name(cls) == self.base
 
     def refusal(self, module: nn.Module) -> str | None:
+        """Return why this module cannot be converted, or None if it can."""
         base = next(filter(self.matches, type(module).__mro__))
         for method in self.replaces:
             known = (getattr(base, method), getattr(self.mixin, method, None))
@@ -46,7 +50,7 @@ class Adapter:
 
 
 class _DecoratedAdapter(Adapter):
-    """`base` names the module whose decorator wrote the class's `forward`."""
+    """Matches classes whose `forward` was written by a decorator from the Python module `base`."""
 
     def matches(self, cls: type) -> bool:
         return defining_module(vars(cls).get("forward")) == self.base
@@ -68,7 +72,7 @@ def qualified_name(cls: type) -> str:
 
 
 def adapter_for(module: nn.Module) -> Adapter | None:
-    """That of the nearest class; of two for one class, the later."""
+    """Return the adapter of the module's nearest base class, or None. The latest adapter for a class wins."""
     cls: Any = type(module)
     adapter = next((each for base in cls.__mro__ for each in reversed(ADAPTERS) if each.matches(base)), None)
     if adapter and adapter.mixin is LinearForward and cls.forward is not nn.Linear.forward:
@@ -79,6 +83,7 @@ def adapter_for(module: nn.Module) -> Adapter | None:
 
 
 def _weight_refusal(module: nn.Module, name: str) -> str | None:
+    """Return why the parameter `name` cannot be quantised, or None if it can."""
     weight = module._parameters.get(name)
     if weight is None:
         return f"its {name} is computed, not a Parameter"
@@ -92,5 +97,5 @@ def _weight_refusal(module: nn.Module, name: str) -> str | None:
 
 
 def _is_gathered_by_fsdp(module: nn.Module, weight: torch.Tensor) -> bool:
-    """FSDP2's shards are plain tensors again in forward; tensor parallelism's are not."""
+    """Whether `weight` is a DTensor of FSDP2's. Those are plain in forward, unlike tensor-parallel ones."""
     return type(weight).__name__ == "DTensor" and not getattr(module, "_distribute_module_applied", False)

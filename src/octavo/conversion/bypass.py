@@ -1,4 +1,7 @@
-"""Finds the children whose weight a module's `forward` reads without calling them, from its source."""
+"""Finds the children whose weight a module's `forward` reads without calling them, by parsing its source.
+
+Converting such a child has no effect, so `summary` points it out.
+"""
 
 import ast
 import functools
@@ -12,7 +15,7 @@ _NOT_VALUES = ("dtype", "device", "shape", "size", "ndim", "dim", "numel", "requ
 
 @functools.cache
 def bypassed_children(cls: type) -> frozenset[str]:
-    """It follows the methods that `forward` uses. Code without source shows nothing."""
+    """Return the names of the children that the class bypasses. Code without source shows none."""
     read, called = set(), set()
     for tree in _methods_used(getattr(cls, "_stock_class", cls)):
         inspected = {
@@ -31,13 +34,14 @@ def bypassed_children(cls: type) -> frozenset[str]:
 
 
 def _own_attribute(node: ast.AST) -> str | None:
-    """The `name` of `self.name`."""
+    """Return `name` if the node is `self.name`, and otherwise None."""
     if isinstance(node, ast.Attribute) and isinstance(node.value, ast.Name) and node.value.id == "self":
         return node.attr
     return None
 
 
 def _methods_used(cls: type) -> Iterator[ast.AST]:
+    """Yield the syntax trees of `forward` and of the methods that it uses, directly or through `super()`."""
     waiting, seen = [("forward", cls.__mro__)], set()
     while waiting:
         name, bases = waiting.pop()

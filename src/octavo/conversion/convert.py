@@ -1,4 +1,4 @@
-"""`convert` and `revert`. Every change is planned before the first is made."""
+"""Implements `convert` and `revert`. Every change is planned before the first one is made."""
 
 import warnings
 import zlib
@@ -31,9 +31,11 @@ SKIPPED, LEFT_OUT = "skipped", "left out by overrides"
 
 @dataclass(frozen=True)
 class _Change:
+    """The class and scaling state that one module is to get, or the reason why it stays unconverted."""
+
     module: nn.Module
     cls: type[nn.Module]
-    scalings: tuple[Scaling, ...] = ()  # none leaves a plain module
+    scalings: tuple[Scaling, ...] = ()  # empty for a module that ends up unconverted
     reason: str | None = None
 
 
@@ -51,19 +53,38 @@ def convert(
     merge_projections: bool = False,
     keep_weight_casts: bool = False,
 ) -> Model:
-    """Make the model's matrix products run under `recipe`, in place, and return it.
+    """Make the model's GEMMs run in low precision, in place.
 
-    `skip` is glob patterns, or a predicate of (name, module), for layers to leave in full precision.
-    `overrides` maps patterns to other recipes, or to None for no conversion; the last match wins, and
-    `skip` wins over all. A pattern that matches a module covers the layers inside it. `strict` raises
-    rather than emulate or pass over a layer. A call that fails changes nothing.
+    Each layer keeps its parameters, hooks and `state_dict` keys. Embeddings, output heads, expert routers and
+    LoRA adapters stay in full precision unless `overrides` names them. Converting again replaces the earlier
+    recipes and options. A call that fails changes nothing.
 
-    `fuse` replaces norms, activations and the glue of attention by fused ops, which save their inputs in
-    8 bits unless `exact_activations` is set. `fp8_attention` adds FP8 operands for attention's own products.
-    `fuse_loss` makes a causal Hugging Face model train without its whole logits.
+    Args:
+        model: The module to convert.
+        recipe: A `Recipe`, or the name of a preset from `octavo.RECIPES`.
+        skip: The modules to leave alone, as one or more glob patterns, or as a function of (name, module)
+            that returns True for them. A pattern that matches a module covers everything inside it.
+        overrides: Maps glob patterns to other recipes, or to None for no conversion. The last match wins, and
+            `skip` wins over all.
+        fuse: Whether to replace norms, activations, gated MLPs and RoPE with fused ops, and to share one cast
+            of the input among q, k and v.
+        strict: Whether to raise instead of emulating a recipe, passing over a layer or warning.
+        fuse_loss: Whether a causal Hugging Face model computes its training loss a chunk of tokens at a time.
+            Its output then has no logits.
+        fp8_attention: Whether attention's own two GEMMs take FP8 operands. It needs `fuse=True`.
+        exact_activations: Whether fused ops save their inputs for backward in full precision, not in FP8.
+        merge_projections: Whether q, k and v run as one GEMM, and gate and up as another. Merged layers share
+            their per-tensor scales.
+        keep_weight_casts: Whether forward saves each weight's codes, so that backward need not cast it again.
+            This takes more memory, and is meant for models that are not sharded.
 
-    `merge_projections` makes q, k and v one GEMM, and gate and up another; siblings then share their tensor
-    scales. `keep_weight_casts` saves each weight's codes for backward, which then need not cast it again.
+    Returns:
+        `model` itself.
+
+    Raises:
+        UsageError: If an argument is invalid, or a subclass of a low-precision layer would have to become a
+            plain layer. With `strict`, also if a layer cannot be converted or fused, a recipe would be
+            emulated, a pattern matches no layer, or nothing is converted.
     """
     default = presets.recipe(recipe)
     options = fusion.FusionOptions(
@@ -131,7 +152,20 @@ def convert(
 
 
 def revert(model: Model) -> Model:
-    """Give every converted, fused or packed module its own class back, in place, and return the model."""
+    """Give every converted, fused or packed module its original class back, in place.
+
+    A packed layer gets its dequantised values as its weight. The layers of `octavo.te` are not touched.
+
+    Args:
+        model: The module to revert.
+
+    Returns:
+        `model` itself.
+
+    Raises:
+        UsageError: If `model` is not a module, or holds a subclass of a low-precision layer, which has no
+            plain class to return to. Nothing is changed then.
+    """
     _commit(model, [_to_plain(layer.module, None) for layer in filter(_is_ours_to_change, survey(model))], [])
     unpack(model)
     return model
@@ -139,23 +173,26 @@ def revert(model: Model) -> Model:
 
 @contextmanager
 def allowing_no_conversion() -> Iterator[None]:
-    """For a caller that says in its own terms that nothing was converted."""
+    """Silence the warning that nothing was converted, for a caller that reports this itself."""
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Nothing was converted")
         yield
 
 
 def _is_ours_to_change(layer: LayerInfo) -> bool:
+    """Whether `convert` may set the layer's recipe. `octavo.te`'s layers take theirs from `autocast`."""
     return not (isinstance(layer.module, RecipeLayer) and layer.module.sets_own_recipe)
 
 
 def _complain(message: str, strict: bool) -> None:
+    """Raise under `strict`, and otherwise warn at the line that called `convert`."""
     if strict:
         raise UsageError(message)
     warnings.warn(message, stacklevel=3)
 
 
 def _to_recipe(layer: LayerInfo, recipe: Recipe, strict: bool) -> _Change:
+    """Plan the change that makes `layer` run under `recipe`. A layer that does already keeps its state."""
     module = layer.module
     if not isinstance(module, RecipeLayer) and (layer.obstacle or layer.adapter is None):
         if strict:
@@ -172,6 +209,7 @@ def _to_recipe(layer: LayerInfo, recipe: Recipe, strict: bool) -> _Change:
     if isinstance(module, RecipeLayer) and module.recipe.to_json() == recipe.to_json():
         return _Change(module, type(module), module._scalings)
     mixin = type(module) if isinstance(module, RecipeLayer) else layer.adapter.mixin
+    # The seed for stochastic rounding comes from the layer's name, so it is the same in every run.
     scalings = tuple(
         Scaling(recipe, zlib.crc32((layer.name + name).encode()), device)
         for name in mixin._linear_maps(module)
@@ -180,6 +218,7 @@ def _to_recipe(layer: LayerInfo, recipe: Recipe, strict: bool) -> _Change:
 
 
 def _to_plain(module: nn.Module, reason: str | None) -> _Change:
+    """Plan the change that leaves `module` unconverted, with the `reason` that `summary` shows."""
     if not isinstance(module, RecipeLayer):
         return _Change(module, type(module), reason=reason)
     plain = class_without(module)
@@ -192,6 +231,7 @@ def _to_plain(module: nn.Module, reason: str | None) -> _Change:
 
 
 def _commit(model: nn.Module, changes: list[_Change], decisions: list[fusion.Decision]) -> None:
+    """Make the planned changes. All checks have been made by now."""
     for change in changes:
         module = change.module
         if isinstance(module, RecipeLayer) and not change.scalings:

@@ -1,4 +1,4 @@
-"""How a user teaches `convert` a new kind of layer."""
+"""Lets a user teach `convert` a new kind of layer."""
 
 from collections.abc import Sequence
 from typing import Any, ClassVar
@@ -12,10 +12,19 @@ from octavo.nn.layer import RecipeLayer
 
 
 class LayerAdapter(RecipeLayer):
-    """Subclass it with `converts=YourLayer` and `weights=[...]`, and write `forward` with `self.linear`.
+    """The base class of an adapter that makes `convert` handle a layer of your own.
 
-    From then on `convert` mixes the subclass into layers of that class, so `self` is the layer itself.
-    `converts` may be a qualified name. `weights` names the parameters that `forward` multiplies by.
+    Subclass it, and write the layer's `forward` again with `self.linear` for each GEMM. Defining the subclass
+    registers it for the whole process. `convert` then mixes it into each layer of that class, so `self` is
+    the layer itself. The arguments are class keywords, as in `class MyAdapter(LayerAdapter, converts=MyLayer,
+    weights=["kernel"])`.
+
+    Args:
+        converts: The layer's class, or its qualified name, such as "package.module.MyLayer".
+        weights: The names of the parameters that `forward` multiplies by. The default is `["weight"]`.
+
+    Raises:
+        UsageError: When the subclass is defined, if an argument is invalid or it has no `forward`.
     """
 
     _weight_names: ClassVar[tuple[str, ...]]
@@ -27,7 +36,7 @@ class LayerAdapter(RecipeLayer):
         **kwargs: Any,
     ) -> None:
         super().__init_subclass__(**kwargs)
-        if converts is None and hasattr(cls, "_weight_names"):  # the class of a converted layer
+        if converts is None and hasattr(cls, "_weight_names"):  # `convert` is making a layer's class
             return
         is_class = isinstance(converts, type) and issubclass(converts, nn.Module)
         if not (is_class or (isinstance(converts, str) and "." in converts)):
@@ -52,7 +61,21 @@ class LayerAdapter(RecipeLayer):
         return {name: name for name in cls._weight_names}
 
     def linear(self, name: str, x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-        """`F.linear` under the recipe. `weight` is the parameter `name`, or an [out, in] view of it."""
+        """Compute `F.linear(x, weight, bias)` under the layer's recipe.
+
+        Args:
+            name: The entry of `weights` that this GEMM uses. Each entry has its own scaling state.
+            x: The input, of shape [..., in_features].
+            weight: That parameter, or a view of it, of shape [out_features, in_features].
+            bias: An optional bias, of shape [out_features].
+
+        Returns:
+            The output, of shape [..., out_features].
+
+        Raises:
+            UsageError: If `name` is not among the adapter's `weights`.
+            TensorError: If the tensors' shapes, dtypes or devices do not fit together.
+        """
         if name not in self._weight_names:
             raise UsageError(
                 f"{name!r} is not among the adapter's weights {self._weight_names}; add it there."

@@ -1,10 +1,10 @@
-"""PyTorch's encoder has fused paths for evaluation that would pass its converted layers by."""
+"""Turns off the fast paths of PyTorch's `TransformerEncoder`, which would bypass converted layers."""
 
 from torch import nn
 
 from octavo.nn.layer import RecipeLayer
 
-# The attribute that, when false, closes each class's path and changes nothing else.
+# For each class, the attribute that turns its fast path off when false, and changes nothing else.
 _SWITCHES = {
     nn.TransformerEncoderLayer: "activation_relu_or_gelu",
     nn.TransformerEncoder: "use_nested_tensor",
@@ -13,7 +13,7 @@ _ORIGINAL = "_octavo_fast_path"
 
 
 def settle_fast_paths(model: nn.Module) -> None:
-    """Close those around converted layers, and open the others again."""
+    """Turn off the fast paths of encoders that hold converted layers, and restore those of the others."""
     for module in model.modules():
         for cls, switch in _SWITCHES.items():
             attributes = vars(module)

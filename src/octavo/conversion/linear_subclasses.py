@@ -1,7 +1,7 @@
-"""Decides whether a subclass's own `forward` is only `x·wᵀ + b`, by running it on symbols.
+"""Decides whether the `forward` of a subclass of `nn.Linear` is only `x·wᵀ + b`, by running it on symbols.
 
-The symbols know nothing but the few ways to write that map, and the stand-in for the layer has nothing but
-its weight, bias and sizes. So a `forward` that does more, or could in another mode, raises and is refused.
+The symbols support only the few ways to write that formula, and the placeholder for the layer has only a
+weight and a bias. So a `forward` that does more, or could do more in another mode, raises and is refused.
 """
 
 import functools
@@ -21,6 +21,8 @@ _INPUT_DTYPE = object()
 
 @dataclass(frozen=True, eq=False)
 class _Symbol:
+    """Stands for a tensor, and records the formula that gave it. Any unknown operation raises."""
+
     formula: str
     casts_weight: bool = False
 
@@ -80,7 +82,7 @@ _FUNCTIONS: dict[Callable[..., Any], Callable[..., _Symbol]] = {
 
 @functools.cache
 def equivalent_mixin(cls: type[nn.Module], has_bias: bool) -> type[RecipeLayer] | None:
-    """The mixin that computes what `cls.forward` does, if there is one."""
+    """Return the mixin that computes the same as `cls.forward`, or None if there is none."""
     known = {"weight": _Symbol("w"), "bias": _Symbol("b") if has_bias else None}
     try:
         if len(inspect.signature(cls.forward).parameters) != 2 or _branches_on_more(cls):
@@ -95,7 +97,7 @@ def equivalent_mixin(cls: type[nn.Module], has_bias: bool) -> type[RecipeLayer] 
 
 
 def _branches_on_more(cls: type[nn.Module]) -> bool:
-    """A global switch or an `isinstance` could choose another path later, which one run cannot show."""
+    """Whether `forward` names anything unknown, such as a global switch, which one run cannot rule out."""
     allowed = {*vars(_Symbol), "weight", "bias", "forward", "super", "torch", "nn", "F", "functional"}
     allowed |= {"linear", "add", "Linear", *(base.__name__ for base in cls.__mro__)}
     own = [

@@ -1,4 +1,4 @@
-"""Swapping a layer's weights for packed ones, and back."""
+"""Replaces a layer's weights with packed ones, and restores them."""
 
 from dataclasses import dataclass
 
@@ -18,7 +18,7 @@ _TRAINED = "_octavo_trained"
 
 @dataclass(frozen=True)
 class Packing:
-    """`packed` takes the place of the parameters in `replaces`."""
+    """One planned change: `module` gets `mixin`, and `packed` replaces the parameters in `replaces`."""
 
     module: nn.Module
     mixin: type[PackedLayer]
@@ -27,6 +27,7 @@ class Packing:
 
 
 def commit_packings(model: nn.Module, packings: list[Packing]) -> None:
+    """Make the planned changes, and record which parameters trained so that `unpack` can restore that."""
     for packing in packings:
         module = packing.module
         if isinstance(module, RecipeLayer):
@@ -38,7 +39,8 @@ def commit_packings(model: nn.Module, packings: list[Packing]) -> None:
         vars(module)[_WAS_FROZEN] = not any(weight is not None and weight.requires_grad for weight in weights)
         set_class(module, class_with(module, packing.mixin))
         vars(module).pop(REASON_ATTRIBUTE, None)
-        # An embedding's is its head's child, and must not be moved, saved or counted twice.
+        # A tied embedding's codes are a child of the output head. They must not be moved, saved or counted
+        # twice, so the embedding holds them as a plain attribute.
         (vars(module) if packing.mixin is PackedEmbedding else module._modules)["packed"] = packing.packed
         packing.packed.train(module.training)
     for module in filter(has_decoding_step, model.modules()):
@@ -51,7 +53,10 @@ def commit_packings(model: nn.Module, packings: list[Packing]) -> None:
 
 
 def _trains_since_packing(model: nn.Module) -> bool | None:
-    """If the model was frozen or thawed as a whole, only the parameters that stayed can tell."""
+    """Return True or False if the whole model was unfrozen or frozen since packing, and otherwise None.
+
+    Packed weights have no `requires_grad`, so only the remaining parameters can show this.
+    """
     if any("base_layer" in module._modules for module in model.modules()):
         return False  # PEFT froze the base, whatever else it trains
     states = [
@@ -65,7 +70,7 @@ def _trains_since_packing(model: nn.Module) -> bool | None:
 
 
 def unpack(model: nn.Module) -> None:
-    """Ordinary layers with the values of the codes. What was tied is tied again."""
+    """Turn packed layers into ordinary ones with the dequantised weights. Tied weights are tied again."""
     layers = [module for module in model.modules() if isinstance(module, PackedLayer)]
     weights: dict[nn.Module, dict[str, nn.Parameter]] = {}
     all_train = _trains_since_packing(model)

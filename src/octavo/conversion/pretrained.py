@@ -1,4 +1,7 @@
-"""The two methods of a transformers model that go wrong once its weights are packed."""
+"""Overrides the two methods of a transformers model that go wrong once its weights are packed.
+
+Pickles name the classes here, so they keep their names.
+"""
 
 import warnings
 import weakref
@@ -20,7 +23,11 @@ def _holds(model: nn.Module, kind: type) -> bool:
 
 
 class _Guard:
-    """A bound method would make a cycle, and keep a deleted model's memory until the collector runs."""
+    """An override of one method on one model.
+
+    It holds the model weakly. A bound method would make a cycle, and keep a deleted model's memory until the
+    garbage collector runs.
+    """
 
     def __init__(self, model: nn.Module) -> None:
         self._model = weakref.ref(model)
@@ -30,6 +37,8 @@ class _Guard:
 
 
 class _SaveWithWarning(_Guard):
+    """Replaces `save_pretrained`, and warns that `from_pretrained` cannot read packed weights."""
+
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         model: Any = self._model()
         if model is None:
@@ -41,7 +50,7 @@ class _SaveWithWarning(_Guard):
 
 
 class _TieUnlessPacked(_Guard):
-    """A packed embedding reads its head's codes."""
+    """Replaces `tie_weights`, which has nothing to tie when the embedding reads the head's codes."""
 
     def __call__(self, *args: Any, **kwargs: Any) -> None:
         model: Any = self._model()
@@ -50,6 +59,7 @@ class _TieUnlessPacked(_Guard):
 
 
 def guard(model: nn.Module) -> None:
+    """Install the overrides on each transformers model in `model` that holds packed layers."""
     for module in model.modules():
         if not (hasattr(type(module), "save_pretrained") and hasattr(type(module), "tie_weights")):
             continue
@@ -60,6 +70,7 @@ def guard(model: nn.Module) -> None:
 
 
 def unguard(model: nn.Module) -> None:
+    """Remove the overrides that `guard` installed."""
     for attributes in map(vars, model.modules()):
         for name in ("save_pretrained", "tie_weights"):
             if isinstance(attributes.get(name), _Guard):

@@ -1,4 +1,4 @@
-"""What a model runs in, layer by layer."""
+"""Reports the precision and back end of each layer of a model."""
 
 import math
 from collections.abc import Iterator
@@ -20,12 +20,13 @@ from octavo.nn.layer import RecipeLayer
 from octavo.nn.module_names import first_names, named_modules
 from octavo.ops.convolution import convolution_backend
 
+# The attribute in which `convert`, `pack` and `tune` record why they left a layer alone.
 REASON_ATTRIBUTE = "_octavo_reason"
 
 
 @dataclass(frozen=True)
 class Execution:
-    """What a recipe's products run on."""
+    """How a recipe's GEMMs run on one device: the back end, whether emulated, and a description."""
 
     backend: str
     emulated: bool
@@ -34,9 +35,16 @@ class Execution:
 
 @dataclass(frozen=True)
 class LayerSummary:
-    """`recipe` and `backend` are None for a layer left alone. `reason` says why, or why it is emulated.
+    """One row of `Summary.layers`.
 
-    `bypassed` marks a converted layer that its parent never calls, which so runs in full precision.
+    Attributes:
+        name: The layer's name in the model.
+        recipe: Its recipe, or None if it is not converted.
+        emulated: Whether its GEMMs multiply rounded values in a wider type, for lack of hardware support.
+        reason: Why it is not converted, or how it is emulated or bypassed. None if there is nothing to say.
+        backend: The back end that runs it, or None if it is not converted.
+        weights: The number of elements in its weight matrices.
+        bypassed: Whether its parent reads its weight and never calls it, so that it runs in full precision.
     """
 
     name: str
@@ -50,7 +58,14 @@ class LayerSummary:
 
 @dataclass(frozen=True, repr=False)
 class Summary:
-    """`coverage` is the low-precision share of matrix weights, embeddings, heads, routers and LoRA aside."""
+    """What `octavo.summary` returns. Printing it shows a table.
+
+    Attributes:
+        layers: A `LayerSummary` for each layer that has a weight matrix, in the model's order.
+        coverage: The share of matrix weights that run in low precision, from 0 to 1. Embeddings, output
+            heads, expert routers and LoRA adapters are not counted.
+        fused: A `FusedSummary` for each module that is fused or that could not be.
+    """
 
     layers: list[LayerSummary]
     coverage: float
@@ -59,10 +74,12 @@ class Summary:
 
     @property
     def backend(self) -> str:
+        """The back ends that the layers use, joined by "+", or "none" if no layer is converted."""
         return "+".join(sorted({layer.backend for layer in self.layers if layer.backend})) or "none"
 
     @property
     def emulated(self) -> bool:
+        """Whether any layer is emulated."""
         return any(layer.emulated for layer in self.layers)
 
     def __repr__(self) -> str:
@@ -78,7 +95,17 @@ class Summary:
 
 
 def summary(model: nn.Module) -> Summary:
-    """Each layer with a matrix: its recipe and back end on its present device, or why it was left alone."""
+    """Report each layer's recipe and back end on its present device, or why it is not converted.
+
+    Args:
+        model: Any module, whether plain, converted or packed.
+
+    Returns:
+        A `Summary`, which prints as a table.
+
+    Raises:
+        UsageError: If `model` is not a module.
+    """
     layers = survey(model)
     counted = [layer for layer in layers if layer.role is None]
     running = [own for own in counted if isinstance(own.module, RecipeLayer) and not _is_bypassed(own)]
@@ -104,7 +131,7 @@ def _packed_layers(model: nn.Module) -> Iterator[LayerSummary]:
 
 
 def execution(recipe: Recipe, device: torch.device, layer: nn.Module | None = None) -> Execution:
-    """Without `layer`, for a linear one."""
+    """Return how `recipe` runs on `device` in `layer`, which by default is a linear layer."""
     name = backend_name(device)
     convolves = isinstance(layer, nn.Conv1d | nn.Conv2d) and not is_linear_map(layer)
     describe = (convolution_backend if convolves else load_backend)(name).describe
@@ -114,6 +141,7 @@ def execution(recipe: Recipe, device: torch.device, layer: nn.Module | None = No
 
 
 def _weight_count(layers: list[LayerInfo]) -> int:
+    """Count the elements of the layers' weights. A tied weight counts once."""
     distinct = {id(weight): weight for layer in layers for weight in layer.weights}
     return sum(weight.numel() for weight in distinct.values() if not nn.parameter.is_lazy(weight))
 

@@ -1,4 +1,4 @@
-"""Finds a model's matrix weights, and what each one is for."""
+"""Finds the layers of a model that have weight matrices, and what each one is for."""
 
 from dataclasses import dataclass
 
@@ -15,12 +15,12 @@ _MATRIX_CLASSES = (nn.Linear, nn.Bilinear, nn.RNNBase, nn.RNNCellBase, nn.module
 
 @dataclass(frozen=True)
 class LayerInfo:
-    """A module that owns matrix weights."""
+    """What `survey` found out about one module that owns weight matrices."""
 
     names: list[str]  # a shared module has several
     module: nn.Module
     weights: list[Tensor]
-    role: str | None  # set for the layers that stay in full precision unless they are named
+    role: str | None  # such as "output head"; these layers stay in full precision unless named
     adapter: Adapter | None
     obstacle: str | None  # why it cannot be converted
     parent: nn.Module | None
@@ -31,6 +31,7 @@ class LayerInfo:
 
 
 def survey(model: nn.Module) -> list[LayerInfo]:
+    """Return a `LayerInfo` for each module that owns weight matrices, in the model's order."""
     by_name, paths = dict(named_modules(model)), names_by_module(model)
     heads = {id(_declared_head(module)) for module in paths}
     layers = []
@@ -49,6 +50,7 @@ def survey(model: nn.Module) -> list[LayerInfo]:
 
 
 def names_by_module(model: nn.Module) -> dict[nn.Module, list[str]]:
+    """Map each module to all its names in the model."""
     paths: dict[nn.Module, list[str]] = {}
     for name, module in named_modules(model):
         paths.setdefault(module, []).append(name)
@@ -56,7 +58,7 @@ def names_by_module(model: nn.Module) -> dict[nn.Module, list[str]]:
 
 
 def role_of(name: str, by_name: dict[str, nn.Module]) -> str | None:
-    """For a module that has no `LayerInfo`."""
+    """Return the role of a module that `survey` does not list, such as a packed layer."""
     name = without_peft_wrapper(name)
     return _role(name, by_name[name], _parent(name, by_name))
 
@@ -66,12 +68,14 @@ def _parent(name: str, by_name: dict[str, nn.Module]) -> nn.Module | None:
 
 
 def _adapted_weights(module: nn.Module, adapter: Adapter | None) -> list[Tensor]:
+    """Return the weights that `adapter` would quantise, or [] unless all of them are parameters."""
     names = dict.fromkeys(adapter.mixin._linear_maps(module).values()) if adapter else {}
     weights = [weight for name in names if (weight := module._parameters.get(name)) is not None]
     return list(weights) if len(weights) == len(names) else []
 
 
 def _matrix_weights(module: nn.Module) -> list[Tensor]:
+    """Return the parameters that look like operands of a GEMM, for a module that no adapter handles."""
     own = list(module.parameters(recurse=False))
     if "parametrizations" in module._modules:
         own += module.get_submodule("parametrizations").parameters()
@@ -81,6 +85,7 @@ def _matrix_weights(module: nn.Module) -> list[Tensor]:
 
 
 def _declared_head(module: nn.Module) -> object:
+    """Return what a transformers model calls its output head, or None."""
     getter = getattr(type(module), "get_output_embeddings", None)
     try:
         return getter(module) if getter else None
@@ -89,6 +94,7 @@ def _declared_head(module: nn.Module) -> object:
 
 
 def _role(name: str, module: nn.Module, parent: nn.Module | None) -> str | None:
+    """Return the layer's role if it is one that stays in full precision by default, and otherwise None."""
     parts = name.split(".")
     if isinstance(module, nn.Embedding | nn.EmbeddingBag):
         return "embedding"
@@ -108,6 +114,7 @@ def _role(name: str, module: nn.Module, parent: nn.Module | None) -> str | None:
 
 
 def _obstacle(module: nn.Module, adapter: Adapter | None, parent: nn.Module | None) -> str | None:
+    """Return why the module cannot be converted, or None if it can."""
     if adapter is None:
         return f"Octavo has no adapter for {type(module).__name__}"
     if isinstance(parent, nn.MultiheadAttention) and (outer := adapter_for(parent)) and outer.refusal(parent):

@@ -1,4 +1,8 @@
-"""Wrappers that were put on one module's `forward`, and how they follow a change of its class."""
+"""Handles wrappers that other libraries have put on one module's `forward`.
+
+Such a wrapper holds the method of the class that the module had then. When the class is swapped, the wrapper
+must be pointed at the new method, or the old code would keep running.
+"""
 
 import functools
 from types import CellType, FunctionType, MethodType, ModuleType
@@ -8,7 +12,7 @@ from torch import Tensor, nn
 
 from octavo.nn.transformers_internals import defining_module
 
-# Accelerate's mixed precision and device hooks: they move and cast tensors, and compute nothing.
+# Wrappers from these packages only move and cast tensors, for mixed precision or device placement.
 _TRANSPARENT = ("accelerate.", "torch.amp.")
 _DEEPEST = 16
 
@@ -46,8 +50,10 @@ def redirect(module: nn.Module, old: Any, new: Any) -> None:
 
 
 class _Redirection:
-    """What holds a method of this very module is changed in place. What holds the bare function is copied,
-    since a deep copy of the module shares it.
+    """Searches closures, partials and objects for the old `forward`, and puts the new one in its place.
+
+    An object that holds a method bound to this very module is changed in place. One that holds the bare
+    function is copied, since a deep copy of the module shares it.
     """
 
     def __init__(self, module: nn.Module, old: Any, new: Any) -> None:
@@ -55,6 +61,7 @@ class _Redirection:
         self._done: dict[int, tuple[Any, Any]] = {id(old): (old, new), id(new): (new, new)}
 
     def through(self, value: Any, depth: int) -> Any:
+        """Return `value`, or a replacement for it if it leads to the old `forward`."""
         if id(value) not in self._done:
             if depth > _DEEPEST or isinstance(value, type | ModuleType | nn.Module | Tensor):
                 return value
@@ -63,6 +70,7 @@ class _Redirection:
         return self._done[id(value)][1]
 
     def _redirected(self, value: Any, depth: int) -> Any:
+        """Search one method, function, partial, container or object, and rebuild it if a part changed."""
         if isinstance(value, MethodType):
             if value.__self__ is not self._module:
                 owner = self.through(value.__self__, depth)
@@ -81,7 +89,8 @@ class _Redirection:
         if type(value) in (tuple, list, dict):
             return self._container(value, depth)
         if type(table := getattr(value, "__dict__", None)) is dict and type(value).__new__ is object.__new__:
-            # An object that is not a wrapper itself may hold one, but its other parts lead too far.
+            # An object that is not callable may hold a wrapper directly. Searching deeper would reach far too
+            # much.
             attributes = self._container(table, depth if callable(value) else max(depth, _DEEPEST - 1))
             if attributes is not table:
                 value = object.__new__(type(value))
@@ -101,6 +110,7 @@ class _Redirection:
         return holder
 
     def _function(self, function: FunctionType, depth: int) -> FunctionType:
+        """Redirect the globals, closure and defaults of a function, and copy it if that is needed."""
         scope, cells = function.__globals__, list(function.__closure__ or ())
         for name in scope.keys() & function.__code__.co_names:
             if isinstance(held := scope[name], MethodType | dict | list):

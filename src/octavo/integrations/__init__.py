@@ -1,4 +1,4 @@
-"""Octavo inside other tools. Each name loads its tool when it is first used."""
+"""Connects Octavo to trainers and to distributed training. Each name imports its library on first use."""
 
 import importlib
 from typing import Any

@@ -1,4 +1,4 @@
-"""Ranks that differ in a recipe or a kernel train differently, and may wait for each other for ever."""
+"""Checks that all ranks are set up alike. Ranks that differ train differently, and may deadlock."""
 
 from typing import Any
 
@@ -11,7 +11,16 @@ from octavo.tuning.ranks import require_same
 
 
 def check_ranks_agree(model: nn.Module, group: Any = None) -> None:
-    """Raise on every rank of `group` unless all have the same recipes, back end and planned kernels."""
+    """Check that all ranks have the same recipes, back end and tuned kernels. Call it on every rank.
+
+    Args:
+        model: This rank's model.
+        group: The process group to compare. None means all ranks.
+
+    Raises:
+        UsageError: On every rank if any two differ, naming the first difference. Also if `torch.distributed`
+            is not initialised.
+    """
     layers = recipe_layers(model)
     facts: dict[str, Any] = {
         f"the recipe of {name!r}": (str(layer.recipe), layer.recipe.to_json())

@@ -1,4 +1,4 @@
-"""A model, its optimizer and its scaling state, saved by all ranks and loaded by any number."""
+"""Distributed checkpoints of a model, its optimizer and its scaling state, for any number of ranks."""
 
 import contextlib
 import copy
@@ -35,9 +35,21 @@ Folder = str | os.PathLike[str]
 def save_checkpoint(
     folder: Folder, model: nn.Module, optimizer: Optimizer | None = None, *, extra: Any = None
 ) -> None:
-    """Call it on every rank. It replaces an earlier checkpoint in `folder`, or fails and leaves it whole.
+    """Save the model's weights, its scaling state and the optimizer's state. Call it on every rank.
 
-    `extra` is anything that JSON can hold, such as the step and a scheduler's state. Rank 0's is kept.
+    The checkpoint consists of safetensors files and a JSON index. It replaces an earlier checkpoint in
+    `folder`, and a save that fails leaves that one intact. It also works without `torch.distributed`.
+
+    Args:
+        folder: The folder to write, which all ranks must share. It is created if needed.
+        model: The model, which may be sharded or wrapped.
+        optimizer: The optimizer whose state to save, if any.
+        extra: Anything that JSON can hold, such as the step and a scheduler's state. Rank 0's value is saved.
+
+    Raises:
+        UsageError: If the folder cannot be written, JSON cannot hold `extra`, a weight is on the meta device,
+            or the optimizer has parameters that are not the model's.
+        OctavoError: On every rank, if the save fails on one for another reason.
     """
     path = _as_path(folder)
     tensors = {f"model.{name}": weight for name, weight in _weights(model).items()}
@@ -45,7 +57,7 @@ def save_checkpoint(
     if optimizer is not None:
         moments, fields["optimizer"] = _optimizer_contents(model, optimizer)
         tensors |= moments
-    # Ranks see different data, so each has its own state. As one entry, it keeps the index small.
+    # Ranks see different data, so each saves its own scaling state. One entry a rank keeps the index small.
     packed = safetensors.torch.save({key: each.cpu() for key, each in scaling_state(model).items()})
     tensors[f"scaling.{process_rank()}"] = torch.frombuffer(bytearray(packed), dtype=torch.uint8)
     try:
@@ -57,7 +69,25 @@ def save_checkpoint(
 
 
 def load_checkpoint(folder: Folder, model: nn.Module, optimizer: Optimizer | None = None) -> Any:
-    """Call it on every rank, however the model is sharded now. Gives back `extra`."""
+    """Load what `save_checkpoint` saved, in place. Call it on every rank.
+
+    The number of ranks and the sharding may differ from those at the save. With another number of ranks, the
+    saved ranks' scaling states are merged. A load that fails leaves the model as it was.
+
+    Args:
+        folder: The checkpoint's folder.
+        model: A model that is built and converted as the saved one was.
+        optimizer: An optimizer of the saved class with the same parameter groups, or None to load only the
+            model.
+
+    Returns:
+        The `extra` that was saved.
+
+    Raises:
+        UsageError: If the checkpoint is missing, damaged or from a newer Octavo, or does not fit the model or
+            the optimizer.
+        OctavoError: On every rank, if the load fails on one for another reason.
+    """
     reader, weights = Reader(_as_path(folder)), _weights(model)
     _require_same_weights(reader, weights)
     tensors = {f"model.{name}": torch.empty_like(weight) for name, weight in weights.items()}
@@ -75,7 +105,7 @@ def load_checkpoint(folder: Folder, model: nn.Module, optimizer: Optimizer | Non
     scaling = merged_scaling_state(states)
     before = scaling_state(model)
     with warnings.catch_warnings(action="ignore"):
-        load_scaling_state(model, scaling)  # a trial, while the weights are still untouched
+        load_scaling_state(model, scaling)  # so that a mismatch raises before the weights change
     try:
         if optimizer is not None:
             optimizer.load_state_dict(_optimizer_state(reader, tensors, model, optimizer))
@@ -83,7 +113,7 @@ def load_checkpoint(folder: Folder, model: nn.Module, optimizer: Optimizer | Non
         load_scaling_state(model, before)
         raise
     set_model_state_dict(model, {name: tensors[f"model.{name}"] for name in weights})
-    load_scaling_state(model, scaling)  # last: loading weights empties the history
+    load_scaling_state(model, scaling)  # again, since loading weights empties the amax history
     return reader.fields["extra"]
 
 
@@ -98,6 +128,7 @@ def _rank_count() -> int:
 
 
 def _weights(model: nn.Module) -> dict[str, Any]:
+    """Return the model's state dict, with keys that no wrapper changes."""
     named_modules(model)  # refuses what is not a model
     weights = get_model_state_dict(model)
     for name, value in weights.items():
@@ -110,6 +141,7 @@ def _weights(model: nn.Module) -> dict[str, Any]:
 
 
 def _require_same_weights(reader: Reader, weights: Mapping[str, Tensor]) -> None:
+    """Raise UsageError unless the checkpoint and the model have the same weight names and shapes."""
     stored = {
         key.removeprefix("model."): list(entry.size)
         for key, entry in reader.tensors.items()
@@ -125,7 +157,7 @@ def _require_same_weights(reader: Reader, weights: Mapping[str, Tensor]) -> None
 
 
 def _named_groups(model: nn.Module, optimizer: Optimizer) -> list[dict[str, Tensor]]:
-    """Each group's parameters, by names that no wrapper changes."""
+    """Return the parameters of each of the optimizer's groups, under names that no wrapper changes."""
     if not isinstance(optimizer, Optimizer):
         raise UsageError(f"The optimizer must be a torch.optim.Optimizer, not {type(optimizer).__name__}.")
     names: dict[Tensor, str] = {}
@@ -140,7 +172,7 @@ def _named_groups(model: nn.Module, optimizer: Optimizer) -> list[dict[str, Tens
 
 
 def _optimizer_contents(model: nn.Module, optimizer: Optimizer) -> tuple[Tensors, dict[str, Any]]:
-    """The state's tensors; and for the index, the groups and the state's other values."""
+    """Split the optimizer's state into tensors, and the JSON values that go into the index."""
     tensors, others, groups = {}, defaultdict[str, dict[str, Any]](dict), []
     for group, parameters in zip(optimizer.param_groups, _named_groups(model, optimizer), strict=True):
         options = {key: each.tolist() if isinstance(each, Tensor) else each for key, each in group.items()}
@@ -158,6 +190,7 @@ def _optimizer_contents(model: nn.Module, optimizer: Optimizer) -> tuple[Tensors
 
 
 def _buffer_for(reader: Reader, key: str, parameter: Tensor | None = None) -> Tensor:
+    """Allocate the tensor to load `key` into. One of the parameter's shape is sharded like the parameter."""
     entry = reader.tensors[key]
     if parameter is not None and entry.size == parameter.shape:
         return torch.empty_like(parameter, dtype=entry.properties.dtype)
@@ -165,7 +198,7 @@ def _buffer_for(reader: Reader, key: str, parameter: Tensor | None = None) -> Te
 
 
 def _moment_keys(reader: Reader) -> Iterator[tuple[str, str, str]]:
-    """Each with its parameter's name and its field."""
+    """Yield (key, parameter name, field) for each stored tensor of the optimizer's state."""
     for key in reader.tensors:
         if key.startswith("optimizer."):
             name, _, field = key.removeprefix("optimizer.").rpartition(".")
@@ -173,6 +206,7 @@ def _moment_keys(reader: Reader) -> Iterator[tuple[str, str, str]]:
 
 
 def _moment_buffers(reader: Reader, model: nn.Module, optimizer: Optimizer) -> Tensors:
+    """Check that the optimizer matches the saved one, and allocate the tensors to load its state into."""
     stored, groups = reader.fields["optimizer"], _named_groups(model, optimizer)
     if stored is None:
         raise UsageError("This checkpoint was saved without an optimizer; load it without one.")
@@ -194,6 +228,7 @@ def _moment_buffers(reader: Reader, model: nn.Module, optimizer: Optimizer) -> T
 
 
 def _optimizer_state(reader: Reader, tensors: Tensors, model: nn.Module, optimizer: Optimizer) -> Any:
+    """Assemble the loaded tensors and the index's values into an optimizer state dict."""
     stored, named = reader.fields["optimizer"], _named_groups(model, optimizer)
     state = defaultdict(dict, copy.deepcopy(stored["others"]))
     for key, name, field in _moment_keys(reader):
@@ -206,7 +241,7 @@ def _optimizer_state(reader: Reader, tensors: Tensors, model: nn.Module, optimiz
 
 
 def _typed_like(own: object, stored: Any) -> Any:
-    """JSON has neither tuples nor tensors."""
+    """Turn a stored option back into a tensor or a tuple if `own` is one, since JSON has neither."""
     if isinstance(own, Tensor):
         return own.new_tensor(stored)
     return tuple(stored) if isinstance(own, tuple) else stored
@@ -214,7 +249,7 @@ def _typed_like(own: object, stored: Any) -> Any:
 
 @contextlib.contextmanager
 def _as_one_error(what: str) -> Iterator[None]:
-    """PyTorch raises all ranks' failures on every rank, as something that is not an Exception."""
+    """Turn PyTorch's `CheckpointException`, which is not an `Exception`, into the lowest rank's error."""
     try:
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", "torch.distributed is (disabled|unavailable)")

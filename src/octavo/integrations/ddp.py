@@ -1,4 +1,4 @@
-"""DDP's gradients travel as MXFP8, and what the rounding loses is added to the next step's."""
+"""A DDP communication hook that sends gradients as MXFP8, with error feedback."""
 
 import contextlib
 from collections.abc import Iterator
@@ -19,7 +19,17 @@ _BLOCK = 32
 
 
 def exchange_gradients_in_8_bits(model: nn.parallel.DistributedDataParallel) -> None:
-    """Call it on every rank. All ranks still get the same gradients, bit for bit."""
+    """Make DDP send its gradients as MXFP8. Call it on every rank.
+
+    Each step's rounding error is added to the next step's gradients, and takes one float32 copy of them. All
+    ranks still end up with the same gradients, bit for bit.
+
+    Args:
+        model: The model, wrapped in `DistributedDataParallel`.
+
+    Raises:
+        UsageError: If `model` is not so wrapped, has complex parameters or already has a communication hook.
+    """
     if not isinstance(model, nn.parallel.DistributedDataParallel):
         raise UsageError(
             f"This takes a DistributedDataParallel, not a {type(model).__name__}; wrap the model first."
@@ -32,13 +42,18 @@ def exchange_gradients_in_8_bits(model: nn.parallel.DistributedDataParallel) -> 
 
 
 class _Exchange:
+    """The hook's state: each bucket's rounding error so far, and a CUDA stream for the collectives."""
+
     def __init__(self, group: Any) -> None:
         self.group = group
         self.residuals: dict[int, tuple[list[int], Tensor]] = {}
         self.stream: Any = None
 
     def residual(self, bucket: dist.GradBucket) -> Tensor:
-        """[ranks, whole blocks]. DDP regroups its buckets once, after the first step; those start at zero."""
+        """Return the bucket's rounding error, with one row of whole blocks for each rank.
+
+        DDP regroups its buckets once, after the first step. The new buckets start from zero.
+        """
         members, ranks = [id(parameter) for parameter in bucket.parameters()], self.group.size()
         known, residual = self.residuals.get(bucket.index(), (None, None))
         if residual is None or known != members:
@@ -49,7 +64,7 @@ class _Exchange:
 
     @contextlib.contextmanager
     def beside_backward(self, device: torch.device) -> Iterator[None]:
-        """On a GPU, waiting for a collective would hold up backward's own stream."""
+        """Run the block on a side stream, so that waiting for a collective does not stall backward."""
         if device.type == "cuda":
             self.stream = self.stream or torch.cuda.Stream(device)
             self.stream.wait_stream(torch.cuda.current_stream(device))
@@ -58,7 +73,7 @@ class _Exchange:
 
 
 def _exchange(state: _Exchange, bucket: dist.GradBucket) -> Future[Tensor]:
-    """Like an all-reduce, each rank sums one part and sends that to all. The sums are float32."""
+    """Average a bucket over the ranks: each rank sums one part in float32, and sends that sum to all."""
     gradients, group = bucket.buffer(), state.group
     with state.beside_backward(gradients.device):
         residual = state.residual(bucket)
@@ -66,7 +81,7 @@ def _exchange(state: _Exchange, bucket: dist.GradBucket) -> Future[Tensor]:
         sent = _packed(residual)
         residual -= _values(sent)
         received = torch.empty_like(sent)
-        # Not chained in a callback, whose order might differ from rank to rank.
+        # This is not chained in a callback, since callbacks might run in another order on each rank.
         dist.all_to_all_single(received, sent, group=group)
         total = _values(received).sum(0, keepdim=True)
         sent = _packed(total)
@@ -84,12 +99,13 @@ def _exchange(state: _Exchange, bucket: dist.GradBucket) -> Future[Tensor]:
 
 
 def _packed(rows: Tensor) -> Tensor:
-    """Each row's codes and then its scales, as bytes."""
+    """Quantise a matrix, and return the bytes of each row's codes followed by its scales."""
     quantized = quantize(rows, _CAST)
     assert quantized.scales is not None
     return torch.cat((quantized.codes, quantized.scales), 1)
 
 
 def _values(packed: Tensor) -> Tensor:
+    """Dequantise what `_packed` returned."""
     cols = packed.shape[1] // (_BLOCK + 1) * _BLOCK
     return Quantized(packed[:, :cols], packed[:, cols:], None, _CAST, (len(packed), cols), 1).dequantize()

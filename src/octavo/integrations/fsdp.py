@@ -1,4 +1,8 @@
-"""FSDP2 gathers weights as codes, and the layers compute the very bits that they would without."""
+"""Makes FSDP2 all-gather quantised weights. The layers compute the same bits as they would without it.
+
+The ranks first agree on the scales. Each then quantises its own rows, and the gathered codes are dequantised
+into a weight that the layer casts to the same codes again.
+"""
 
 import math
 import warnings
@@ -29,10 +33,22 @@ _CAST_THEIR_WEIGHT_WHOLE = (LinearForward, SubclassLinearForward, TransposedLine
 
 
 def gather_weights_in_8_bits(model: nn.Module) -> list[str]:
-    """Call it on every rank, after `convert` and `fully_shard`. Gives the names of the layers it applies to.
+    """Make FSDP2 all-gather weights as codes. Call it on every rank, after `convert` and `fully_shard`.
 
-    Those are the linear layers whose weight has one scale, or one for each square tile. Their amaxes take
-    one more all-reduce in each forward pass.
+    It applies to the converted linear layers whose weight has one scale, or one for each square tile. Their
+    amaxes take one more all-reduce in each forward pass. It warns if there is no such layer, or if this
+    version of PyTorch is not supported, and the ordinary all-gather then stays in place.
+
+    Args:
+        model: The sharded model, before its first forward pass.
+
+    Returns:
+        The names of the layers whose weights are gathered as codes.
+
+    Raises:
+        UsageError: If nothing is sharded, the model has run already, the ranks differ in their recipes,
+            `reshard_after_forward` is a number of ranks, or another library extends the all-gather of these
+            weights.
     """
     names = first_names(model)
     shards = shards_of(module for module in names if isinstance(module, FSDPModule))
@@ -60,7 +76,7 @@ def gather_weights_in_8_bits(model: nn.Module) -> list[str]:
 
 
 def _weight_spec(shard: Shard) -> OperandSpec | None:
-    """The one cast that serves all readers of this parameter, if there is one and it has a stand-in."""
+    """Return the weight's operand spec, if one cast serves both passes and can be made shard by shard."""
     layer = shard.module
     if not isinstance(layer, _CAST_THEIR_WEIGHT_WHOLE) or not shard.is_untied_weight:
         return None
@@ -75,7 +91,11 @@ def _weight_spec(shard: Shard) -> OperandSpec | None:
 
 
 def _with_whole_groups(shards: list[Shard], siblings: dict[nn.Module, tuple[Any, ...]]) -> list[Any]:
-    """Merged layers are cast as one matrix. So all travel as codes or none, and no tile may span two."""
+    """Drop the merged layers that cannot be gathered as codes together with their siblings.
+
+    Merged layers are cast as one matrix. So either all are gathered as codes or none, and no tile may span
+    two.
+    """
     specs: dict[Any, Any] = {shard.module: _weight_spec(shard) for shard in shards}
 
     def is_whole(group: tuple[Any, ...]) -> bool:
@@ -87,7 +107,7 @@ def _with_whole_groups(shards: list[Shard], siblings: dict[nn.Module, tuple[Any,
 
 
 class _AllGatherExtension:
-    """FSDP's all-gather extension for one weight."""
+    """FSDP2's all-gather extension for one weight. FSDP2 takes it for the parameter's local tensor."""
 
     def __init__(self, shard: Shard, scales: "_GroupScales") -> None:
         self.shard, self._scales = shard, scales
@@ -97,12 +117,13 @@ class _AllGatherExtension:
         return self.shard.padded_shape
 
     def to(self, *_: Any, **__: Any) -> "_AllGatherExtension":
-        """With CPU offloading; `piece` does the moving."""
+        """Do nothing. FSDP2 calls this under CPU offloading, and `Shard.rows` moves the data."""
         return self
 
     def fsdp_pre_all_gather(
         self, mesh: Any, outer_size: Any, outer_stride: Any, module: Any, policy: Any
     ) -> tuple[tuple[Any], Any]:
+        """Return this rank's padded codes, and what is needed to dequantise the gathered ones."""
         sent, decoding = self.shard.rows(), None
         if (spec := _weight_spec(self.shard)) and spec.cast:  # the layer may have been reverted since
             factors = self._scales.factors_for(self)
@@ -115,6 +136,7 @@ class _AllGatherExtension:
     def fsdp_post_all_gather(
         self, gathered: tuple[Tensor], decoding: Any, dtype: torch.dtype, *, out: Tensor | None = None
     ) -> tuple[Tensor, list[Tensor]]:
+        """Dequantise the gathered codes into `out` or a new tensor, and return the unsharded weight."""
         (received,) = gathered
         if out is None:
             weight = torch.empty(self.shard.shape, dtype=dtype, device=received.device)
@@ -128,7 +150,7 @@ class _AllGatherExtension:
 
 
 class _GroupScales:
-    """The scales of all weights that are sharded over one group, found with one all-reduce a pass."""
+    """The scales of all weights that are sharded over one process group, from one all-reduce a pass."""
 
     def __init__(self, group: Any, siblings: dict[nn.Module, tuple[Any, ...]]) -> None:
         self._siblings = siblings
@@ -140,12 +162,19 @@ class _GroupScales:
         self._listener = after_step.add(lambda *_: steps.update(count=1))
 
     def _stamp(self, shard: Shard) -> object:
-        """Fused optimizers leave a tensor's version as it was, so their steps are counted too."""
+        """Return a value that changes with the weight or its recipe.
+
+        Fused optimizers do not raise a tensor's version, so optimizer steps are counted too.
+        """
         parameter, recipe = shard.parameter, shard.module._scaling.recipe_json
         return id(parameter), parameter._version, self._steps["count"], recipe
 
     def factors_for(self, extension: _AllGatherExtension) -> Tensor:
-        """No counter sees every write to a weight, so a second forward gather of any starts afresh."""
+        """Return the factors that quantise and dequantise one weight, computing all anew if needed.
+
+        No counter sees every write to a weight. So a second gather of a weight outside backward, which means
+        a new forward pass, also computes them anew.
+        """
         in_backward = graph_task_id() != -1
         stamp, _ = self._factors.get(extension, (None, None))
         if stamp != self._stamp(extension.shard) or (extension in self._used and not in_backward):
@@ -154,6 +183,7 @@ class _GroupScales:
         return self._factors[extension][1]
 
     def _refresh(self) -> None:
+        """Compute every weight's amaxes, reduce them over the ranks, and derive the factors."""
         alike: dict[tuple[Cast, object], list[tuple[_AllGatherExtension, Tensor, Tensor]]] = defaultdict(list)
         entry_of: dict[nn.Module, tuple[_AllGatherExtension, Cast, Tensor, Tensor]] = {}
         for extension in self.extensions:
@@ -173,10 +203,11 @@ class _GroupScales:
             if merged and cast.block is None:  # one scale serves them all
                 amax = torch.stack([own[2] for own in merged]).amax(0)
                 known = torch.stack([own[3] for own in merged]).amin(0)
-            # Under NVFP4's rule, a block's scale depends on the rest of its matrix.
+            # In NVFP4 a block's scale depends on its whole matrix, so those matrices are not batched
+            # together.
             matrix = merged[0][0] if merged else extension
             alike[cast, matrix if cast.scale == "e4m3" else None].append((extension, amax, known))
-        # Delayed scales travel too: they differ if a layer has run on some ranks only.
+        # Delayed scales are reduced too, since they differ if a layer has run on only some ranks.
         parts = []
         for entries in alike.values():
             _, amaxes, known_scales = zip(*entries, strict=True)

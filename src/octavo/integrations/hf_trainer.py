@@ -17,9 +17,18 @@ _KEY = "octavo"
 
 
 class OctavoCallback(TrainerCallback, ExportableState):
-    """Converts the model, and keeps its recipes and scaling state in each checkpoint's `trainer_state.json`.
+    """A `Trainer` callback that converts the model and saves its recipes and scaling state in checkpoints.
 
-    `options` are those of `convert`. Without a recipe, the model stays as it is, or as a checkpoint says.
+    The state goes into each checkpoint's `trainer_state.json`, and is restored when training resumes.
+
+    Args:
+        recipe: The recipe to convert to. With None, the model stays as it is, or is converted as the
+            checkpoint that it resumes from says.
+        **options: Keywords of `octavo.convert`. They need a `recipe`.
+
+    Raises:
+        UsageError: If the recipe or an option is unknown. Also when training begins, if there is no recipe
+            and the model is still not converted.
     """
 
     def __init__(self, recipe: str | Recipe | None = None, **options: Any) -> None:
@@ -27,13 +36,15 @@ class OctavoCallback(TrainerCallback, ExportableState):
         self._saved: RecipeState | None = None
 
     def state(self) -> dict[str, Any]:
-        """Trainer may build the callback again from `args`; by then the model is converted."""
+        """Return what `Trainer` saves. It may rebuild the callback from `args`, after the conversion."""
         return {"args": {}, "attributes": {}, _KEY: self._saved and self._saved.state_dict()}
 
     def on_init_end(self, args: Any, state: Any, control: Any, *, model: Any, **_: Any) -> None:
+        """Convert the model before `Trainer` wraps it."""
         self._saved = self._conversion.apply(model)
 
     def on_train_begin(self, args: Any, state: Any, control: Any, *, model: Any, **_: Any) -> None:
+        """Convert the model if that is still needed, and restore the state of a resumed run."""
         # `model_init` makes a new model for each run, and a callback can be added late.
         self._saved = self._conversion.apply(model)
         entry = state.stateful_callbacks.setdefault(type(self).__name__, {})
@@ -42,5 +53,5 @@ class OctavoCallback(TrainerCallback, ExportableState):
         self._conversion.require_converted(model, type(self).__name__)
 
     def on_train_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
-        """For `trainer.save_state()`, which does not ask its callbacks."""
+        """Store the final state for `trainer.save_state()`, which does not ask the callbacks for theirs."""
         state.stateful_callbacks[type(self).__name__] = self.state()

@@ -1,4 +1,4 @@
-"""A model's recipes and scaling state as plain JSON values, which any trainer's checkpoint can carry."""
+"""Stores a model's recipes and scaling state as JSON values, which any trainer's checkpoint can hold."""
 
 import base64
 import glob
@@ -22,17 +22,28 @@ from octavo.nn.module_names import named_modules
 from octavo.nn.scaling.model_state import load_scaling_state, recipe_layers, scaling_state
 
 FORMAT, VERSION = "octavo recipe state", 2
+# Version 1 of the format lacks these options.
 _OFF_IN_VERSION_1 = {"merge_projections": False, "keep_weight_casts": False}
 
 
 class RecipeState:
-    """Saves and restores what `model.state_dict()` leaves out. Restore it after the weights."""
+    """Saves and restores what `model.state_dict()` leaves out: recipes, fusion and scaling state.
+
+    Restore it after the weights, since loading weights empties the amax history.
+
+    Args:
+        model: The model whose state this reads and writes.
+
+    Raises:
+        UsageError: If `model` is not a module.
+    """
 
     def __init__(self, model: nn.Module) -> None:
         named_modules(model)  # refuses what is not a model
         self._model = model
 
     def state_dict(self) -> dict[str, Any]:
+        """Return the model's present state as a dict that holds only JSON values."""
         indices: dict[str, int] = {}
         layers = {
             name: indices.setdefault(recipe.to_json(), len(indices))
@@ -49,7 +60,17 @@ class RecipeState:
         }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        """A plain model is converted as the saved one was. A converted one keeps its recipes."""
+        """Restore a saved state. A plain model is first converted as the saved one was.
+
+        A converted model keeps its recipes. If they differ from the saved ones, it warns and ignores the
+        state.
+
+        Args:
+            state: What `state_dict` returned.
+
+        Raises:
+            UsageError: If the state is damaged, is from a newer Octavo or does not fit the model.
+        """
         stored, fusion, scaling = _read(state)
         own = self._recipes()
         if own and own != stored:
@@ -69,13 +90,14 @@ class RecipeState:
         return {name: layer.recipe for layer, name in recipe_layers(self._model).items()}
 
     def _fusion(self) -> dict[str, Any]:
-        """The fused modules, and the options of `convert` that give them."""
+        """Return the names of the fused modules, and the options of `convert` that fuse them."""
         fused = [name for name, module in named_modules(self._model) if isinstance(module, FusedModule)]
         return {"modules": fused, **fusion_options_of(self._model)._asdict()}
 
     def _convert(
         self, recipes: dict[str, Recipe], fusion: dict[str, Any], scaling: dict[str, Tensor]
     ) -> None:
+        """Convert exactly the saved modules and load their scaling state, or revert if that fails."""
         layers = survey(self._model)
         if missing := recipes.keys() - {
             layer.name for layer in layers if layer.adapter and not layer.obstacle
@@ -99,6 +121,7 @@ class RecipeState:
 
 
 def _read(state: Any) -> tuple[dict[str, Recipe], dict[str, Any], dict[str, Tensor]]:
+    """Validate a saved state, and return its recipes by layer, its fusion options and its scaling state."""
     if not isinstance(state, dict) or state.get("format") != FORMAT:
         raise UsageError("This is not what RecipeState.state_dict() gives.")
     if (version := state.get("version")) not in (1, VERSION):
@@ -121,7 +144,7 @@ def _read(state: Any) -> tuple[dict[str, Recipe], dict[str, Any], dict[str, Tens
 
 
 class Conversion:
-    """What a trainer's callback or plugin was asked to do to its model. It is checked at once."""
+    """The conversion that a trainer's callback or plugin will apply. Its arguments are checked at once."""
 
     def __init__(self, recipe: str | Recipe | None, options: dict[str, Any]) -> None:
         for option in options:
@@ -136,6 +159,7 @@ class Conversion:
         return RecipeState(model)
 
     def require_converted(self, model: nn.Module, owner: str) -> None:
+        """Raise UsageError, naming the class `owner`, if nothing has converted the model."""
         if self._recipe is None and not recipe_layers(model):
             raise UsageError(
                 f"{owner} has no recipe, the model is not converted, and no checkpoint names one; "

@@ -1,7 +1,7 @@
-"""Storage for `torch.distributed.checkpoint` that holds no pickle: safetensors files and a JSON index.
+"""Storage for `torch.distributed.checkpoint` without pickles: safetensors files and a JSON index.
 
-A file is named after its checksum and the index is replaced last, so a save that fails leaves the earlier
-checkpoint in the same folder whole.
+Each file is named after its checksum, and the index is replaced last. So a save that fails leaves an earlier
+checkpoint in the same folder intact.
 """
 
 import contextlib
@@ -41,7 +41,7 @@ _SHARD = re.compile(r"shard-\d+-([0-9a-f]{32})\.safetensors")
 
 
 class _UnusedSteps:
-    """The parts of PyTorch's interface that this storage has no use for."""
+    """Implements the steps of PyTorch's storage interface at which this storage has nothing to do."""
 
     def reset(self, checkpoint_id: Any = None) -> None: ...
 
@@ -61,12 +61,13 @@ class _UnusedSteps:
 
 
 class Writer(_UnusedSteps, StorageWriter):
-    """`fields` go into the index, from the first rank."""
+    """Writes one safetensors file for each rank, and an index that also holds rank 0's `fields`."""
 
     def __init__(self, folder: Path, fields: dict[str, Any]) -> None:
         self._folder, self._fields = folder, fields
 
     def write_data(self, plan: SavePlan, planner: SavePlanner) -> Future[list[WriteResult]]:
+        """Write this rank's chunks into one file."""
         tensors, items, storages = {}, [], set()
         for item in plan.items:
             chunk: Any = planner.resolve_data(item)
@@ -85,6 +86,7 @@ class Writer(_UnusedSteps, StorageWriter):
         return _ready([WriteResult(item.index, 0, name) for item in items])
 
     def finish(self, metadata: Metadata, results: list[list[WriteResult]]) -> None:
+        """On rank 0, replace the index, and then delete the files that it no longer names."""
         files = {
             _key(each.index.fqn, each.index.offset): each.storage_data for rank in results for each in rank
         }
@@ -113,12 +115,17 @@ class Writer(_UnusedSteps, StorageWriter):
         for path in self._folder.iterdir():
             is_draft = path.name.startswith(STAGING_PREFIX)  # a killed save left it
             if is_draft or (_SHARD.fullmatch(path.name) and path.name not in needed):
-                with contextlib.suppress(OSError):  # the checkpoint is whole all the same
+                with contextlib.suppress(OSError):  # the checkpoint is complete even if this fails
                     (shutil.rmtree if is_draft and path.is_dir() else Path.unlink)(path)
 
 
 class Reader(_UnusedSteps, StorageReader):
-    """Reads the index at once. `fields` are the writer's, and `tensors` describes what is stored."""
+    """Reads what `Writer` wrote. The index is read and verified on construction.
+
+    Attributes:
+        fields: The index, which includes the writer's `fields`.
+        tensors: The dtype, shape and chunks of each stored tensor.
+    """
 
     def __init__(self, folder: Path) -> None:
         self._folder, self._files = folder, dict[str, str]()
@@ -144,6 +151,7 @@ class Reader(_UnusedSteps, StorageReader):
             raise self._damaged(f"{INDEX} is cut short, or not Octavo's") from error
 
     def _described(self, name: str, dtype: str, shape: list[int], chunks: list[Any]) -> TensorStorageMetadata:
+        """Validate one tensor's entry in the index, note its files, and return its metadata."""
         names_shards = all(_SHARD.fullmatch(file) for _, _, file in chunks)
         if not isinstance(getattr(torch, dtype), torch.dtype) or not names_shards:
             raise ValueError(name)
@@ -155,6 +163,7 @@ class Reader(_UnusedSteps, StorageReader):
         return Metadata(dict(self.tensors))
 
     def read_data(self, plan: LoadPlan, planner: LoadPlanner) -> Future[None]:
+        """Verify the checksum of each file that this rank needs, and copy the requested slices from it."""
         keys = [_key(item.storage_index.fqn, item.storage_index.offset) for item in plan.items]
         for name in sorted({self._files[key] for key in keys}):
             try:
@@ -179,6 +188,7 @@ def _read_slice(chunk: Tensor, item: Any, planner: LoadPlanner) -> None:
 
 
 def _key(name: str, offsets: Any) -> str:
+    """Return the name, within a safetensors file, of the chunk of `name` that starts at `offsets`."""
     return f"{name}@{','.join(map(str, offsets or ()))}"
 
 

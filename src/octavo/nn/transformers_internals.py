@@ -1,4 +1,9 @@
-"""Copies of another library's functions that differ in a few names. The originals are never patched."""
+"""Every use of transformers' code objects and private hooks.
+
+Fusion reads the bytecode of a module's `forward` to learn what it depends on, and runs copies of it that
+differ in a few names. The originals are never patched. transformers promises neither, and Python's bytecode
+changes between versions. So where an assumption fails, Octavo warns once and the module's own `forward` runs.
+"""
 
 import dis
 import functools
@@ -15,7 +20,7 @@ Function = Callable[..., Any]
 
 
 class _Overlay(dict[str, Any]):
-    """Globals that differ from a module's in a few names, and follow it in the rest."""
+    """Globals that override a few of a module's names, and look up all others in the module as it is now."""
 
     def __init__(self, beneath: dict[str, Any], changed: Mapping[str, Any]) -> None:
         super().__init__(changed, __name__=beneath.get("__name__"))
@@ -32,7 +37,7 @@ def _copy(function: Any, code: types.CodeType, scope: dict[str, Any], closure: A
 
 
 def with_body(function: Any, body: Function) -> Function | None:
-    """`body` inside the decorators of `function`. None if one is not a plain closure."""
+    """Return `body` wrapped in the decorators of `function`, or None if one is not a plain closure."""
     if (inner := getattr(function, "__wrapped__", None)) is None:
         return body
     try:
@@ -47,7 +52,7 @@ def with_body(function: Any, body: Function) -> Function | None:
 
 
 def rebuilt(function: Any, globals_: Mapping[str, Any], renamed: Mapping[str, str]) -> Function | None:
-    """`function`, with other values for some globals and other names for some attributes."""
+    """Return a copy of `function` with other values for some globals and other names for some attributes."""
     body = inspect.unwrap(function)
     code = body.__code__.replace(co_names=tuple(renamed.get(name, name) for name in body.__code__.co_names))
     return with_body(function, _copy(body, code, _Overlay(body.__globals__, globals_), body.__closure__))
@@ -86,14 +91,17 @@ def does_arithmetic(function: Any) -> bool:
 
 
 class CodeFacts(NamedTuple):
-    names: frozenset[str]
-    on_self: frozenset[str]
-    strings: frozenset[str]
+    """What a function's bytecode shows, including that of the functions nested in it."""
+
+    names: frozenset[str]  # all globals and attributes that it may look up
+    on_self: frozenset[str]  # the attributes that it may look up on its first argument
+    strings: frozenset[str]  # its string constants, which may be keys of a dict
     branches: bool
 
 
 @functools.cache
 def read_code(code: types.CodeType) -> CodeFacts:
+    """Return the names, strings and branches in `code`."""
     first, steps = code.co_varnames[:1] if code.co_argcount else (), list(_instructions(code))
     on_self = {
         step.argval
@@ -104,6 +112,7 @@ def read_code(code: types.CodeType) -> CodeFacts:
     }
     names = frozenset(step.argval for step in steps if step.opcode in dis.hasname)
     strings = frozenset(own.argval for own in steps if own.opname == "LOAD_CONST" and type(own.argval) is str)
+    # With `getattr` or `hasattr`, any string in the code may name an attribute.
     by_string = frozenset(filter(str.isidentifier, strings if names & {"getattr", "hasattr"} else ()))
     return CodeFacts(
         names | by_string,
@@ -121,6 +130,7 @@ def _instructions(code: types.CodeType) -> Iterator[dis.Instruction]:
 
 
 def _sample(self: Any, x: Any) -> Any:
+    """Serve as the known code on which `can_read_code` tries the functions above."""
     return abs(self.before) + x if x else None
 
 

@@ -1,4 +1,4 @@
-"""An AdamW whose state takes 8 bits a moment, and a loss scaler that knows about delayed scaling."""
+"""An AdamW with 8-bit state, and a loss scaler that works with delayed scaling."""
 
 from octavo.optim.adamw import AdamW
 from octavo.optim.loss_scaler import LossScaler

@@ -1,4 +1,4 @@
-"""AdamW in one fused pass, with its state in 32, 16 or 8 bits."""
+"""Implements AdamW as one fused pass, with its state in 32, 16 or 8 bits."""
 
 import math
 from collections import defaultdict
@@ -18,18 +18,32 @@ from octavo.optim.adamw_state import STATE_VERSION, State, initial_state, loaded
 
 _DTYPES = (torch.float32, torch.bfloat16)
 _PLAIN_TYPES = (Tensor, torch.nn.Parameter)
-# How PyTorch's own AdamW is to run, which says nothing about the update.
+# These options of `torch.optim.AdamW` are dropped from a loaded state, once it has been checked.
 _PYTORCH_ONLY = ("amsgrad", "foreach", "fused", "capturable", "differentiable", "decoupled_weight_decay")
 
 
 class AdamW(torch.optim.Optimizer):
-    """`torch.optim.AdamW` for float32 and BF16 parameters, with its moments in `state_format`.
+    """`torch.optim.AdamW` for float32 and BF16 parameters, with its moments stored in `state_format`.
 
-    Whatever is stored in fewer than 32 bits is rounded stochastically, so small steps add up. The random
-    bits depend on the parameter's position and step count alone: replicas agree, and a resumed run repeats.
+    Whatever is stored in fewer than 32 bits is rounded stochastically, so that small updates add up. The
+    random bits depend only on the parameter's position and step count. So replicas agree, and a resumed run
+    repeats.
+
+    Args:
+        params: The parameters or parameter groups. A group may set any of the options below.
+        lr: The learning rate, as a number or a tensor with one element.
+        betas: The decay rates of the first and second moments.
+        eps: The number that is added to the denominator.
+        weight_decay: The decoupled weight decay.
+        maximize: Whether to maximise the objective.
+        state_format: How each moment is stored: "fp8", "bf16" or "fp32".
+
+    Raises:
+        UsageError: If an option is out of range, or a group asks for `amsgrad`.
     """
 
-    _step_supports_amp_scaling = True  # GradScaler then leaves the skipping to us, and never waits
+    # `GradScaler` then leaves it to the kernel to skip a step, and never waits for the device.
+    _step_supports_amp_scaling = True
 
     def __init__(
         self,
@@ -43,18 +57,39 @@ class AdamW(torch.optim.Optimizer):
         state_format: str = "fp8",
     ) -> None:
         defaults: dict[str, Any] = {"lr": lr, "betas": betas, "eps": eps, "weight_decay": weight_decay}
-        # The version lies in the groups, since torch.distributed.checkpoint keeps nothing beside them.
+        # The version is stored in the groups, since torch.distributed.checkpoint saves no other top-level
+        # keys.
         defaults |= {"maximize": maximize, "state_format": state_format, "state_version": STATE_VERSION}
         _check_options(defaults)
         super().__init__(params, defaults)
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
+        """Add a group of parameters.
+
+        Args:
+            param_group: A dict with "params", and any options that differ from the constructor's.
+
+        Raises:
+            UsageError: If an option is invalid.
+        """
         if isinstance(param_group, dict):
             _check_options(self.defaults | param_group)
         super().add_param_group(param_group)
 
     @torch._disable_dynamo
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
+        """Update every parameter that has a gradient. A step that raises changes nothing.
+
+        Args:
+            closure: An optional function that computes the loss and the gradients.
+
+        Returns:
+            What `closure` returned, or None.
+
+        Raises:
+            TensorError: If a parameter or gradient is not float32 or BF16, is sparse or a wrapper subclass,
+                or has had its memory freed, or if the two differ in shape or device.
+        """
         loss = None
         if closure is not None:
             with torch.enable_grad():
@@ -64,7 +99,7 @@ class AdamW(torch.optim.Optimizer):
         return loss
 
     def _take_step(self) -> None:
-        """Everything is checked before anything is written."""
+        """Check all parameters and group them into launches, and only then write anything."""
         launches: list[tuple[list[ParameterState], Formats, Hyperparameters]] = []
         states: list[tuple[Tensor, State]] = []
         strided: list[tuple[Tensor, Tensor]] = []
@@ -93,7 +128,7 @@ class AdamW(torch.optim.Optimizer):
                     weight = strided[-1][1]
                 moments = state["exp_avg"], state["exp_avg_sq"]
                 fields = weight, grad.contiguous(), *moments, state["step"], position
-                # Without the constructor, which is a Python function.
+                # `tuple.__new__` avoids the Python call of a NamedTuple's constructor.
                 batches[weight.device, weight.dtype, grad.dtype].append(tuple.__new__(ParameterState, fields))
             for (device, *dtypes), batch in batches.items():
                 launches.append((batch, Formats(state_format, *dtypes), self._settings(group, device)))
@@ -111,13 +146,14 @@ class AdamW(torch.optim.Optimizer):
     def _usable_state(
         self, state: State | None, parameter: Tensor, weight: Tensor, state_format: str, position: int
     ) -> State:
-        """The state follows a parameter that has moved, and a group whose format has changed."""
+        """Create a parameter's state, or convert it after a change of device or format."""
         require_choice("state_format", state_format, STATE_DTYPES)
         if not state:
             return initial_state(weight, state_format)
         return loaded_state(state, weight, state_format, f"parameter {position}")
 
     def _settings(self, group: dict[str, Any], device: torch.device) -> Hyperparameters:
+        """Return a group's hyperparameters, with the loss scale and overflow flag from `GradScaler`."""
         lr, (beta1, beta2) = group["lr"], group["betas"]
         return Hyperparameters(
             lr.to(device, torch.float32) if isinstance(lr, Tensor) and not lr.is_cpu else float(lr),
@@ -131,7 +167,11 @@ class AdamW(torch.optim.Optimizer):
         )
 
     def state_dict(self) -> dict[str, Any]:
-        """As PyTorch's. The moments of a DTensor are DTensors, in BF16 where they are kept as codes."""
+        """Return the state in the form of PyTorch's optimizers.
+
+        The moments of a DTensor parameter are DTensors too. If they are kept in FP8, they are returned in
+        BF16, which can be resharded.
+        """
         live = self.state
         self.state = defaultdict(dict)
         try:
@@ -143,11 +183,19 @@ class AdamW(torch.optim.Optimizer):
             self.state = live
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        """Takes any `state_format`, or `torch.optim.AdamW`'s state, and keeps its own format."""
+        """Load a saved state, and convert it to this optimizer's `state_format`.
+
+        Args:
+            state_dict: The state of Octavo's AdamW in any format, or of `torch.optim.AdamW`.
+
+        Raises:
+            UsageError: If the state is not AdamW's, does not fit the parameters, is damaged or is from a
+                newer Octavo. Nothing is changed then.
+        """
         loaded: dict[Tensor, State] = {}
 
         def take_state(_: object, saved: dict[str, Any]) -> dict[str, Any]:
-            """PyTorch would cast the moments to the parameters' dtype, so it gets only the groups."""
+            """Convert the moments here and leave PyTorch only the groups, since it would cast the moments."""
             groups = self._loaded_groups(saved)
             for group, saved_group in zip(self.param_groups, groups, strict=True):
                 for parameter, key in zip(group["params"], saved_group["params"], strict=True):
@@ -159,12 +207,14 @@ class AdamW(torch.optim.Optimizer):
         _require_state_dict(state_dict)
         # As hooks, so that a user's own come before and after them.
         with (
+            # The work is done in hooks, so that a user's own hooks run before and after it.
             self.register_load_state_dict_pre_hook(take_state),
             self.register_load_state_dict_post_hook(lambda _: self.state.update(loaded), prepend=True),
         ):
             super().load_state_dict(dict(state_dict))
 
     def _loaded_groups(self, saved: dict[str, Any]) -> list[dict[str, Any]]:
+        """Check the saved groups against this optimizer's, and return them with its `state_format`."""
         sizes = [len(group["params"]) for group in saved["param_groups"]]
         own_sizes = [len(group["params"]) for group in self.param_groups]
         if sizes != own_sizes:
@@ -212,11 +262,13 @@ def _check_options(group: dict[str, Any]) -> None:
 
 
 def _is_below(number: Any, limit: float) -> bool:
+    """Whether `number` is a single number that is at least 0 and below `limit`."""
     single = isinstance(number, Real) or (isinstance(number, Tensor) and number.numel() == 1)
     return single and 0 <= float(number) < limit
 
 
 def _own_memory(tensor: Tensor, parameter: Tensor) -> Tensor:
+    """Return this rank's part of `tensor` as a tensor whose memory a kernel can use."""
     local = local_part(tensor, parameter)
     if type(local).__torch_dispatch__ is not Tensor.__torch_dispatch__:
         raise TensorError(
@@ -227,7 +279,7 @@ def _own_memory(tensor: Tensor, parameter: Tensor) -> Tensor:
 
 
 def _check_tensors(weight: Tensor, grad: Tensor) -> None:
-    """The kernels use raw addresses, so they rely on this."""
+    """Raise TensorError unless the kernels can safely use the raw addresses of both tensors."""
     if weight.dtype not in _DTYPES or grad.dtype not in _DTYPES:
         raise TensorError(
             f"Octavo's AdamW trains float32 and bfloat16, not a {weight.dtype} parameter with a {grad.dtype} "
@@ -248,6 +300,7 @@ def _check_tensors(weight: Tensor, grad: Tensor) -> None:
 
 
 def _fits(state: State, weight: Tensor, state_format: str) -> bool:
+    """Whether the kernels can use `state` as it is for this weight and format."""
     first, second, step = state["exp_avg"], state["exp_avg_sq"], state["step"]
     return (
         first.dtype is second.dtype is STATE_DTYPES.get(state_format)

@@ -1,4 +1,7 @@
-"""One parameter's AdamW state: as it starts, as it is saved, and as it is loaded."""
+"""Creates, exports and loads the AdamW state of one parameter.
+
+In "fp8", a moment is one flat uint8 tensor: a code for each element, followed by a scale for each block.
+"""
 
 from collections.abc import Iterator, Mapping
 from typing import Any
@@ -27,9 +30,9 @@ def initial_state(weight: Tensor, state_format: str) -> State:
 
 
 def portable_state(state: Mapping[str, Tensor], parameter: Tensor) -> State:
-    """Moments in the parameter's shape and layout, so that they can be cut up anew.
+    """Return the state with moments in the parameter's shape and sharding, so that they can be resharded.
 
-    Codes become BF16, from which the same codes can be made again.
+    FP8 codes become BF16 values, from which the same codes can be made again.
     """
     first, second = (state[name] for name in MOMENTS)
     if first.dtype == torch.uint8:
@@ -39,7 +42,10 @@ def portable_state(state: Mapping[str, Tensor], parameter: Tensor) -> State:
 
 
 def loaded_state(saved: Any, parameter: Tensor, state_format: str, name: str) -> State:
-    """From any of our formats or `torch.optim.AdamW`'s. It shares no memory with `saved`."""
+    """Check a saved state and convert it to `state_format`. The result shares no memory with `saved`.
+
+    It may be in any of Octavo's formats or in `torch.optim.AdamW`'s. `name` names the parameter in errors.
+    """
     if not isinstance(saved, Mapping) or set(saved) != {"step", *MOMENTS}:
         given = ", ".join(map(str, saved)) if isinstance(saved, Mapping) else type(saved).__name__
         raise UsageError(
@@ -66,6 +72,7 @@ def loaded_state(saved: Any, parameter: Tensor, state_format: str, name: str) ->
 
 
 def _checked(moment: object, parameter: Tensor, what: str) -> Tensor:
+    """Return a saved moment, or raise UsageError if it does not fit the parameter."""
     if isinstance(moment, Tensor) and (moment.is_floating_point() or moment.dtype == torch.uint8):
         in_codes = moment.dtype == torch.uint8
         if moment.shape == moment_shape(parameter.shape, "fp8" if in_codes else "fp32"):
@@ -78,7 +85,7 @@ def _checked(moment: object, parameter: Tensor, what: str) -> Tensor:
 
 
 def _converted(first: Tensor, second: Tensor, weight: Tensor, state_format: str) -> tuple[Tensor, Tensor]:
-    """New moments for `weight`, on its device if it has a real one."""
+    """Return copies of both moments in `state_format`, on the device of `weight` unless that is meta."""
     length, device = weight.numel(), first.device if weight.is_meta else weight.device
     shape, dtype = moment_shape(weight.shape, state_format), STATE_DTYPES[state_format]
     sources = [moment.reshape(-1) for moment in (first, second)]
@@ -95,7 +102,7 @@ def _converted(first: Tensor, second: Tensor, weight: Tensor, state_format: str)
 
 
 def _parts(moment: Tensor, start: int, stop: int, length: int) -> Iterator[Tensor]:
-    """The views of a flat moment that describe the elements from `start` to `stop`."""
+    """Yield the views of a flat moment that hold elements `start` to `stop`: values, and any block scales."""
     yield moment[start:stop]
     if moment.dtype == torch.uint8:
         yield moment[length + start // BLOCK : length + ceil_div(stop, BLOCK)]

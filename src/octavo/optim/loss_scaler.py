@@ -1,4 +1,4 @@
-"""PyTorch's `GradScaler`, made to work with delayed scaling."""
+"""Adapts PyTorch's `GradScaler` to delayed scaling."""
 
 import math
 from typing import Any
@@ -15,11 +15,22 @@ from octavo.optim.overflow import Overflow, Trace, first_overflow
 
 
 class LossScaler(torch.amp.GradScaler):
-    """A `GradScaler` for whichever device the loss is on.
+    """A `torch.amp.GradScaler` that works with delayed scaling, on whichever device the loss is on.
 
-    A step that overflows is skipped and stays out of the amax histories, and `overflow` says where it
-    began. When the scale changes, the gradients' histories follow. With `model`, each layer's output and
-    that output's gradient are traced too, at the cost of reading them once more.
+    A step that overflows is skipped and stays out of the amax histories, and `overflow` says where it began.
+    When the loss scale changes, the gradients' amax histories are rescaled to match.
+
+    Args:
+        model: If given, each layer's output and that output's gradient are checked too, so that `overflow`
+            can name the first layer. This reads them once more.
+        init_scale: The loss scale to start with.
+        growth_factor: What the scale is multiplied by after `growth_interval` steps without an overflow.
+        backoff_factor: What the scale is multiplied by after an overflow.
+        growth_interval: The number of steps without an overflow before the scale grows.
+        enabled: With False, nothing is scaled or checked.
+
+    Raises:
+        UsageError: If `model` is not a module, or a number is out of range.
     """
 
     def __init__(
@@ -43,6 +54,7 @@ class LossScaler(torch.amp.GradScaler):
         self._begin(model if enabled else None)
 
     def _begin(self, model: nn.Module | None) -> None:
+        """Create the state that copies and pickles leave out."""
         self._trace = Trace(model)
         self._scalings: dict[int, Scaling] = {}
         self._found_infs: list[Tensor] = []
@@ -50,18 +62,29 @@ class LossScaler(torch.amp.GradScaler):
 
     @property
     def overflow(self) -> Overflow | None:
-        """Where the latest step overflowed, or None if it was taken. Reading it waits for the device."""
+        """Where the latest step overflowed, or None if it did not. Reading it waits for the device."""
         found_infs, observations = (
             (self._found_infs, self._trace.observations()) if self._found_infs else self._finished
         )
         return first_overflow(observations) if any(found_inf.item() for found_inf in found_infs) else None
 
     def _lazy_init_scale_growth_tracker(self, dev: torch.device) -> None:
+        """Adopt the device of the first loss."""
         self._device = dev.type
         super()._lazy_init_scale_growth_tracker(dev)
 
     def unscale_(self, optimizer: torch.optim.Optimizer) -> None:
-        """The gradients are examined here, since clipping would spread a NaN to all of them."""
+        """Divide the gradients by the loss scale and check them. Call it before clipping, as in PyTorch.
+
+        The overflow is located here, since clipping would spread a NaN to all gradients.
+
+        Args:
+            optimizer: The optimizer whose gradients to unscale.
+
+        Raises:
+            UsageError: If no loss has been scaled yet.
+            RuntimeError: If it was already called for this optimizer since the last `update`.
+        """
         if not self._enabled:
             return
         if self._scale is None:
@@ -71,10 +94,22 @@ class LossScaler(torch.amp.GradScaler):
         scalings = step_hook.scalings_stepped_by(optimizer)
         self._scalings |= {id(scaling): scaling for scaling in scalings}
         for found_inf in self._found_inf_per_device(optimizer).values():
-            self._found_infs.append(found_inf.clone())  # `update` adds the verdicts up in place
+            self._found_infs.append(found_inf.clone())  # `update` adds these flags up in place
             discard_amaxes(scalings, found_inf)
 
     def step(self, optimizer: torch.optim.Optimizer, *args: Any, **kwargs: Any) -> float | None:
+        """Unscale the gradients if that is still needed, and step the optimizer unless they overflowed.
+
+        Args:
+            optimizer: The optimizer to step.
+            *args, **kwargs: Passed on to `optimizer.step`.
+
+        Returns:
+            What `optimizer.step` returned, or None if it was not called.
+
+        Raises:
+            UsageError: If a `closure` is given, or no loss has been scaled yet.
+        """
         if self._enabled and self._per_optimizer_states[id(optimizer)]["stage"] is OptState.READY:
             if "closure" in kwargs:
                 raise UsageError("A loss scaler cannot take a closure; call backward before step.")
@@ -82,6 +117,14 @@ class LossScaler(torch.amp.GradScaler):
         return super().step(optimizer, *args, **kwargs)
 
     def update(self, new_scale: float | Tensor | None = None) -> None:
+        """Adjust the loss scale after a step, and rescale the gradients' amax histories to match.
+
+        Args:
+            new_scale: A scale to set in place of the automatic one.
+
+        Raises:
+            UsageError: If `new_scale` is a number that is not positive and finite.
+        """
         if not self._enabled:
             return
         scale, _ = self._check_scale_growth_tracker("update")
@@ -95,7 +138,7 @@ class LossScaler(torch.amp.GradScaler):
         self._finished, self._found_infs = (self._found_infs, self._trace.finish_step()), []
 
     def __getstate__(self) -> dict[str, Any]:
-        """A copy does not watch the model."""
+        """Leave out the hooks and the current step's records, so a copy does not watch the model."""
         own = ("_trace", "_scalings", "_found_infs", "_finished")
         return {name: value for name, value in super().__getstate__().items() if name not in own}
 

@@ -16,7 +16,12 @@ from octavo.nn.shards import is_dtensor
 
 @dataclass(frozen=True)
 class Overflow:
-    """`tensor` is "output", "output gradient" or "parameter gradient"."""
+    """Where a step's first infinity or NaN appeared.
+
+    Attributes:
+        layer: The layer's name, which is empty for the model itself.
+        tensor: "output", "output gradient" or "parameter gradient".
+    """
 
     layer: str
     tensor: str
@@ -30,13 +35,15 @@ _UNSEEN = Overflow("a layer on another rank", "parameter gradient")
 
 @dataclass(frozen=True)
 class _Observation:
+    """The extreme values of one tensor, which stay on its device until an overflow must be located."""
+
     place: Overflow
-    order: tuple[int, int, int]  # the pass, the layer's turn in it, and output before parameters
+    order: tuple[int, int, int]  # the pass, the layer's position in it, and outputs before parameters
     extremes: tuple[Tensor, ...]
 
 
 class _Hook:
-    """It does not keep its trace alive, and in a copy or a pickle of the model it does nothing."""
+    """A forward hook that holds its `Trace` weakly. In a copy or a pickle of the model it does nothing."""
 
     def __init__(self, trace: "Trace | None" = None, name: str = "") -> None:
         self._trace, self._name = trace and weakref.ref(trace), name
@@ -53,7 +60,10 @@ class _Hook:
 
 
 class Trace:
-    """With a model, it sees each layer's output and that output's gradient. Else only the parameters'."""
+    """Records a step's parameter gradients and, given a model, each layer's output and its gradient.
+
+    Its hooks are removed when it is garbage collected.
+    """
 
     def __init__(self, model: nn.Module | None) -> None:
         self._model = model
@@ -64,6 +74,7 @@ class Trace:
             weakref.finalize(self, module.register_forward_hook(_Hook(self, name)).remove)
 
     def _layers(self) -> dict[nn.Module, str]:
+        """Map each module that has parameters of its own to its first name."""
         paths: dict[nn.Module, str] = {}
         for name, module in [] if self._model is None else named_modules(self._model):
             if any(value is not None for value in module._parameters.values()):
@@ -71,6 +82,7 @@ class Trace:
         return paths
 
     def see_output(self, name: str, output: object) -> None:
+        """Record a layer's outputs, and hook them to record their gradients."""
         position = self._call_order.setdefault(name, len(self._call_order))
         for tensor in tree_leaves(output):
             if isinstance(tensor, Tensor) and tensor.is_floating_point() and not tensor.is_nested:
@@ -80,7 +92,7 @@ class Trace:
                     tensor.register_hook(functools.partial(self._see, place, (1, -position, 0)))
 
     def _see(self, place: Overflow, order: tuple[int, int, int], tensor: Tensor | None) -> None:
-        """A layer that runs again, as under accumulation, updates its one entry."""
+        """Record a tensor's extremes. A layer that runs several times in a step keeps one entry."""
         if tensor is None or (local := _local(tensor)).numel() == 0:
             return
         low, high = torch.aminmax(local)
@@ -89,6 +101,7 @@ class Trace:
         self._outputs[place] = _Observation(place, order, (low, high))
 
     def see_gradients(self, optimizer: torch.optim.Optimizer) -> None:
+        """Record the largest magnitude in each of the optimizer's gradients."""
         owners = {id(each): name for own, name in self._layers().items() for each in own._parameters.values()}
         names, grads = [], []
         for number, group in enumerate(optimizer.param_groups):
@@ -105,6 +118,7 @@ class Trace:
             self._gradients.append(_Observation(Overflow(name, "parameter gradient"), order, (largest,)))
 
     def finish_step(self) -> list[_Observation]:
+        """Return this step's observations, and start afresh."""
         observations = self.observations()
         self._call_order, self._outputs, self._gradients = {}, {}, []
         return observations
@@ -114,6 +128,7 @@ class Trace:
 
 
 def first_overflow(observations: list[_Observation]) -> Overflow:
+    """Return the earliest place with an infinity or NaN. If none has one, it was on another rank."""
     for observation in sorted(observations, key=lambda observation: observation.order):
         if not all(math.isfinite(extreme.item()) for extreme in observation.extremes):
             return observation.place
@@ -121,6 +136,7 @@ def first_overflow(observations: list[_Observation]) -> Overflow:
 
 
 def _local(tensor: Any) -> Tensor:
+    """Return the values that this rank holds, as a dense tensor without a graph."""
     tensor = tensor.detach()
     if tensor.is_sparse:
         return tensor._values()

@@ -1,4 +1,9 @@
-"""Transformer Engine's PyTorch names on Octavo's layers: `import octavo.te as te`."""
+"""Transformer Engine 2.20's PyTorch API on Octavo's ops: `import octavo.te as te`.
+
+The classes take Transformer Engine's arguments, in its order. Each docstring lists which of them are
+supported, which are ignored because they change no result here, and which are refused with a `UsageError`
+unless they have their default value.
+"""
 
 from types import SimpleNamespace
 

@@ -1,4 +1,4 @@
-"""Transformer Engine's long argument lists: which arguments are only hints, and which Octavo refuses."""
+"""Handles Transformer Engine's long argument lists: which arguments Octavo ignores, and which it refuses."""
 
 import functools
 import inspect
@@ -11,10 +11,11 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 
 
 def _all(default: object, names: str) -> dict[str, object]:
+    """Map each of the space-separated `names` to `default`."""
     return dict.fromkeys(names.split(), default)
 
 
-# These change no result here: they name things, size buffers, or matter only with a tensor-parallel group.
+# These change no result here. They name things, size buffers, or matter only with a tensor-parallel group.
 _IGNORED = {
     **_all(None, "name ub_name seq_length micro_batch_size is_first_microbatch layer_number"),
     **_all(None, "max_seqlen_q max_seqlen_kv use_grouped_tensor"),
@@ -25,7 +26,7 @@ _IGNORED = {
     "cp_comm_type": "p2p",
     "qk_norm_eps": 1e-6,
 }
-# These are accepted at their default alone.
+# These are accepted only with their default value.
 _REFUSED = {
     **_all(None, "tp_group get_rng_state_tracker cp_group cp_global_ranks cp_stream"),
     **_all(None, "cu_seqlens_q cu_seqlens_kv cu_seqlens_q_padded cu_seqlens_kv_padded pad_between_seqs"),
@@ -44,6 +45,7 @@ _REFUSED = {
 
 
 def refuse_unless_default(owner: str, name: str, given: object) -> None:
+    """Raise UsageError, naming the class or function `owner`, unless the argument has its default value."""
     default = _REFUSED[name]
     if given is not default and not (isinstance(given, int | float | str) and given == default):
         raise UsageError(
@@ -53,7 +55,10 @@ def refuse_unless_default(owner: str, name: str, given: object) -> None:
 
 
 def ordered(names: str) -> Callable[[Function], Function]:
-    """Lets a method that declares only the arguments it uses take all of `names`, in that order."""
+    """Make a method that declares only its supported arguments take all of `names`, in that order.
+
+    Each of the other names must be in `_IGNORED` or `_REFUSED`.
+    """
     order = names.split()
 
     def decorate(method: Function) -> Function:

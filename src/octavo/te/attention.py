@@ -1,4 +1,4 @@
-"""`DotProductAttention`, and Transformer Engine's ways to describe a mask, in which True hides."""
+"""Implements `DotProductAttention` and Transformer Engine's masks, in which True hides a position."""
 
 import functools
 import math
@@ -20,7 +20,7 @@ _MASK_TYPES = (
     *("no_mask", "padding", "causal", "padding_causal", "padding,causal", "causal,padding"),
     *("causal_bottom_right", "padding_causal_bottom_right", "arbitrary"),
 )
-# From each layout to [batch, heads, tokens, width].
+# The permutation from each layout to [batch, heads, tokens, width].
 LAYOUTS = {"sbhd": (1, 2, 0, 3), "bshd": (0, 2, 1, 3)}
 
 
@@ -30,14 +30,20 @@ def check_options(layout: str, mask_type: str) -> None:
 
 
 def from_heads_first(x: Tensor, layout: str) -> Tensor:
+    """Permute [batch, heads, tokens, width] back to `layout`."""
     return x.permute([LAYOUTS[layout].index(axis) for axis in range(4)])
 
 
 def _visible(
     q: Tensor, k: Tensor, given: Masks, kind: str, window: Window, bottom_right: bool | None
 ) -> tuple[Tensor | None, bool]:
-    """What each query may see, and whether that is still to be cut to the top-left triangle."""
+    """Return a mask of the keys that each query sees, and whether a top-left causal mask applies as well.
+
+    The mask is None if it would hide nothing. The causal part is kept apart, since kernels need no tensor for
+    it.
+    """
     queries, keys, parts = q.shape[2], k.shape[2], []
+    # `shift` moves the diagonal from the top-left corner to the bottom-right one.
     shift: Any = keys - queries
     if "padding" in kind or kind == "arbitrary":
         pair = given if isinstance(given, tuple | list) else (given, given)
@@ -62,6 +68,29 @@ def _visible(
 
 
 class DotProductAttention(Module):
+    """Scaled dot-product attention. It runs in FP8 inside an `autocast` whose recipe has `fp8_dpa=True`.
+
+    Args:
+        num_attention_heads: The number of query heads.
+        kv_channels: The size of a head, or a pair of the sizes for keys and for values.
+        num_gqa_groups: The number of key and value heads. By default there is one for each query head.
+        attention_dropout: The dropout probability for the attention weights in training.
+        qkv_format: The layout of the inputs, "sbhd" or "bshd". "thd" is refused.
+        attn_mask_type: "no_mask", "padding", "causal", "padding_causal", "causal_bottom_right",
+            "padding_causal_bottom_right" or "arbitrary".
+        window_size: How many keys to the left and to the right a query sees, where -1 means all.
+        bottom_right_diagonal: With False, the window of a non-causal mask is aligned to the top-left corner
+            and not the bottom-right one.
+        attention_type: "self" or "cross". Both compute the same.
+        softmax_scale: The factor on the scores. The default is 1 / sqrt(size of a key head).
+        sequence_parallel, layer_number, cp_comm_type, name: Ignored.
+        tp_size, get_rng_state_tracker, tp_group, cp_group, cp_global_ranks, cp_stream, softmax_type,
+            return_max_logit: Refused unless left at the default.
+
+    Raises:
+        UsageError: If an argument is refused or unknown, or `num_gqa_groups` does not divide the heads.
+    """
+
     @ordered(
         """num_attention_heads kv_channels num_gqa_groups attention_dropout qkv_format attn_mask_type
         window_size bottom_right_diagonal sequence_parallel tp_size get_rng_state_tracker tp_group
@@ -119,6 +148,31 @@ class DotProductAttention(Module):
         core_attention_bias_type: str = "no_bias",
         core_attention_bias: Tensor | None = None,
     ) -> Tensor:
+        """Compute attention.
+
+        Args:
+            query_layer: The queries, with four axes in the order of `qkv_format`.
+            key_layer: The keys, in the same layout.
+            value_layer: The values, in the same layout.
+            attention_mask: For a padding or arbitrary mask type, a bool tensor in which True hides. A pair
+                gives separate padding masks for queries and keys.
+            qkv_format, attn_mask_type, window_size, bottom_right_diagonal: Override the constructor's values.
+            checkpoint_core_attention: Whether backward recomputes the attention.
+            core_attention_bias_type: "no_bias", "pre_scale_bias" or "post_scale_bias". "alibi" is refused.
+            core_attention_bias: The bias on the scores, which broadcasts to [batch, heads, queries, keys].
+            max_seqlen_q, max_seqlen_kv, fast_zero_fill, bf16_backward: Ignored.
+            cu_seqlens_q, cu_seqlens_kv, cu_seqlens_q_padded, cu_seqlens_kv_padded, alibi_slopes,
+                inference_params, pad_between_seqs, fp8_output, num_splits, score_mod, score_mod_bprop,
+                score_mod_tensors, score_mod_bprop_tensors, qkv_layer, kv_layer, qkv_interleave_dim: Refused
+                unless left at the default.
+
+        Returns:
+            The output, with the queries' first two axes and a last axis that joins all heads.
+
+        Raises:
+            UsageError: If an argument is refused or unknown, or only one of the bias and its type is given.
+            TensorError: If the shapes do not fit the layer, or a needed mask is missing or not bool.
+        """
         layout, kind = qkv_format or self.qkv_format, attn_mask_type or self.attn_mask_type
         check_options(layout, kind)
         given = (query_layer, key_layer, value_layer)
@@ -142,6 +196,7 @@ class DotProductAttention(Module):
         return from_heads_first(context, layout).flatten(2).contiguous()
 
     def _bias(self, kind: str, bias: Tensor | None) -> Tensor | None:
+        """Return the bias to add to the scaled scores, or None."""
         require_choice(
             "core_attention_bias_type for octavo.te", kind, ("no_bias", "pre_scale_bias", "post_scale_bias")
         )

@@ -1,4 +1,4 @@
-"""The region in which `octavo.te`'s layers quantise, and checkpointing that remembers it."""
+"""Implements `autocast`, inside which `octavo.te`'s layers quantise, and `checkpoint`, which remembers it."""
 
 import contextlib
 from collections.abc import Callable
@@ -16,20 +16,25 @@ from octavo.te.recipe import DelayedScaling, Recipe
 
 
 class Region(NamedTuple):
+    """The settings of an `autocast` region."""
+
     recipe: core.Recipe | None = None  # None is full precision
     fp8_attention: bool = False
 
 
-# A plain global, as autograd recomputes on threads of its own.
+# This is a plain global and not thread-local, since autograd recomputes on threads of its own.
 _region = Region()
 _DEFAULT = DelayedScaling()
 
 
 def region() -> Region:
+    """Return the settings of the innermost `autocast` region."""
     return _region
 
 
 class _InRegion(contextlib.ContextDecorator):
+    """Puts a region in force. One instance may be entered again while it is active."""
+
     def __init__(self, chosen: Region) -> None:
         self._chosen = chosen
         self._outer: list[Region] = []
@@ -45,9 +50,21 @@ class _InRegion(contextlib.ContextDecorator):
 
 
 class autocast(_InRegion):
-    """Layers called inside run under `recipe`: one of `te.recipe`'s, or one of Octavo's or its name.
+    """A context manager or decorator inside which `octavo.te`'s layers run in low precision.
 
-    `calibrating` has nothing to collect, since a cast with no history takes the current amax.
+    Regions may be nested. Delayed scales are updated at the optimizer's step, not when the region ends.
+
+    Args:
+        enabled: With False, the layers run in full precision.
+        calibrating: Ignored, since a cast with no amax history uses the current amax.
+        recipe: One of `te.recipe`'s, an `octavo.Recipe` or a preset's name. The default is
+            `DelayedScaling()`.
+        amax_reduction_group: None, or a process group of all ranks. The recipe's `reduce_amax` decides
+            whether amaxes are reduced.
+        _graph: Ignored.
+
+    Raises:
+        UsageError: If the recipe is invalid, or the group has only some of the ranks.
     """
 
     def __init__(
@@ -80,12 +97,35 @@ def fp8_autocast(
     fp8_group: object = None,
     _graph: bool = False,
 ) -> autocast:
-    """`autocast`, under its older argument names."""
+    """Return an `autocast`, from Transformer Engine's older argument names.
+
+    Args:
+        enabled, calibrating, _graph: As in `autocast`.
+        fp8_recipe: The `recipe` of `autocast`.
+        fp8_group: Its `amax_reduction_group`.
+
+    Raises:
+        UsageError: As `autocast` does.
+    """
     return autocast(enabled, calibrating, fp8_recipe, fp8_group)
 
 
 def checkpoint(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-    """PyTorch's checkpoint, whose second run is under the first one's recipe."""
+    """Run `function` with activation checkpointing. The recomputation runs under the same recipe.
+
+    Args:
+        function: The module or function to run.
+        *args: Its positional arguments.
+        **kwargs: Its keywords, apart from these: `use_reentrant` (True by default), `context_fn`,
+            `determinism_check` and `debug` go to `torch.utils.checkpoint`. `distribute_saved_activations`,
+            `get_rng_state_tracker` and `tp_group` are refused unless they have their default value.
+
+    Returns:
+        What `function` returns.
+
+    Raises:
+        UsageError: If an argument is refused.
+    """
     for name in ("distribute_saved_activations", "get_rng_state_tracker", "tp_group"):
         if name in kwargs:
             refuse_unless_default("checkpoint", name, kwargs.pop(name))

@@ -1,4 +1,4 @@
-"""The layers that hold weights: `Linear`, `LayerNormLinear`, `LayerNormMLP` and `GroupedLinear`."""
+"""Implements `Linear`, `LayerNormLinear`, `LayerNormMLP` and `GroupedLinear`."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -28,7 +28,7 @@ ACTIVATIONS = {"gelu": "gelu_tanh", "geglu": "geglu_tanh"} | {
 
 
 def _parts(split: Split, size: int) -> dict[str, int]:
-    """Each part's prefix and its share of the output."""
+    """Map the name prefix of each part of `parameters_split` to its number of output features."""
     if split is None:
         return {"": size}
     sizes = split if isinstance(split, Mapping) else dict.fromkeys(split, size // max(len(split), 1))
@@ -40,12 +40,13 @@ def _parts(split: Split, size: int) -> dict[str, int]:
 
 
 def _results(y: Tensor, *extras: Tensor | None) -> Any:
+    """Return `y` alone, or a tuple of `y` and those `extras` that are not None."""
     wanted = [extra for extra in extras if extra is not None]
     return (y, *wanted) if wanted else y
 
 
 class _Projection(GemmModule):
-    """One linear map, whose weight may be several parameters."""
+    """The base of a layer with one linear map, whose weight may be split into several parameters."""
 
     def _add_weights(
         self, sizes: tuple[int, int], split: Split, initialiser: Initialiser | None, bias: bool
@@ -60,6 +61,7 @@ class _Projection(GemmModule):
         self._finish([prefix + "weight" for prefix in parts])
 
     def _project(self, x: Tensor, return_bias: bool) -> tuple[Tensor, Tensor | None]:
+        """Return the output, and the bias if it is to be returned and not added."""
         biases = [getattr(self, name) for name in self.bias_names]
         parts = [self._gemm(x, index, None if return_bias else bias) for index, bias in enumerate(biases)]
         y = parts[0] if len(parts) == 1 else torch.cat(parts, -1)
@@ -67,6 +69,8 @@ class _Projection(GemmModule):
 
 
 class _NormFirst(GemmModule):
+    """The base of a layer that starts with a norm."""
+
     layer_norm_weight: Tensor
     layer_norm_bias: Tensor | None
 
@@ -85,6 +89,29 @@ class _NormFirst(GemmModule):
 
 
 class Linear(_Projection):
+    """Computes `inp @ weight.T + bias`, in low precision inside `autocast`.
+
+    Args:
+        in_features: The size of the input's last axis.
+        out_features: The size of the output's last axis.
+        init_method: A function that initialises a weight in place. The default is normal with std 0.023.
+        bias: Whether the layer has a bias.
+        return_bias: Whether `forward` returns the bias and does not add it.
+        params_dtype: The parameters' dtype. The default is PyTorch's.
+        parameters_split: Names that split the weight and bias into equal parameters, or a dict from names to
+            sizes. Each part has its own weight scale.
+        device: The parameters' device. The default is a GPU if there is one.
+        save_original_input: Whether backward casts the input again, so that no codes are saved.
+        sequence_parallel, rng_tracker_name, parallel_mode, ub_overlap_ag, ub_overlap_rs, ub_overlap_rs_dgrad,
+            ub_bulk_dgrad, ub_bulk_wgrad, ub_name, symmetric_ar_type, name: Ignored.
+        fuse_wgrad_accumulation, tp_group, tp_size, get_rng_state_tracker, delay_wgrad_compute: Refused unless
+            left at the default.
+
+    Raises:
+        UsageError: If an argument is refused or unknown, or `parameters_split` does not add up to
+            `out_features`.
+    """
+
     @ordered(
         """in_features out_features sequence_parallel fuse_wgrad_accumulation tp_group tp_size
         get_rng_state_tracker rng_tracker_name init_method bias return_bias params_dtype parallel_mode
@@ -109,6 +136,20 @@ class Linear(_Projection):
 
     @ordered("inp is_first_microbatch fp8_output fp8_grad")
     def forward(self, inp: Tensor) -> Any:
+        """Apply the layer.
+
+        Args:
+            inp: The input, of shape [..., in_features].
+            is_first_microbatch: Ignored.
+            fp8_output, fp8_grad: Refused unless left at the default.
+
+        Returns:
+            The output of shape [..., out_features], or (output, bias) with `return_bias`.
+
+        Raises:
+            UsageError: If an argument is refused.
+            TensorError: If the input does not fit the weight.
+        """
         if self.save_original_input:
             return _results(*self._project(already_saved(inp.view_as(inp)), self.return_bias))
         x = prequantized(inp, self._consumers(materialize=True))
@@ -116,6 +157,25 @@ class Linear(_Projection):
 
 
 class LayerNormLinear(_NormFirst, _Projection):
+    """A norm followed by a linear layer. Inside `autocast`, the norm's kernel also casts its output.
+
+    Args:
+        in_features, out_features, init_method, bias, return_bias, params_dtype, parameters_split, device: As
+            in `Linear`.
+        eps: The norm's epsilon.
+        normalization: "LayerNorm" or "RMSNorm".
+        return_layernorm_output: Whether `forward` also returns the norm's output.
+        zero_centered_gamma: Whether the norm multiplies by 1 + weight, with a weight that starts at zero.
+        sequence_parallel, parallel_mode, return_layernorm_output_gathered, ub_overlap_ag, ub_overlap_rs,
+            ub_overlap_rs_dgrad, ub_bulk_wgrad, ub_bulk_dgrad, ub_name, symmetric_ar_type, name: Ignored.
+        fuse_wgrad_accumulation, tp_group, tp_size, get_rng_state_tracker, delay_wgrad_compute: Refused unless
+            left at the default.
+
+    Raises:
+        UsageError: If an argument is refused or unknown, or `parameters_split` does not add up to
+            `out_features`.
+    """
+
     @ordered(
         """in_features out_features eps sequence_parallel fuse_wgrad_accumulation tp_group tp_size
         get_rng_state_tracker init_method bias normalization return_bias params_dtype parallel_mode
@@ -145,12 +205,50 @@ class LayerNormLinear(_NormFirst, _Projection):
 
     @ordered("inp is_first_microbatch fp8_output fp8_grad")
     def forward(self, inp: Tensor) -> Any:
+        """Apply the norm and the linear layer.
+
+        Args:
+            inp: The input, of shape [..., in_features].
+            is_first_microbatch: Ignored.
+            fp8_output, fp8_grad: Refused unless left at the default.
+
+        Returns:
+            The output. With `return_bias` or `return_layernorm_output`, a tuple in which those follow in that
+            order.
+
+        Raises:
+            UsageError: If an argument is refused.
+            TensorError: If the input does not fit the weights.
+        """
         normed = self._normed(inp, self._consumers(self.return_layernorm_output))
         y, bias = self._project(normed, self.return_bias)
         return _results(y, bias, normed if self.return_layernorm_output else None)
 
 
 class LayerNormMLP(_NormFirst):
+    """A norm, a linear layer, an activation and a second linear layer.
+
+    Args:
+        hidden_size: The size of the last axis of the input and of the output.
+        ffn_hidden_size: The size of the activation's output.
+        eps, normalization, return_layernorm_output, zero_centered_gamma: As in `LayerNormLinear`.
+        bias, params_dtype, device: As in `Linear`.
+        return_bias: Whether `forward` returns the second layer's bias and does not add it.
+        init_method: A function that initialises the first weight in place.
+        output_layer_init_method: The same for the second weight.
+        activation: "gelu", "geglu", "relu", "reglu", "srelu", "sreglu", "silu" or "swiglu". GELU is the tanh
+            form.
+        checkpoint: Whether backward recomputes the whole layer.
+        sequence_parallel, return_layernorm_output_gathered, seq_length, micro_batch_size, set_parallel_mode,
+            ub_overlap_ag, name, ub_overlap_rs, ub_overlap_rs_dgrad, ub_bulk_dgrad, ub_bulk_wgrad,
+            symmetric_ar_type: Ignored.
+        get_rng_state_tracker, tp_group, tp_size, activation_params, fuse_wgrad_accumulation,
+            delay_wgrad_compute: Refused unless left at the default.
+
+    Raises:
+        UsageError: If an argument is refused or unknown.
+    """
+
     fc1_bias: Tensor
     fc2_bias: Tensor
 
@@ -193,6 +291,19 @@ class LayerNormMLP(_NormFirst):
 
     @ordered("inp is_first_microbatch")
     def forward(self, inp: Tensor) -> Any:
+        """Apply the norm and the MLP.
+
+        Args:
+            inp: The input, of shape [..., hidden_size].
+            is_first_microbatch: Ignored.
+
+        Returns:
+            The output. With `return_bias` or `return_layernorm_output`, a tuple in which those follow in that
+            order.
+
+        Raises:
+            TensorError: If the input does not fit the weights.
+        """
         return recomputed(self._run, inp, use_reentrant=False) if self.checkpoint else self._run(inp)
 
     def _run(self, inp: Tensor) -> Any:
@@ -205,7 +316,23 @@ class LayerNormMLP(_NormFirst):
 
 
 class GroupedLinear(GemmModule):
-    """Each group's weight is a parameter of its own, so a pass stacks them for the one grouped product."""
+    """Several linear layers of one shape, each for its own rows of the input, as in a mixture of experts.
+
+    Each group has its own parameters, `weight0`, `bias0` and so on. Each pass stacks the weights for one
+    grouped GEMM.
+
+    Args:
+        num_gemms: The number of groups.
+        in_features, out_features, init_method, bias, return_bias, params_dtype, device: As in `Linear`.
+        save_original_input: Refused unless it is False.
+        sequence_parallel, rng_tracker_name, parallel_mode, ub_overlap_rs, ub_overlap_ag, ub_name, name,
+            use_grouped_tensor: Ignored.
+        fuse_wgrad_accumulation, tp_group, tp_size, get_rng_state_tracker, delay_wgrad_compute,
+            single_grouped_weight, single_grouped_bias: Refused unless left at the default.
+
+    Raises:
+        UsageError: If an argument is refused or unknown, or `num_gemms` is not a positive integer.
+    """
 
     @ordered(
         """num_gemms in_features out_features sequence_parallel fuse_wgrad_accumulation tp_group tp_size
@@ -240,6 +367,20 @@ class GroupedLinear(GemmModule):
 
     @ordered("inp m_splits is_first_microbatch out dgrad_out")
     def forward(self, inp: Tensor, m_splits: Sequence[int] | Tensor) -> Any:
+        """Apply each group's layer to its rows.
+
+        Args:
+            inp: The input, of shape [..., in_features], with its rows sorted by group.
+            m_splits: The number of rows in each group.
+            is_first_microbatch: Ignored.
+            out, dgrad_out: Refused unless left at the default.
+
+        Returns:
+            The output of shape [..., out_features], or (output, list of biases) with `return_bias`.
+
+        Raises:
+            OctavoError: If an argument is refused, or `m_splits` does not fit the groups and the rows.
+        """
         weights = [getattr(self, f"weight{group}") for group in range(self.num_gemms)]
         biases = [getattr(self, f"bias{group}") for group in range(self.num_gemms)]
         rows, bias = inp.flatten(0, -2), torch.stack(biases) if self.apply_bias else None

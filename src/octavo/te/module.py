@@ -1,4 +1,4 @@
-"""What `octavo.te`'s modules share: their device, their loading, and products that follow the region."""
+"""What `octavo.te`'s modules share: their device, their loading, and GEMMs that follow `autocast`."""
 
 import functools
 from collections.abc import Callable, Sequence
@@ -22,18 +22,26 @@ DEFAULT_INITIALISER: Initialiser = functools.partial(nn.init.normal_, std=0.023)
 
 
 def place(device: Device, dtype: torch.dtype | None) -> dict[str, Any]:
-    """With no device: a GPU if there is one, unless PyTorch has been given a default."""
+    """Return the keywords for new parameters. Without a device, they go to a GPU if there is one.
+
+    A default device that the user has set in PyTorch is respected.
+    """
     if device is None and torch.get_default_device().type == "cpu" and torch.cuda.is_available():
         device = "cuda"
     return {"device": device, "dtype": dtype}
 
 
 def in_activation_dtype(x: Tensor) -> Tensor:
+    """Return `x` in the dtype of `torch.autocast`, or unchanged outside it."""
     return x.to(autocast_dtype(x.device) or x.dtype)
 
 
 class Module(nn.Module):
-    """Loads Transformer Engine's checkpoints. Their `_extra_state` is a pickle, so it is dropped unread."""
+    """A module that can load Transformer Engine's state dicts.
+
+    Their `_extra_state` entries are pickles, so they are dropped unread. So are the empty tensors that stand
+    for absent biases.
+    """
 
     def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any) -> None:
         for key in [key for key in state_dict if key.startswith(prefix)]:
@@ -45,7 +53,10 @@ class Module(nn.Module):
 
 
 class GemmModule(Module, RecipeLayer):
-    """Its scaling state is for the recipe that it last ran under; a pass in full precision leaves it be."""
+    """The base of the layers with weights, which take their recipe from the enclosing `autocast`.
+
+    The scaling state belongs to the recipe that the layer last ran under. A pass in full precision keeps it.
+    """
 
     sets_own_recipe = True
 
@@ -62,7 +73,7 @@ class GemmModule(Module, RecipeLayer):
     def _add(
         self, name: str, shape: Sequence[int], initialiser: Initialiser | None, wanted: bool = True
     ) -> None:
-        """A bias that is not wanted is an empty tensor, which scripts may look at."""
+        """Add a parameter. One that is not `wanted` becomes an empty tensor, as in Transformer Engine."""
         if wanted:
             self.register_parameter(name, nn.Parameter(torch.empty(tuple(shape), **self._place)))
             self._initialisers[name] = initialiser or DEFAULT_INITIALISER
@@ -70,13 +81,14 @@ class GemmModule(Module, RecipeLayer):
             setattr(self, name, torch.empty(0, **self._place))
 
     def _finish(self, weight_names: Sequence[str]) -> None:
+        """End construction: initialise the parameters, and create the scaling state of the default recipe."""
         self.weight_names = list(weight_names)
         self.reset_parameters()
         self._seed = seed_from_generator(self.get_parameter(weight_names[0]).device)
         self._use(presets.recipe("fp8-delayed"))
 
     def __getstate__(self) -> dict[str, Any]:
-        """Users' initialisers are often lambdas, which no pickle takes; a copy keeps the weights alone."""
+        """Replace the user's weight initialisers with the default one, since lambdas cannot be pickled."""
         picklable = {
             name: DEFAULT_INITIALISER if name in self.weight_names else own
             for name, own in self._initialisers.items()
@@ -85,33 +97,40 @@ class GemmModule(Module, RecipeLayer):
 
     @torch.no_grad()
     def reset_parameters(self) -> None:
+        """Initialise all parameters again, in place."""
         for name, initialiser in self._initialisers.items():
             initialiser(getattr(self, name))
 
     def _use(self, recipe: Any) -> None:
+        """Switch to `recipe`, with new scaling state."""
         device = getattr(self, self.weight_names[0]).device
         seeds = range(self._seed, self._seed + len(self.weight_names))
         self._attach(*(Scaling(recipe, seed, device) for seed in seeds))
 
     def _follow_region(self) -> bool:
-        """Whether this pass runs under a recipe, which is then the layer's."""
+        """Switch to the enclosing region's recipe, and return whether there is one."""
         recipe = region().recipe
         if recipe is not None and recipe is not self.recipe and recipe != self.recipe:
             self._use(recipe)
         return recipe is not None
 
     def _consumers(self, materialize: bool, index: int | None = None) -> Consumers:
+        """Describe the GEMM of weight `index`, or by default all GEMMs, as consumers of a fused op's output.
+
+        `materialize` says that other code needs the output's values too.
+        """
         if not self._follow_region():
             return Consumers()
         maps = [Consumer(self, getattr(self, name), at) for at, name in enumerate(self.weight_names)]
         return Consumers(maps if index is None else [maps[index]], quantises(self), materialize)
 
     def _gemm(self, x: Tensor, index: int, bias: Tensor | None) -> Tensor:
+        """Multiply by weight number `index`, in low precision if a recipe is in force."""
         weight = getattr(self, self.weight_names[index])
         bias = bias if bias is not None and bias.numel() else None
         if self._follow_region():
             return linear(x, weight, bias, self._scaling_for(weight, index), self.training)
-        output_dtype(x, weight)  # for its clearer errors
+        output_dtype(x, weight)  # raises clearer errors than `F.linear` would
         return F.linear(x, weight, bias)
 
     def extra_repr(self) -> str:

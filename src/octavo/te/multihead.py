@@ -1,4 +1,4 @@
-"""`MultiheadAttention`."""
+"""Implements `MultiheadAttention`."""
 
 from typing import Any
 
@@ -15,6 +15,34 @@ from octavo.te.rotary import apply_angles
 
 
 class MultiheadAttention(Module):
+    """An optional norm, the q, k and v projections, attention and the output projection.
+
+    Args:
+        hidden_size: The size of the last axis of the input and of the output.
+        num_attention_heads, num_gqa_groups, attention_dropout, attn_mask_type, window_size,
+            bottom_right_diagonal, qkv_format: As in `DotProductAttention`.
+        kv_channels: The size of a head. The default is `hidden_size // num_attention_heads`.
+        attention_type: "self", or "cross" to take keys and values from `encoder_output`.
+        input_layernorm: Whether a norm comes first.
+        layernorm_epsilon: That norm's epsilon.
+        normalization, zero_centered_gamma, return_layernorm_output: As in `LayerNormLinear`, for that norm.
+        init_method: A function that initialises the q, k and v weights in place.
+        output_layer_init_method: The same for the output projection.
+        bias, params_dtype, device: As in `Linear`.
+        return_bias: Whether `forward` returns the output projection's bias and does not add it.
+        fuse_qkv_params: Whether q, k and v share one weight parameter.
+        qkv_weight_interleaved: Whether that weight holds each group's q, k and v together. It needs
+            `fuse_qkv_params`.
+        rotary_pos_interleaved: Whether RoPE pairs neighbouring features, and not the two halves of a head.
+        layer_number, sequence_parallel, set_parallel_mode, ub_overlap_ag, ub_overlap_rs, ub_overlap_rs_dgrad,
+            ub_bulk_dgrad, ub_bulk_wgrad, name, qk_norm_eps, seq_length, micro_batch_size: Ignored.
+        tp_group, tp_size, fuse_wgrad_accumulation, get_rng_state_tracker, qk_norm_type, qk_norm_before_rope,
+            softmax_type: Refused unless left at the default.
+
+    Raises:
+        UsageError: If an argument is refused or unknown, or `num_gqa_groups` does not divide the heads.
+    """
+
     @ordered(
         """hidden_size num_attention_heads kv_channels attention_dropout layernorm_epsilon init_method
         output_layer_init_method layer_number attn_mask_type window_size bottom_right_diagonal tp_group
@@ -109,6 +137,26 @@ class MultiheadAttention(Module):
         core_attention_bias_type: str = "no_bias",
         core_attention_bias: Tensor | None = None,
     ) -> Any:
+        """Apply the layer.
+
+        Args:
+            hidden_states: The input, with sequence and batch axes in the order of `qkv_format`.
+            encoder_output: The source of keys and values in cross-attention.
+            rotary_pos_emb: The angles from `RotaryPositionEmbedding`, or a pair of them for queries and keys.
+            attention_mask, attn_mask_type, window_size, bottom_right_diagonal, checkpoint_core_attention,
+                core_attention_bias_type, core_attention_bias: As in `DotProductAttention.forward`.
+            is_first_microbatch, max_seqlen_q, max_seqlen_kv, fast_zero_fill: Ignored.
+            inference_params, alibi_slopes, cu_seqlens_q, cu_seqlens_kv, cu_seqlens_q_padded,
+                cu_seqlens_kv_padded, pad_between_seqs: Refused unless left at the default.
+
+        Returns:
+            The output. With `return_bias` or `return_layernorm_output`, a tuple in which those follow in that
+            order.
+
+        Raises:
+            UsageError: If an argument is refused or unknown, or cross-attention has no `encoder_output`.
+            TensorError: If an input, a mask or the angles do not fit the layer.
+        """
         first, core = getattr(self, self._first)(hidden_states), self.core_attention
         mixed, *normed = first if self.return_layernorm_output else (first,)
         per_group = core.num_attention_heads // core.num_gqa_groups
@@ -135,7 +183,10 @@ class MultiheadAttention(Module):
         return results if len(results) > 1 else results[0]
 
     def _heads(self, mixed: Tensor, shares: tuple[int, ...]) -> list[Tensor]:
-        """Interleaved, each group's queries, key and value lie together. Otherwise all queries come first."""
+        """Split a projection's output into parts, each with `shares[i]` heads for every GQA group.
+
+        In an interleaved weight each group's heads lie together. Otherwise the parts lie one after another.
+        """
         groups, width = self.core_attention.num_gqa_groups, self.core_attention.key_width
         if self.qkv_weight_interleaved:
             parts = mixed.unflatten(-1, (groups, sum(shares), width)).split(shares, -2)

@@ -1,4 +1,4 @@
-"""`LayerNorm` and `RMSNorm`."""
+"""Implements `LayerNorm` and `RMSNorm`."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -13,6 +13,8 @@ from octavo.te.module import Module, place
 
 
 class _Norm(Module):
+    """Gives one of Octavo's norms the arguments and the output dtype of Transformer Engine's."""
+
     weight: Any
 
     def __init__(
@@ -34,14 +36,42 @@ class _Norm(Module):
         base(shape, eps, zero_centered=zero_centered_gamma, **place(device, dtype or params_dtype))
 
     def forward(self, input: Tensor) -> Tensor:
-        """The output has the weight's type, or autocast's."""
+        """Normalise `input` over its last axes. The result has the weight's dtype, or that of autocast."""
         y = super().forward(input)
         return y.to(autocast_dtype(y.device) or self.weight.dtype)
 
 
 class LayerNorm(_Norm, octavo.nn.LayerNorm):  # type: ignore[misc]
+    """Layer normalisation, with a weight and a bias.
+
+    Args:
+        normalized_shape: The size of the last axis, or the sizes of the last axes.
+        eps: The number that is added to the variance.
+        sequence_parallel: Ignored.
+        params_dtype: The older name of `dtype`.
+        zero_centered_gamma: Whether the norm multiplies by 1 + weight, with a weight that starts at zero.
+        hidden_size: The older name of `normalized_shape`.
+        device: The parameters' device. The default is a GPU if there is one.
+        dtype: The parameters' dtype. The default is PyTorch's.
+        sm_margin: Ignored.
+
+    Raises:
+        UsageError: Unless exactly one of `normalized_shape` and `hidden_size` is given.
+    """
+
     pass
 
 
 class RMSNorm(_Norm, octavo.nn.RMSNorm):  # type: ignore[misc]
+    """Root-mean-square normalisation, with a weight and no bias.
+
+    Args:
+        normalized_shape, eps, params_dtype, zero_centered_gamma, hidden_size, device, dtype: As in
+            `LayerNorm`.
+        sequence_parallel, sm_margin: Ignored.
+
+    Raises:
+        UsageError: Unless exactly one of `normalized_shape` and `hidden_size` is given.
+    """
+
     pass

@@ -1,4 +1,4 @@
-"""Transformer Engine's recipe classes. Each is a way to write one of Octavo's presets, with changes."""
+"""Transformer Engine's recipe classes. Each translates to one of Octavo's presets, with some changes."""
 
 import enum
 from collections.abc import Callable
@@ -34,7 +34,11 @@ class _Ranges(NamedTuple):
 
 
 class Format(enum.Enum):
-    """`HYBRID` is E4M3 forward and E5M2 for gradients."""
+    """The element formats, each with its largest value in forward and in backward.
+
+    `HYBRID` is E4M3 for activations and weights, and E5M2 for gradients. As an `fp8_format`, only `E4M3` and
+    `HYBRID` are accepted.
+    """
 
     E2M1 = _Ranges(6, 6)
     E4M3 = _Ranges(448, 448)
@@ -43,7 +47,14 @@ class Format(enum.Enum):
 
 
 class Recipe:
-    """The base of the five. `to_octavo()` gives the recipe that runs."""
+    """The base class of the recipes, which documents the arguments that they share.
+
+    Attributes:
+        fp8_format: `Format.E4M3`, or `Format.HYBRID` for gradients in E5M2.
+        fp8_dpa: Whether `DotProductAttention` runs in FP8.
+        fp8_mha: Refused unless it is False.
+        backward_override: None, or "high_precision" to leave both backward GEMMs unquantised.
+    """
 
     fp8_format: Format
     fp8_dpa: bool
@@ -53,12 +64,18 @@ class Recipe:
         self.to_octavo()
 
     def to_octavo(self) -> core.Recipe:
+        """Return the `octavo.Recipe` that runs for this recipe's present fields.
+
+        Raises:
+            UsageError: If a field is invalid or refused. The constructor checks this too.
+        """
         settings = tuple(getattr(self, field.name) for field in fields(self))  # type: ignore[arg-type]
         if self.__dict__.get("_cached", (None,))[0] != settings:  # its fields may be set later
             self._cached = (settings, self._checked())
         return self._cached[1]
 
     def _checked(self) -> core.Recipe:
+        """Check the shared fields, and apply them to the subclass's recipe."""
         owner = type(self).__name__
         for name in ("fp8_mha", "scaling_factor_compute_algo", "row_scaled_activation", "nvfp4_4over6"):
             if hasattr(self, name):
@@ -79,10 +96,16 @@ class Recipe:
 
     @property
     def _gradients(self) -> Fields:
+        """The change that `fp8_format` makes to the casts of gradients."""
         return {"format": "e5m2" if self.fp8_format is Format.HYBRID else "e4m3"}
 
 
 def _changed(base: str | core.Recipe, x: Fields, w: Fields, g: Fields, rotate: bool = False) -> core.Recipe:
+    """Return `base` with changes to its casts of activations (`x`), weights (`w`) and gradients (`g`).
+
+    `rotate` puts the Hadamard transform on the weight gradient's GEMM.
+    """
+
     def gemm(old: Any, lhs: Fields, rhs: Fields, rotate: bool = False) -> Product:
         return replace(old, lhs=replace(old.lhs, **lhs), rhs=replace(old.rhs, **rhs), rotate=rotate)
 
@@ -94,6 +117,21 @@ def _changed(base: str | core.Recipe, x: Fields, w: Fields, g: Fields, rotate: b
 
 @dataclass
 class DelayedScaling(Recipe):
+    """FP8 with one scale for each tensor, taken from its amax history. It builds on "fp8-delayed".
+
+    Args:
+        margin: The headroom of the scales, as a power of two.
+        amax_history_len: The number of steps in the amax history.
+        amax_compute_algo: "max", "most_recent", or a function of a history of shape [steps, 1] that returns
+            its amax.
+        scaling_factor_compute_algo: Refused unless it is None.
+        reduce_amax: Whether amaxes are reduced over all ranks.
+        fp8_format, fp8_dpa, fp8_mha, backward_override: See `Recipe`.
+
+    Raises:
+        UsageError: If an argument is invalid or refused.
+    """
+
     margin: int = 0
     fp8_format: Format = Format.HYBRID
     amax_history_len: int = 1024
@@ -106,7 +144,7 @@ class DelayedScaling(Recipe):
 
     def _build(self) -> core.Recipe:
         algorithm = function = self.amax_compute_algo
-        if callable(function):  # it is written for a matrix of histories, one to a column
+        if callable(function):  # Transformer Engine passes a matrix with one history in each column
             algorithm = f"te:{getattr(function, '__qualname__', 'function')}:{id(function)}"
             register_amax_algorithm(algorithm, lambda history: function(history[:, None]).reshape(()))
         timing = {"history": self.amax_history_len, "margin": self.margin, "reduce_amax": self.reduce_amax}
@@ -115,6 +153,16 @@ class DelayedScaling(Recipe):
 
 @dataclass
 class Float8CurrentScaling(Recipe):
+    """FP8 with one scale for each tensor, taken from its current amax. It builds on "fp8".
+
+    Args:
+        use_power_2_scales: Whether scales are rounded to powers of two.
+        fp8_format, fp8_dpa, fp8_mha, backward_override: See `Recipe`.
+
+    Raises:
+        UsageError: If an argument is invalid or refused.
+    """
+
     use_power_2_scales: bool = False
     fp8_format: Format = Format.HYBRID
     fp8_dpa: bool = False
@@ -128,7 +176,18 @@ class Float8CurrentScaling(Recipe):
 
 @dataclass
 class MXFP8BlockScaling(Recipe):
-    margin: int = 0  # has no effect on block scales, there or here
+    """FP8 with a power-of-two scale for each block of 32 values. It builds on "mxfp8".
+
+    Args:
+        margin: Ignored, since it does not affect block scales.
+        enable_2d_quantization: Whether weights are scaled in tiles of 32×32.
+        fp8_format, fp8_dpa, fp8_mha, backward_override: See `Recipe`.
+
+    Raises:
+        UsageError: If an argument is invalid or refused.
+    """
+
+    margin: int = 0
     fp8_format: Format = Format.E4M3
     fp8_dpa: bool = False
     fp8_mha: bool = False
@@ -142,6 +201,19 @@ class MXFP8BlockScaling(Recipe):
 
 @dataclass
 class Float8BlockScaling(Recipe):
+    """FP8 with a scale for each block of 1×128 or 128×128 values. It builds on "fp8-block".
+
+    Args:
+        use_f32_scales: Whether scales may be any float32 number, and not only powers of two.
+        x_block_scaling_dim: 1 for blocks of 1×128 in activations, or 2 for tiles of 128×128.
+        w_block_scaling_dim: The same for weights.
+        grad_block_scaling_dim: The same for gradients.
+        fp8_format, fp8_dpa, fp8_mha, backward_override: See `Recipe`.
+
+    Raises:
+        UsageError: If an argument is invalid or refused.
+    """
+
     use_f32_scales: bool = False
     fp8_format: Format = Format.E4M3
     x_block_scaling_dim: int = 1
@@ -162,12 +234,28 @@ class Float8BlockScaling(Recipe):
 
 @dataclass
 class NVFP4BlockScaling(Recipe):
+    """FP4 with an E4M3 scale for each block of 16 values, and a tensor scale. It builds on "nvfp4".
+
+    Args:
+        disable_rht: Whether to leave out the random Hadamard transform in the weight gradient's GEMM.
+        disable_stochastic_rounding: Whether gradients are rounded to nearest.
+        disable_2d_quantization: Whether weights are scaled in blocks of 1×16, and not in tiles of 16×16.
+        row_scaled_activation, nvfp4_4over6: Refused unless they have their default value.
+        nvfp4_4over6_e4m3_use_256, nvfp4_4over6_err_mode: Ignored, since they only qualify `nvfp4_4over6`.
+        fp4_format: Must be `Format.E2M1`.
+        fp8_format: The format of the block scales, which must be `Format.E4M3`.
+        fp8_dpa, fp8_mha, backward_override: See `Recipe`.
+
+    Raises:
+        UsageError: If an argument is invalid or refused.
+    """
+
     disable_rht: bool = False
     disable_stochastic_rounding: bool = False
     disable_2d_quantization: bool = False
     row_scaled_activation: bool = False
     nvfp4_4over6: str = "none"
-    nvfp4_4over6_e4m3_use_256: str = "all"  # these two only qualify the one above
+    nvfp4_4over6_e4m3_use_256: str = "all"
     nvfp4_4over6_err_mode: str = "MAE"
     fp4_format: Format = Format.E2M1
     fp8_format: Format = Format.E4M3

@@ -1,4 +1,4 @@
-"""`TransformerLayer`."""
+"""Implements `TransformerLayer`."""
 
 from typing import Any
 
@@ -17,6 +17,37 @@ from octavo.te.norm import LayerNorm, RMSNorm
 
 
 class TransformerLayer(Module):
+    """A Transformer block: self-attention, cross-attention in a decoder, and an MLP, each with a residual.
+
+    Args:
+        hidden_size, num_attention_heads, num_gqa_groups, kv_channels, attention_dropout, layernorm_epsilon,
+            fuse_qkv_params, qkv_weight_interleaved, rotary_pos_interleaved: As in `MultiheadAttention`.
+        ffn_hidden_size, activation, normalization, zero_centered_gamma, bias, params_dtype, device: As in
+            `LayerNormMLP`.
+        init_method: A function that initialises the q, k and v weights and the MLP's first weight in place.
+        output_layer_init_method: The same for attention's output projection and the MLP's second weight.
+        hidden_dropout: The dropout probability before each residual addition.
+        self_attn_mask_type, window_size, bottom_right_diagonal: The mask of self-attention, as in
+            `DotProductAttention`.
+        enc_dec_attn_mask_type, enc_dec_window_size, enc_dec_bottom_right_diagonal: The same for
+            cross-attention.
+        apply_residual_connection_post_layernorm: Whether each residual is the norm's output, and not its
+            input.
+        output_layernorm: Whether the first norm moves from before self-attention to the end of the block.
+        parallel_attention_mlp: Whether attention and the MLP both read the block's input.
+        layer_type: "encoder", or "decoder" to add cross-attention.
+        attn_input_format: The layout of the input, "sbhd" or "bshd".
+        layer_number, seq_length, micro_batch_size, sequence_parallel, set_parallel_mode, ub_overlap_ag,
+            ub_overlap_rs, ub_overlap_rs_dgrad, ub_bulk_dgrad, ub_bulk_wgrad, name, qk_norm_eps: Ignored.
+        tp_group, tp_size, get_rng_state_tracker, fuse_wgrad_accumulation, drop_path_rate, ub_tp_comm_overlap,
+            activation_params, qk_norm_type, qk_norm_before_rope, softmax_type: Refused unless left at the
+            default.
+
+    Raises:
+        UsageError: If an argument is refused or unknown, or `parallel_attention_mlp` is combined with a
+            decoder, `output_layernorm` or `apply_residual_connection_post_layernorm`.
+    """
+
     @ordered(
         """hidden_size ffn_hidden_size num_attention_heads num_gqa_groups layernorm_epsilon hidden_dropout
         attention_dropout init_method output_layer_init_method layer_number kv_channels self_attn_mask_type
@@ -131,6 +162,27 @@ class TransformerLayer(Module):
         core_attention_bias_type: str = "no_bias",
         core_attention_bias: Tensor | None = None,
     ) -> Tensor:
+        """Apply the block.
+
+        Args:
+            hidden_states: The input, with sequence and batch axes in the order of `attn_input_format`.
+            attention_mask: The mask of self-attention, as in `DotProductAttention.forward`.
+            enc_dec_attn_mask: The same for cross-attention.
+            self_attn_mask_type, window_size, bottom_right_diagonal, enc_dec_attn_mask_type,
+                enc_dec_window_size, enc_dec_bottom_right_diagonal: Override the constructor's values.
+            encoder_output, rotary_pos_emb, checkpoint_core_attention, core_attention_bias_type,
+                core_attention_bias: As in `MultiheadAttention.forward`.
+            is_first_microbatch, max_seqlen_q, max_seqlen_kv, fast_zero_fill: Ignored.
+            inference_params, alibi_slopes, cu_seqlens_q, cu_seqlens_kv, cu_seqlens_q_padded,
+                cu_seqlens_kv_padded, pad_between_seqs: Refused unless left at the default.
+
+        Returns:
+            The output, in the shape of `hidden_states`.
+
+        Raises:
+            UsageError: If an argument is refused or unknown, or a decoder has no `encoder_output`.
+            TensorError: If an input, a mask or the angles do not fit the layer.
+        """
         x = in_activation_dtype(hidden_states)
         shared: dict[str, Any] = {
             "checkpoint_core_attention": checkpoint_core_attention,
@@ -150,6 +202,6 @@ class TransformerLayer(Module):
         return x if self.layernorm is None else self.layernorm(x)
 
     def _added(self, result: Any, x: Tensor) -> Tensor:
-        """A part that also gives its norm's output means that to be the residual."""
+        """Add a sublayer's output to its norm's output if it returned that too, and otherwise to `x`."""
         y, residual = result if isinstance(result, tuple) else (result, x)
         return residual + F.dropout(y, self.hidden_dropout, self.training)

@@ -1,4 +1,4 @@
-"""Timing a model's blocks, and choosing recipes and kernels for them."""
+"""Times a model's blocks, and chooses recipes and kernels for them."""
 
 from octavo.tuning.tune import tune
 from octavo.tuning.tuning_plan import TuningPlan

@@ -23,14 +23,17 @@ from octavo.tuning.nested import detached_copy, map_tensors, signature_of, tenso
 
 @dataclass(frozen=True)
 class AttentionChoice:
-    """`seconds` is for all of a step's attention, forward and backward. PyTorch's own choice comes first."""
+    """The back end to prefer, and the seconds that each takes for all of a step's attention.
+
+    The times cover forward and backward. The back end that PyTorch would choose comes first in `seconds`.
+    """
 
     best: str
     seconds: dict[str, float]
 
 
 class AttentionCalls(TorchFunctionMode):
-    """Counts the distinct calls of PyTorch's attention on a GPU, while it is entered."""
+    """While entered, records and counts the distinct calls of PyTorch's attention on a GPU."""
 
     def __init__(self) -> None:
         super().__init__()
@@ -54,7 +57,10 @@ class AttentionCalls(TorchFunctionMode):
 
 
 def choose_attention(counts: Counter[Call]) -> AttentionChoice | None:
-    """None unless several back ends take all the calls. PyTorch's own choice stays unless clearly beaten."""
+    """Benchmark the back ends that accept all the calls, or return None if fewer than two do.
+
+    PyTorch's own choice stays unless another is clearly faster.
+    """
     if not (calls := list(counts.elements())):
         return None
     with torch.cuda.device_of(tensors_in(calls[0].arguments)[0]):  # reading the order touches the current GPU
@@ -68,7 +74,7 @@ def choose_attention(counts: Counter[Call]) -> AttentionChoice | None:
 
 
 def _takes(name: str, calls: Sequence[Call]) -> bool:
-    """PyTorch warns of each reason, and then raises."""
+    """Whether this back end accepts all the calls. If not, PyTorch warns of each reason and then raises."""
     try:
         with sdpa_kernel(BACKENDS[name]), warnings.catch_warnings(action="ignore"):
             for call in calls:

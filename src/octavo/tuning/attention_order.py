@@ -1,7 +1,6 @@
-"""The order in which PyTorch tries its attention back ends on a GPU.
+"""Reads and sets the order in which PyTorch tries its attention back ends on a GPU.
 
-`sdpa_kernel(..., set_priority=True)` sets that order for a block only, and enables or disables back ends too.
-These are the two functions beneath it. A CPU has one fused back end, and ignores the order.
+The order is process-wide. A CPU has one fused back end, and ignores it.
 """
 
 import contextlib
@@ -15,7 +14,7 @@ from torch.nn.attention import SDPBackend
 
 from octavo.kernels.runtime.torch_internals import sdpa_order, set_sdpa_order
 
-# The math back end is left out: it keeps the whole matrix of scores.
+# The math back end is left out, since it holds the whole matrix of scores in memory.
 BACKENDS = {
     "cudnn": SDPBackend.CUDNN_ATTENTION,
     "flash": SDPBackend.FLASH_ATTENTION,
@@ -29,13 +28,13 @@ _IS_ENABLED = {
 
 
 def enabled_in_order() -> list[str]:
-    """The back ends that the user has not switched off, as PyTorch now tries them."""
+    """Return the back ends that the user has not switched off, in the order that PyTorch tries them."""
     enabled = {backend.value: name for name, backend in BACKENDS.items() if _IS_ENABLED[name]()}
     return [enabled[value] for value in _order() if value in enabled]
 
 
 def prefer(name: str) -> None:
-    """From now on PyTorch tries this back end first. The others still serve the inputs that it refuses."""
+    """Make PyTorch try this back end first from now on. The others still serve inputs that it refuses."""
     if not _IS_ENABLED[name]():
         warnings.warn(
             f"The plan chose PyTorch's {name} attention, which is switched off, so another back end runs; "
@@ -48,7 +47,7 @@ def prefer(name: str) -> None:
 
 @contextlib.contextmanager
 def preferring(name: str | None) -> Iterator[None]:
-    """`prefer` for one block. None changes nothing."""
+    """Prefer a back end within a `with` block. None changes nothing."""
     if name is None:
         yield
         return
@@ -67,9 +66,9 @@ def _order() -> list[int]:
 
 @functools.cache
 def _settle_order() -> None:
-    """A process's first attention on a GPU may overwrite the order with PyTorch's own, so one runs first."""
+    """Run attention once, since a process's first call on a GPU may reset the order."""
     if torch.cuda.is_available():
         heads = torch.zeros((1, 1, 8, 8), dtype=torch.float16, device="cuda")
-        # Where the user allows no back end for this input, the order is settled before the refusal.
+        # If the user has disabled every back end for this input, PyTorch sets the order before it raises.
         with contextlib.suppress(RuntimeError), warnings.catch_warnings(action="ignore"):
             F.scaled_dot_product_attention(heads, heads, heads)

@@ -1,4 +1,4 @@
-"""Races one block under its recipes against the same block unconverted, with and without fusion."""
+"""Benchmarks one converted block against the same block unconverted, with and without fusion."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -16,33 +16,44 @@ from octavo.tuning.calls import Call
 from octavo.tuning.temporary_state import Snapshot
 
 ROUNDS = 7
-# A smaller gain may be noise, and is not worth the rounding.
+# A smaller gain may be noise, and is not worth the loss of precision.
 LEAST_SPEED_UP = 1.02
 
 
 @dataclass(frozen=True)
 class Comparison:
-    """Seconds for forward and backward. `speed_up` is a median over rounds, between its quartiles."""
+    """The time of a candidate against its baseline, for forward and backward.
+
+    Attributes:
+        plain_seconds: The baseline's time.
+        seconds: The candidate's time.
+        speed_up: The median over the rounds of the ratio between the two.
+        low: The lower quartile of that ratio.
+        high: Its upper quartile.
+        keeping_speed_up: The candidate's further speed-up with `keep_weight_casts`, if that was timed.
+    """
 
     plain_seconds: float
     seconds: float
     speed_up: float
     low: float
     high: float
-    keeping_speed_up: float | None = None  # of the converted block, when it keeps its weight casts
+    keeping_speed_up: float | None = None
 
     @property
     def is_faster(self) -> bool:
+        """Whether the candidate is clearly faster than the baseline."""
         return self.speed_up >= LEAST_SPEED_UP and self.low >= 1
 
     @property
     def chosen_seconds(self) -> float:
+        """The time of whichever of the two the plan would choose."""
         return self.seconds if self.is_faster else self.plain_seconds
 
 
 @dataclass(frozen=True)
 class BlockComparisons:
-    """`fused` sets the same two against each other with fusion on both sides, if the block has any."""
+    """Converted against unconverted: with the block's current fusion, and with both fused."""
 
     current: Comparison
     fused: Comparison | None = None
@@ -55,7 +66,11 @@ def benchmark_block(
     try_fusing: bool,
     try_keeping: bool,
 ) -> BlockComparisons:
-    """`recipes` maps the block's layers to what they would run. The model must be borrowed."""
+    """Time `calls` of `block`, converted and unconverted. The model must be inside `temporary_state`.
+
+    `recipes` maps the block's layers to their candidate recipes. `try_fusing` adds the same pair with fusion,
+    and `try_keeping` adds candidates with `keep_weight_casts`.
+    """
     modules, options = list(block.modules()), fusion.fusion_options_of(block)
     decisions = {"": _decisions(block, options)}
     if try_fusing:
@@ -95,11 +110,13 @@ def _decisions(block: nn.Module, options: fusion.FusionOptions) -> list[fusion.D
 
 
 def compared(baseline: Timing, other: Timing) -> Comparison:
+    """Return how `other` compares with `baseline`, round by round."""
     low, middle, high = baseline.ratios_to(other)
     return Comparison(baseline.seconds, other.seconds, middle, low, high)
 
 
 def _work(block: nn.Module, form: Snapshot, calls: Sequence[Call]) -> Work:
+    """Return a function that runs one training step of the block, in the form that `form` recorded."""
     weights = list(block.parameters())
     stepped = [
         layer for layer in form.modules if isinstance(layer, RecipeLayer) and layer._scaling.follows_steps
@@ -118,7 +135,7 @@ def _work(block: nn.Module, form: Snapshot, calls: Sequence[Call]) -> Work:
 
 
 def _without_collectives(recipe: Recipe) -> Recipe:
-    """The other ranks are not here to reduce an amax with."""
+    """Return `recipe` without its amax reduction, since the other ranks take no part in a benchmark."""
     casts = [cast for gemm in recipe.products for cast in (gemm.lhs, gemm.rhs) if cast]
     shared = any(cast.delayed and cast.delayed.reduce_amax for cast in casts)
     return presets.recipe(recipe, reduce_amax=False) if shared else recipe

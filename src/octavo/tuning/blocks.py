@@ -1,4 +1,4 @@
-"""Splits a model into the blocks that are timed, and says which of them are alike."""
+"""Splits a model into the blocks that are timed, and tells which of them are alike."""
 
 from collections.abc import Collection, Iterator, Mapping
 
@@ -12,7 +12,11 @@ _LISTS = (nn.ModuleList, nn.ModuleDict, nn.Sequential)
 def find_blocks(
     model: nn.Module, layers: Collection[nn.Module], ran: Collection[nn.Module]
 ) -> list[nn.Module]:
-    """The outermost members of the model's lists that hold some of `layers`, and the layers outside those."""
+    """Return the blocks to time, such as a model's decoder layers.
+
+    A block is an outermost member of a `ModuleList`, `ModuleDict` or `Sequential` that holds some of
+    `layers`. A layer outside all such members is a block by itself. Only modules in `ran` count.
+    """
 
     def holds_layers(module: nn.Module) -> bool:
         return any(inner in layers for inner in module.modules())
@@ -32,7 +36,7 @@ def find_blocks(
         members = list(filter(holds_layers, module.children()))
         alike = repeated(members)
         for member in members:
-            # One encoder in a Sequential is no block: the layers that repeat inside it are.
+            # A single encoder in a Sequential is not a block. The layers that repeat inside it are.
             is_listed = isinstance(module, _LISTS) and member in ran
             if is_listed and (member in alike or not holds_repeats(member)):
                 yield member
@@ -43,7 +47,7 @@ def find_blocks(
 
 
 def structure(block: nn.Module, recipes: Mapping[nn.Module, Recipe]) -> object:
-    """Equal for blocks that do the same work on inputs of the same shapes."""
+    """Return a key that is equal for blocks that do the same work on inputs of the same shapes."""
     modules = tuple(
         (name, type(module), module.training, module.extra_repr(), recipes.get(module))
         for name, module in block.named_modules()

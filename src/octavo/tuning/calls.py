@@ -19,7 +19,7 @@ Forward = Callable[[], object]
 
 @dataclass(eq=False)
 class Call:
-    """One call of a block: its arguments and modes, and the gradients that came back to its outputs."""
+    """One recorded call of a block: its arguments, its modes and the gradients of its outputs."""
 
     arguments: tuple[tuple[Any, ...], dict[str, Any]]
     device: torch.device
@@ -30,16 +30,17 @@ class Call:
 
     @property
     def shape(self) -> tuple[int, ...]:
-        """Of the first input, to tell the reader which call this is."""
+        """The shape of the first input, which identifies the call in the printed table."""
         return next((tuple(x.shape) for x in tensors_in(self.arguments) if not x.is_nested), ())
 
     def replay(self, block: Callable[..., object]) -> None:
-        # Fresh containers each time, or a key-value cache would grow with every call.
+        """Run `block` forward and backward, as in the recorded call."""
+        # The containers are copied each time, or a KV cache would grow with every call.
         args, kwargs = map_tensors(self.arguments, self._fresh)
         autocast = torch.autocast(self.device.type, self.autocast, enabled=self.autocast is not None)
         with torch.set_grad_enabled(self.grad_enabled), autocast:
             outputs = tensors_in(block(*args, **kwargs))
-        # Inside the caller's autocast the cast weights would be kept, which no training step enjoys.
+        # Inside the caller's autocast, cast weights would stay cached, as they never do in a training step.
         torch.clear_autocast_cache()
         _backward([outputs[index] for index in self.gradients], list(self.gradients.values()), self.device)
 
@@ -49,6 +50,7 @@ class Call:
 
 
 def modules_that_run(model: nn.Module, forward: Forward) -> set[nn.Module]:
+    """Run `forward` once, and return the modules that it called."""
     ran: set[nn.Module] = set()
     with contextlib.ExitStack() as hooks:
         for module in model.modules():
@@ -59,7 +61,10 @@ def modules_that_run(model: nn.Module, forward: Forward) -> set[nn.Module]:
 
 
 def record_calls(kinds: Mapping[nn.Module, object], forward: Forward) -> dict[nn.Module, list[Call]]:
-    """Each block's distinct calls in one step. Blocks of one kind share a `Call` where the shapes agree."""
+    """Run one training step, and return the distinct calls of each block.
+
+    `kinds` maps each block to its `structure`. Blocks of one kind share a `Call` where the shapes agree.
+    """
     known: dict[object, Call] = {}
     calls: dict[nn.Module, list[Call]] = {block: [] for block in kinds}
     under_way: dict[nn.Module, tuple[Call, list[tuple[Tensor, int]]]] = {}
@@ -94,7 +99,7 @@ def record_calls(kinds: Mapping[nn.Module, object], forward: Forward) -> dict[nn
 
 
 def _with_gradient_hooks(output: Any, gradients: dict[int, Tensor]) -> Any:
-    """`output`, made to leave the gradient of each of its tensors in `gradients`."""
+    """Return `output` with hooks that store the gradient of each of its tensors in `gradients`."""
     if any(tensor._is_view() for tensor in tensors_in(output)):
         # A view loses its hooks when the next layer changes it in place.
         copies: dict[int, Tensor] = {}
@@ -111,6 +116,7 @@ def _keep(gradients: dict[int, Tensor], index: int, gradient: Tensor | None) -> 
 
 
 def _loss(output: object) -> Tensor:
+    """Return a scalar for backward: the model's loss, or the sum of its first output with a gradient."""
     loss = output.get("loss") if isinstance(output, Mapping) else getattr(output, "loss", None)
     for tensor in tensors_in((loss, output)):
         if tensor.requires_grad:

@@ -1,18 +1,21 @@
-"""Whether a GPU has the memory to keep each weight's cast from forward to backward."""
+"""Tells whether a GPU has the memory to keep each weight's cast from forward to backward."""
 
 from collections.abc import Iterable
 
 import torch
 from torch import nn
 
-# `tune` sees no optimizer, so it leaves room for AdamW's two moments in float32.
+# `tune` sees no optimizer, so it reserves memory for AdamW's two moments in float32.
 _OPTIMIZER_BYTES = 8
 # The allocator never packs tensors perfectly.
 _USABLE_SHARE = 0.9
 
 
 def casts_fit(model: nn.Module, layers: Iterable[nn.Module]) -> bool:
-    """Call it after a training step, whose peak it counts. A kept cast takes up to a byte a weight."""
+    """Whether the casts of `layers` fit in memory, at up to one byte a weight.
+
+    Call it after a training step, since it goes by the peak memory so far.
+    """
     weights = [weight for layer in layers for weight in layer.parameters(recurse=False)]
     devices = {weight.device for weight in weights}
     for device in devices:
@@ -24,7 +27,7 @@ def casts_fit(model: nn.Module, layers: Iterable[nn.Module]) -> bool:
 
 
 def spare_bytes(device: torch.device) -> float:
-    """What the process's peak so far leaves free. Only a GPU tells, so other devices spare nothing."""
+    """Return the memory that the process's peak so far leaves free. It is 0 for any device but a GPU."""
     if device.type != "cuda":
         return 0
     capacity = torch.cuda.mem_get_info(device)[0] + torch.cuda.memory_reserved(device)

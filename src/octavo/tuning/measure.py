@@ -1,4 +1,4 @@
-"""From a model and its forward pass to a plan, and the table that explains it."""
+"""Measures a model, and builds the tuning plan and the table that explains it."""
 
 import contextlib
 from collections import defaultdict
@@ -34,7 +34,11 @@ DEFAULT_RECIPE = "fp8"
 def measure(
     model: nn.Module, forward: Forward, recipe: Recipe | None, *, may_fuse: bool = True, may_keep_casts: bool
 ) -> tuple[TuningPlan, str]:
-    """`forward` runs the model on a batch. Without `recipe`, a converted model's own recipes are weighed."""
+    """Benchmark the model's blocks, and return the plan and the table to print.
+
+    `forward` runs the model on a batch. Without `recipe`, a converted model's own recipes are the candidates.
+    `may_fuse` and `may_keep_casts` say whether the plan may turn on `fuse` and `keep_weight_casts`.
+    """
     layers = survey(model)
     recipes = _candidate_recipes(layers, recipe)
     earlier, benchmarked, attention_calls = fusion_options_of(model), [], AttentionCalls()
@@ -78,7 +82,7 @@ def measure(
 
 
 def _gain_of_keeping(block_results: list[BlockResult]) -> float | None:
-    """Over all copies of the blocks that the plan converts. None if none was timed with kept casts."""
+    """Return the speed-up from `keep_weight_casts` over all converted blocks, or None if it was not timed."""
     timed = [
         (len(row.blocks) * comparison.seconds, comparison.keeping_speed_up)
         for row in block_results
@@ -89,7 +93,7 @@ def _gain_of_keeping(block_results: list[BlockResult]) -> float | None:
 
 
 def _gain_of_fusing(benchmarked: list[tuple[int, BlockComparisons]]) -> float | None:
-    """Over all copies of all blocks, each at its better precision. Fusion is for the whole model."""
+    """Return the speed-up from fusing all blocks, each at its faster precision. None if none fuses."""
     if not any(results.fused for _, results in benchmarked):
         return None
     without = sum(copies * results.current.chosen_seconds for copies, results in benchmarked)
@@ -99,13 +103,14 @@ def _gain_of_fusing(benchmarked: list[tuple[int, BlockComparisons]]) -> float | 
 
 
 def _candidate_recipes(layers: list[LayerInfo], recipe: Recipe | None) -> dict[nn.Module, Recipe]:
+    """Map each layer that the plan may convert to the recipe to try for it."""
     if recipe is None and not any(isinstance(layer.module, RecipeLayer) for layer in layers):
         recipe = presets.recipe(DEFAULT_RECIPE)
     recipes: dict[nn.Module, Recipe] = {}
     for layer in filter(is_open_to_choice, layers):
         module = layer.module
         if isinstance(module, RecipeLayer):
-            if class_without(module) is not None:  # a user's subclass has no unconverted form to race
+            if class_without(module) is not None:  # a user's subclass has no unconverted baseline
                 recipes[module] = recipe or module.recipe
         elif recipe and not layer.role and vars(module).get(REASON_ATTRIBUTE) not in (SKIPPED, LEFT_OUT):
             recipes[module] = recipe
@@ -114,6 +119,7 @@ def _candidate_recipes(layers: list[LayerInfo], recipe: Recipe | None) -> dict[n
 
 @contextlib.contextmanager
 def _as_in_training(model: nn.Module) -> Iterator[None]:
+    """Put the model in eager training mode with temporary state, and restore it afterwards."""
     with (
         torch.inference_mode(False),
         torch.enable_grad(),
@@ -123,7 +129,8 @@ def _as_in_training(model: nn.Module) -> Iterator[None]:
     ):
         all_in_eval = not model.training
         for module in model.modules():
-            # Not through `train()`, which some layers override to change their weights.
+            # `train()` is not called, since some layers override it to change their weights. SyncBatchNorm
+            # would wait for the other ranks.
             module.training = (module.training or all_in_eval) and not isinstance(module, nn.SyncBatchNorm)
         yield
 
@@ -131,6 +138,7 @@ def _as_in_training(model: nn.Module) -> Iterator[None]:
 def _distinct_blocks(
     model: nn.Module, forward: Forward, recipes: Mapping[nn.Module, Recipe], attention_calls: AttentionCalls
 ) -> list[tuple[list[nn.Module], list[Call]]]:
+    """Group the blocks that do the same work, and return each group with its recorded calls."""
     with rng_state_restored(model), attention_calls:  # both passes must take the same path
         ran = modules_that_run(model, forward)
     kinds = {block: structure(block, recipes) for block in find_blocks(model, recipes, ran)}
@@ -146,6 +154,7 @@ def _distinct_blocks(
 def _choice(
     layer: LayerInfo, recipes: Mapping[nn.Module, Recipe], block_results: list[BlockResult]
 ) -> Choice:
+    """Return the plan's entry for one layer: its recipe if its block got faster, or else a reason."""
     module, shape = layer.module, tuple(layer.weights[0].shape)
     if module not in recipes:
         if isinstance(module, RecipeLayer):
@@ -154,7 +163,7 @@ def _choice(
     comparisons = [row.comparison for row in block_results if module in row.modules]
     if not comparisons:
         return Choice(shape, None, NEVER_RAN)
-    for comparison in comparisons:  # a layer that several blocks share must win in all
+    for comparison in comparisons:  # a layer that several blocks share must be faster in all
         if not comparison.is_faster:
             speed = f"{comparison.speed_up:.2f}× the unconverted speed"
             decision = "slower" if comparison.speed_up < 1 else "not clearly faster"

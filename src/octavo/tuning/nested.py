@@ -1,4 +1,4 @@
-"""Tensors inside arguments and outputs of any shape: tuples, dicts, dataclasses and key-value caches."""
+"""Finds the tensors in arguments and outputs of any form: tuples, dicts, dataclasses and KV caches."""
 
 import copy
 import enum
@@ -10,7 +10,7 @@ from torch import Tensor
 
 
 def map_tensors(value: Any, change: Callable[[Tensor], Tensor], done: dict[int, Any] | None = None) -> Any:
-    """A copy of `value` with each tensor changed. What was one object stays one object."""
+    """Return a copy of `value` with `change` applied to each tensor. Shared objects stay shared."""
     done = {} if done is None else done
     if id(value) in done:
         return done[id(value)]
@@ -33,19 +33,22 @@ def map_tensors(value: Any, change: Callable[[Tensor], Tensor], done: dict[int, 
 
 
 def tensors_in(value: object) -> list[Tensor]:
-    """Each tensor once, in order."""
+    """Return each tensor in `value` once, in order."""
     tensors: dict[int, Tensor] = {}
     map_tensors(value, lambda tensor: tensors.setdefault(id(tensor), tensor))
     return list(tensors.values())
 
 
 def detached_copy(tensor: Tensor) -> Tensor:
-    """A copy that shares neither memory nor a graph with `tensor`."""
+    """Return a copy that shares neither memory nor an autograd graph with `tensor`."""
     return tensor.detach().clone().requires_grad_(tensor.requires_grad)
 
 
 def signature_of(value: object) -> object:
-    """Equal for arguments that make the same work. Other objects count by type: a cache fills as it goes."""
+    """Return a key that is equal for arguments that cause the same work.
+
+    Other objects count only by their type, since a KV cache differs at every layer as it fills.
+    """
     if isinstance(value, Tensor):
         return None if value.is_nested else tuple(value.shape), value.dtype, value.device, value.requires_grad
     if isinstance(value, tuple | list):
@@ -56,7 +59,7 @@ def signature_of(value: object) -> object:
 
 
 def _shallow_copy(value: Any) -> Any:
-    """`value` itself if it is not data: a module, function or class, or a handle such as a file."""
+    """Copy a container or a record. A module, function, class or open file is returned as it is."""
     is_record = hasattr(value, "__dict__") and not isinstance(value, enum.Enum | types.ModuleType)
     if callable(value) or not (is_record or isinstance(value, list | dict)):
         return value

@@ -1,4 +1,4 @@
-"""One plan for all ranks. Timings are noisy, so ranks that measured for themselves would disagree."""
+"""Gives all ranks the same plan. Timings are noisy, so ranks that measured separately would disagree."""
 
 import warnings
 from collections.abc import Callable, Mapping
@@ -12,7 +12,10 @@ from octavo.tuning.tuning_plan import TuningPlan
 
 
 def agreed_plan(make: Callable[[], TuningPlan], group: Any) -> TuningPlan:
-    """With a group, its first rank makes the plan and one broadcast takes it, or the failure, to the rest."""
+    """Call `make` on the group's first rank, and broadcast the plan or the failure to the other ranks.
+
+    Without a group, this rank makes its own plan.
+    """
     distributed = is_distributed()
     if group is None:
         if distributed and dist.get_world_size() > 1:
@@ -33,7 +36,7 @@ def agreed_plan(make: Callable[[], TuningPlan], group: Any) -> TuningPlan:
         return received
     try:
         plan = make()
-    except BaseException as error:  # the others are waiting
+    except BaseException as error:  # the other ranks are waiting for the broadcast
         _broadcast(f"{type(error).__name__}: {error}", group)
         raise
     return _broadcast(plan, group)
@@ -46,7 +49,11 @@ def _broadcast(message: TuningPlan | str | None, group: Any) -> Any:
 
 
 def require_same(facts: Mapping[str, Any], group: Any, way_out: str) -> None:
-    """One collective, after which all ranks raise or none does. Of a tuple, the message shows the start."""
+    """Raise UsageError on every rank unless all have equal `facts`. It takes one collective.
+
+    The keys name the facts in the message, and `way_out` is its advice. Of a tuple, only the first item is
+    shown.
+    """
     if not is_distributed():
         raise UsageError("There are no other ranks yet; call torch.distributed.init_process_group first.")
     everyone: list[Any] = [None] * dist.get_world_size(group)

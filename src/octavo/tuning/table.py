@@ -1,4 +1,4 @@
-"""The table that `tune` prints."""
+"""Formats the table that `tune` prints."""
 
 import functools
 from collections.abc import Mapping, Sequence
@@ -18,7 +18,7 @@ NEVER_RAN = "tune could not time it, since the batch never reached it"
 
 @dataclass(frozen=True)
 class BlockResult:
-    """How one distinct block did. It speaks for all of `blocks`, and is named after the first."""
+    """The result for a group of identical blocks. The first was timed, and gives the group its name."""
 
     name: str
     blocks: list[nn.Module]
@@ -38,6 +38,10 @@ def format_table(
     gain_of_fusing: float | None,
     other_choices: Sequence[str],
 ) -> str:
+    """Return the report: a table of blocks, a table of kernels, and a line for each further choice.
+
+    `considered` holds the choices for the layers that had a candidate recipe.
+    """
     lines = []
     if block_results:
         header = ("block", "copies", "input", "recipe", "unconverted", "converted", "speed-up", "choice")

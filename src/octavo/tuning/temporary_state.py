@@ -1,6 +1,6 @@
-"""Lends a model out: its modules get throwaway state, and afterwards their own again.
+"""Gives a model's modules temporary state for a benchmark, and their own state back afterwards.
 
-The modules stay the same objects, so hooks, closures and bound methods reach the throwaway state too.
+The modules stay the same objects, so hooks, closures and bound methods see the temporary state too.
 """
 
 import contextlib
@@ -21,7 +21,7 @@ from octavo.tuning.nested import detached_copy
 
 
 class Snapshot:
-    """The classes and attributes that some modules have now. The modules go on with a shallow copy."""
+    """Saves the classes and attribute dicts of some modules, which continue with shallow copies."""
 
     def __init__(self, modules: Iterable[nn.Module]) -> None:
         self.modules = list(modules)
@@ -37,7 +37,7 @@ class Snapshot:
 
 @contextlib.contextmanager
 def temporary_state(model: nn.Module) -> Iterator[None]:
-    """Whatever the block does to the model's classes, modes, gradients, buffers and scales is undone."""
+    """Undo whatever the `with` block does to the model's classes, modes, gradients, buffers and scales."""
     modules = list(model.modules())
     _require_ordinary(modules)
     # The step hook's records are set aside, since they describe the real weights.
@@ -63,6 +63,7 @@ def temporary_state(model: nn.Module) -> Iterator[None]:
 
 @contextlib.contextmanager
 def rng_state_restored(model: nn.Module) -> Iterator[None]:
+    """Restore the RNG states of Python, NumPy and PyTorch after the `with` block."""
     gpus = sorted({weight.device.index for weight in model.parameters() if weight.is_cuda})
     python_state, numpy_state = random.getstate(), np.random.get_state()
     try:
@@ -74,6 +75,7 @@ def rng_state_restored(model: nn.Module) -> Iterator[None]:
 
 
 def _require_ordinary(modules: list[nn.Module]) -> None:
+    """Raise UsageError if a module is lazy, sharded, scripted or on the meta device."""
     for module in modules:
         own = [*module.parameters(recurse=False), *module.buffers(recurse=False)]
         if any(nn.parameter.is_lazy(tensor) for tensor in own):
@@ -91,7 +93,7 @@ def _require_ordinary(modules: list[nn.Module]) -> None:
 
 
 def _only_read(modules: list[nn.Module]) -> Iterator[nn.Parameter]:
-    """The weights that no forward pass writes. They are most of a model, and need no second copy."""
+    """Yield the weights that no forward pass writes. They are most of a model, and need not be copied."""
     tables = [module for module in modules if isinstance(module, nn.Embedding)]
     renormalised = {id(table.weight) for table in tables if table.max_norm is not None}
     for module in modules:
@@ -102,6 +104,7 @@ def _only_read(modules: list[nn.Module]) -> Iterator[nn.Parameter]:
 
 
 def _temporary_copy(value: Any, copies: dict[int, Any]) -> Any:
+    """Copy the tensors, generators and plain containers in `value`. `copies` holds those made so far."""
     if id(value) in copies:
         return copies[id(value)]
     if isinstance(value, nn.Parameter):

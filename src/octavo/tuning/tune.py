@@ -1,4 +1,4 @@
-"""`octavo.tune`."""
+"""Implements `octavo.tune`."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -30,11 +30,27 @@ def tune(
 ) -> TuningPlan:
     """Time each distinct block, forward and backward, and plan to convert only those that get faster.
 
-    `batch` is a tensor, a tuple of arguments or a dict of keywords, of the size that you train with.
-    `recipe` is the one to weigh; by default a converted model's own, and "fp8" for a plain model.
-    With `group`, a process group, its first rank measures and all its ranks get that plan.
-    `sharded` says that the model will be, so it must keep no weight casts; several ranks imply that.
-    `quiet` holds back the table. The model is left as it was: `plan.apply(model)` changes it.
+    The plan also chooses kernels and whether to fuse. On a GPU it chooses PyTorch's attention back end, and
+    whether to keep weight casts. The model is left as it was until you call `plan.apply(model)`.
+
+    Args:
+        model: A plain, converted or packed model that is not sharded yet.
+        batch: One batch of the size that you train with: a tensor, a tuple of arguments or a dict of
+            keywords.
+        recipe: The recipe to try. By default it is a converted model's own recipes, and "fp8" for a plain
+            model.
+        group: A process group whose ranks all make this call. Its first rank measures, and all get that plan.
+        quiet: Whether to leave out the printed table of results.
+        sharded: Whether the model will be sharded, in which case the plan keeps no weight casts. Running on
+            several ranks implies it.
+
+    Returns:
+        The `TuningPlan`.
+
+    Raises:
+        UsageError: If an argument is invalid, no output of the model has a gradient, or the model is lazy,
+            sharded, scripted or on the meta device.
+        OctavoError: On the group's other ranks, if the first rank fails.
     """
     require_flag("quiet", quiet)
     require_flag("sharded", sharded)

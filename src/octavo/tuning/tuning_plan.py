@@ -1,4 +1,4 @@
-"""What `tune` chose: applying it, and its file."""
+"""The plan that `tune` returns: how it is applied to a model, saved and loaded."""
 
 import glob
 import json
@@ -30,7 +30,7 @@ Value = TypeVar("Value")
 
 @dataclass(frozen=True)
 class Choice:
-    """For one layer: its weight's shape, and a recipe or the reason why it has none."""
+    """The plan's entry for one layer: its weight's shape, and a recipe or the reason why it has none."""
 
     shape: tuple[int, ...]
     recipe: Recipe | None
@@ -38,12 +38,17 @@ class Choice:
 
 
 def is_open_to_choice(layer: LayerInfo) -> bool:
+    """Whether a plan has an entry for this layer, because it is converted or could be."""
     return isinstance(layer.module, RecipeLayer) or (layer.adapter is not None and layer.obstacle is None)
 
 
 @dataclass(frozen=True, repr=False)
 class TuningPlan:
-    """A recipe or none for each layer of one model, and a kernel for each op. `octavo.tune` makes it."""
+    """The choices of `octavo.tune` for one model: a recipe or none for each layer, and a kernel for each op.
+
+    Get one from `octavo.tune` or `TuningPlan.load`, and use it with `apply`. Its properties serve a call of
+    `octavo.convert` that you write yourself.
+    """
 
     _layers: dict[str, Choice]
     _kernels: dict[str, str]
@@ -53,28 +58,41 @@ class TuningPlan:
 
     @property
     def overrides(self) -> dict[str, Recipe | None]:
-        """For `octavo.convert`. None leaves a layer unconverted."""
+        """The `overrides` for `octavo.convert`: each layer's recipe, or None to leave it unconverted."""
         return {glob.escape(name): choice.recipe for name, choice in self._layers.items()}
 
     @property
     def fuse(self) -> bool:
-        """For `octavo.convert`."""
+        """The `fuse` argument for `octavo.convert`."""
         return self._fuse
 
     @property
     def keep_weight_casts(self) -> bool:
-        """For `octavo.convert`."""
+        """The `keep_weight_casts` argument for `octavo.convert`."""
         return self._keep_weight_casts
 
     @property
     def attention(self) -> str | None:
-        """The attention back end that PyTorch is to try first: "cudnn", "flash" or "efficient"."""
+        """The attention back end to try first: "cudnn", "flash", "efficient", or None for no preference."""
         return self._attention
 
     def apply(self, model: Model) -> Model:
-        """Convert `model` as planned, in place, and use the chosen kernels from now on in this process."""
+        """Convert `model` as planned, in place.
+
+        The chosen kernels and attention back end apply to the whole process from now on. Fusion options that
+        the model already has are kept.
+
+        Args:
+            model: The tuned model, or another with the same layer names and shapes.
+
+        Returns:
+            `model` itself.
+
+        Raises:
+            UsageError: If the plan was made for another model. Nothing is changed then.
+        """
         layers = {layer.name: layer for layer in survey(model) if is_open_to_choice(layer)}
-        # A plan may be older than a layer's adapter; that layer was then timed, and trained, unconverted.
+        # A plan may be older than a layer's adapter. That layer was timed unconverted, and stays so.
         unplanned = {
             layer.module
             for name, layer in layers.items()
@@ -82,17 +100,15 @@ class TuningPlan:
         }
         self._require_fit({name: layer for name, layer in layers.items() if layer.module not in unplanned})
         left = {glob.escape(name): None for name, layer in layers.items() if layer.module in unplanned}
-        earlier, recipes = (
-            fusion_options_of(model),
-            [choice.recipe for choice in self._layers.values() if choice.recipe],
-        )
+        earlier = fusion_options_of(model)
+        recipes = [choice.recipe for choice in self._layers.values() if choice.recipe]
         packed = any(isinstance(module, PackedLayer) for module in model.modules())
         converted = any(isinstance(module, RecipeLayer) for module in model.modules())
         fuse, keep = self._fuse or earlier.fuse, self._keep_weight_casts or earlier.keep_weight_casts
         if recipes or self._fuse or converted or not packed:  # otherwise the plan is only its kernels
             convert(
                 model,
-                recipes[0] if recipes else "fp32",  # which settles how fused ops save
+                recipes[0] if recipes else "fp32",  # this decides whether fused ops save in FP8
                 skip=lambda _, module: vars(module).get(REFUSAL_ATTRIBUTE, ())[1:] == (SKIPPED,),
                 overrides=left | self.overrides,
                 **earlier._replace(fuse=fuse, keep_weight_casts=keep)._asdict(),
@@ -104,12 +120,19 @@ class TuningPlan:
                 vars(layers[name].module)[REASON_ATTRIBUTE] = choice.reason
         use_choices(self._kernels)
         if self._attention:
-            with torch.cuda.device_of(next(model.parameters())):  # it touches the current GPU
+            with torch.cuda.device_of(next(model.parameters())):  # `prefer` uses the current GPU
                 prefer(self._attention)
         return model
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        """Write the plan as JSON. A failure leaves an earlier file at `path` whole."""
+        """Write the plan as JSON. A failure leaves an earlier file at `path` intact.
+
+        Args:
+            path: The file to write.
+
+        Raises:
+            UsageError: If `path` is not a path or cannot be written.
+        """
         target = _as_path(path)
         try:
             with atomic_write(target) as draft:
@@ -119,7 +142,17 @@ class TuningPlan:
 
     @staticmethod
     def load(path: str | os.PathLike[str]) -> "TuningPlan":
-        """Read what `save` wrote."""
+        """Read a plan that `save` wrote.
+
+        Args:
+            path: The file to read.
+
+        Returns:
+            The plan.
+
+        Raises:
+            UsageError: If the file cannot be read, is damaged, is not a plan or is from a newer Octavo.
+        """
         try:
             return plan_from_fields(json.loads(_as_path(path).read_bytes()))
         except OSError as error:
@@ -138,6 +171,7 @@ class TuningPlan:
         )
 
     def _require_fit(self, layers: dict[str, LayerInfo]) -> None:
+        """Raise UsageError unless `layers` have exactly the plan's names and shapes."""
         for name in (*self._layers, *layers):
             if name not in layers:
                 problem = f"this one has no convertible layer {name!r}"
@@ -151,7 +185,7 @@ class TuningPlan:
 
 
 def plan_fields(plan: TuningPlan) -> dict[str, Any]:
-    """The plan as JSON values. Each recipe is spelled out once, and layers give its index."""
+    """Return the plan as JSON values. Each recipe is stored once, and layers refer to it by index."""
     indices: dict[str, int] = {}
     layers = {
         name: {
@@ -162,7 +196,7 @@ def plan_fields(plan: TuningPlan) -> dict[str, Any]:
         for name, choice in plan._layers.items()
     }
     recipes = [json.loads(text) for text in indices]
-    # A run's checkpoints hold a hash of these fields, so a plan stays in the first version that expresses it.
+    # Training checkpoints hold a hash of these fields, so a plan uses the lowest version that can express it.
     version = 3 if plan._attention or plan._keep_weight_casts else 2 if plan._fuse else 1
     fields = {"format": FORMAT, "version": version, "recipes": recipes, "layers": layers}
     fields["kernels"] = plan._kernels
@@ -174,6 +208,7 @@ def plan_fields(plan: TuningPlan) -> dict[str, Any]:
 
 
 def plan_from_fields(fields: Any) -> TuningPlan:
+    """Validate what `plan_fields` returned, and build the plan. It raises UsageError for anything else."""
     if not isinstance(fields, dict) or fields.get("format") != FORMAT:
         raise UsageError("It is not a plan that octavo.tune made.")
     if (version := fields.get("version")) not in (1, 2, VERSION):

@@ -1,4 +1,7 @@
-"""Attention modules keep their forward, and gain one cast for q, k and v, fused rotary and FP8 products."""
+"""Fused attention modules, which keep their own forward pass.
+
+They gain one cast of the input for q, k and v, the fused RoPE op and, on request, FP8 attention.
+"""
 
 import inspect
 import warnings
@@ -18,7 +21,7 @@ from octavo.nn import functional
 from octavo.nn.attention import Attention
 from octavo.nn.transformers_internals import names_in, rebuilt
 
-# The layers that read the input, and the names that the output's layer may have.
+# The names that model families give to the input projections, and to the output projection.
 _SPELLINGS = (
     ("q_proj", "k_proj", "v_proj"),
     ("query", "key", "value"),
@@ -31,13 +34,15 @@ _FUSED_ATTENTION_NAMES = {"scaled_dot_product_attention", "ALL_ATTENTION_FUNCTIO
 
 
 class AttentionConfig(NamedTuple):
+    """What the probe of an attention module established."""
+
     input_name: str
     fp8: bool
-    forward: Callable[..., Any] | None = None  # the class's own, with the fused RoPE op
-    core: Core | None = None
+    forward: Callable[..., Any] | None = None  # a copy of the class's own, with the fused RoPE op
+    core: Core | None = None  # the code between the projections, if it can run alone
 
     def __reduce__(self) -> tuple[Any, ...]:
-        """A rebuilt function cannot be pickled, and the copy's own probe makes it again."""
+        """Leave out the rebuilt functions, which cannot be pickled. The copy's probe rebuilds them."""
         return AttentionConfig, (self.input_name, self.fp8)
 
 
@@ -45,7 +50,7 @@ Found = AttentionConfig  # released pickles use this name
 
 
 class _Fp8Attention(TorchFunctionMode):
-    """Answers calls of PyTorch's fused attention with the FP8 op."""
+    """Redirects calls of `scaled_dot_product_attention` to Octavo's FP8 attention."""
 
     was_called = False
 
@@ -59,6 +64,8 @@ class _Fp8Attention(TorchFunctionMode):
 
 
 class AttentionForward(FusedModule, CoreNames):
+    """The mixin for an attention module under `fuse=True`."""
+
     kind = "attention"
 
     @staticmethod
@@ -78,14 +85,14 @@ class AttentionForward(FusedModule, CoreNames):
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         name, fp8 = self._fusion.config[:2]
         args, kwargs = with_shared_input(self, name, args, kwargs)
-        # The compiler fuses the rotation itself.
+        # torch.compile fuses RoPE itself.
         fusion = None if torch.compiler.is_compiling() else self.fusion_for(None)
         forward = (fusion and fusion.config.forward) or self._stock_class.forward
         return in_fp8(forward, self, *args, **kwargs) if fp8 else forward(self, *args, **kwargs)
 
 
 class MergedForward(FusedModule):
-    """An attention module or a gated MLP that runs its own code, on projections that are one GEMM."""
+    """The mixin for attention or a gated MLP whose projections are merged, without `fuse=True`."""
 
     kind = "merged projections"
 
@@ -99,6 +106,7 @@ class MergedForward(FusedModule):
 
 
 def input_name(module: nn.Module) -> str:
+    """Return the name of the first argument of the module's `forward`."""
     names = list(inspect.signature(stock_class(module).forward).parameters)
     if len(names) < 2:
         raise CannotFuse("its forward takes no input")
@@ -108,21 +116,24 @@ def input_name(module: nn.Module) -> str:
 def with_shared_input(
     module: FusedModule, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]
 ) -> tuple[tuple[Any, ...], dict[str, Any]]:
+    """Return the call's arguments, with the input carrying its shared cast or the merged GEMM's outputs."""
     x = args[0] if args else kwargs.get(name)
     if not isinstance(x, Tensor):
         return args, kwargs
-    # In cross-attention, keys and values come from a second sequence.
+    # In cross-attention, keys and values come from a second sequence, so no merged GEMM can serve.
     may_merge = module._fusion.merge and sum(_is_like(own, x) for own in (*args, *kwargs.values())) == 1
     x = module._fusion.shared_input(module, x, may_merge)
     return ((x, *args[1:]), kwargs) if args else (args, {**kwargs, name: x})
 
 
 def _is_like(other: Any, x: Tensor) -> bool:
+    """Whether `other` could be a second sequence of hidden states beside `x`."""
     is_values = isinstance(other, Tensor) and other.is_floating_point()
     return is_values and other.ndim == x.ndim and other.shape[-1:] == x.shape[-1:]
 
 
 def in_fp8(forward: Callable[..., Any], module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+    """Call `forward` with its attention in FP8, and warn if it used another implementation than SDPA."""
     compiling = torch.compiler.is_compiling()
     with _Fp8Attention() as mode:
         result = forward(module, *args, **kwargs)
@@ -136,7 +147,7 @@ def in_fp8(forward: Callable[..., Any], module: nn.Module, /, *args: Any, **kwar
 
 
 def projections(module: nn.Module) -> tuple[nn.Module, ...]:
-    """The layers that read an attention module's input; none if it is not one."""
+    """Return the layers that consume an attention module's input, or () for any other module."""
     if "attention" not in stock_class(module).__name__.lower() or isinstance(module, Attention):
         return ()
     children = module._modules
@@ -145,5 +156,6 @@ def projections(module: nn.Module) -> tuple[nn.Module, ...]:
 
 
 def uses_fused_attention(module: nn.Module) -> bool:
+    """Whether the module computes attention with PyTorch's `scaled_dot_product_attention`."""
     implementation = getattr(getattr(module, "config", None), "_attn_implementation", None) or "sdpa"
     return implementation == "sdpa" and bool(_FUSED_ATTENTION_NAMES & names_in(stock_class(module).forward))

@@ -1,4 +1,8 @@
-"""A Llama-style decoder layer as two autograd nodes, wherever nothing watches the modules inside it."""
+"""Runs a Llama-style decoder layer as two autograd nodes, one before attention and one after.
+
+These half-blocks save host time and give the same bits. They never call the layer's inner modules, so a layer
+in which one of those is hooked, wrapped or replaced runs module by module.
+"""
 
 import collections
 import functools
@@ -34,27 +38,34 @@ _AFFINE = ("weight", "bias")
 _LINEAR_FORWARD = LinearForward.forward
 _hooks_of = operator.itemgetter(*HOOKS)
 _global_hooks_of = operator.attrgetter(*GLOBAL_HOOKS)
-# What wrappers, offloading, pruning and `compile` put on an instance.
+# The attributes that wrappers, offloading, pruning and `Module.compile` set on an instance.
 _OVERRIDES = ("forward", "_compiled_call_impl", "_hf_hook", *_AFFINE)
 
 
 class Route:
-    """How a layer calls its attention, and what was settled from its parts' fusions."""
+    """How a decoder layer calls its attention, and the options with which its half-blocks last ran.
+
+    `defaults` holds the keywords that attention gets when the caller gives none. `gives_pair` says that
+    attention returns (output, weights), as in transformers.
+    """
 
     def __init__(self, cls: type[nn.Module], defaults: dict[str, Any], gives_pair: bool) -> None:
         self.forward, self.stock_body = with_body(cls.forward, _half_blocks), inspect.unwrap(cls.forward)
         self.defaults, self.gives_pair = defaults, gives_pair
         self.fusions: list[Any] = [None] * len(PARTS)
         self.options: Options | None = None
-        # Each change of route: the number of the next autograd node, and the options if it took half-blocks.
+        # One entry for each switch between half-blocks and modules: the number of the next autograd node, and
+        # the half-blocks' options or None. A checkpoint's recomputation looks up its first pass here.
         self.changes: collections.deque[tuple[int, Options | None]] = collections.deque([(0, None)], 256)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        """The copy's own probe makes it again."""
+        """Become None in a copy or a pickle, whose own probe builds a new route."""
         return type(None), ()
 
 
 class DecoderLayerForward(FusedModule):
+    """The mixin for a decoder layer whose norms, attention and MLP are all fused."""
+
     kind = "decoder layer"
 
     @staticmethod
@@ -74,7 +85,11 @@ class DecoderLayerForward(FusedModule):
 
 
 def find_route(module: nn.Module) -> Route | None:
-    """Runs the layer's code on numbers, with parts that multiply by a prime each."""
+    """Return the layer's `Route`, or None if its `forward` is not a plain pre-norm block.
+
+    The layer's code runs on the number 1, with parts that each multiply by a different prime. The result then
+    shows the order of the parts and of the residual additions.
+    """
     cls = stock_class(module)
     if not is_from(cls.forward, *KNOWN_SOURCES) or names_in(cls.forward) != set(PARTS):
         return None
@@ -91,7 +106,7 @@ def find_route(module: nn.Module) -> Route | None:
 
     clone, times = probe_clone(module), [functools.partial(operator.mul, prime) for prime in (2, 5, 11)]
     clone._modules.update(zip(PARTS, (times[0], attend, *times[1:]), strict=True))
-    clone.training = False  # or it may checkpoint
+    clone.training = False  # in training mode it might use activation checkpointing
     try:
         results = [clone.forward(1, **kwargs) for kwargs in (required, given)]
     except TypeError:
@@ -103,6 +118,7 @@ def find_route(module: nn.Module) -> Route | None:
 
 
 def _half_blocks(layer: Any, x: Any, **kwargs: Any) -> Any:
+    """Replace the body of the layer's `forward`, and fall back to that body where half-blocks cannot run."""
     route, modules = layer._fusion.config, layer._modules
     node = None if graph_task_id() == -1 else recomputing_for()
     if node is None:
@@ -121,6 +137,8 @@ def _half_blocks(layer: Any, x: Any, **kwargs: Any) -> Any:
         return route.stock_body(layer, x, **kwargs)
     config = attention._fusion.config
     x, *qkv = step.before(x, *tables)
+    # `tuple.__new__` avoids the Python call of a NamedTuple's constructor. The `del`s free q, k and v as
+    # early as the layer's own code would.
     arguments: Any = attention, tuple.__new__(Projected, (x.shape, *qkv))
     del qkv
     forward = functools.partial(in_fp8, config.core.forward) if config.fp8 else config.core.forward
@@ -134,7 +152,7 @@ def _half_blocks(layer: Any, x: Any, **kwargs: Any) -> Any:
 
 
 def _options_now(route: Route, modules: Any, x: Any) -> Options | None:
-    """None if the modules must run one by one."""
+    """Return the half-blocks' options for this call, or None if the modules must run one by one."""
     if not isinstance(x, Tensor) or torch.jit.is_tracing() or next_node_number is None:
         return None
     inside = _inner_modules(modules)
@@ -149,7 +167,7 @@ def _options_now(route: Route, modules: Any, x: Any) -> Options | None:
 
 
 def _inner_modules(modules: Any) -> tuple[list[Any], list[Any]] | str:
-    """The layer's four parts and seven linear layers, or why they cannot be passed by."""
+    """Return the layer's four parts and seven linear layers, or the reason why they must be called."""
     parts = list(map(modules.get, PARTS))
     for part, mixin in zip(parts, _MIXINS, strict=True):
         if not isinstance(part, mixin) or type(part).forward is not type(part)._fused_forward:  # type: ignore[attr-defined]
@@ -169,7 +187,7 @@ def _inner_modules(modules: Any) -> tuple[list[Any], list[Any]] | str:
 
 
 def why_not_half_blocks(layer: DecoderLayerForward) -> str | None:
-    """As far as that can be told with no input."""
+    """Return why the layer runs module by module, or None. Reasons that depend on the input are missed."""
     if layer.fusion_for(None) is None:
         return "their forward has changed"
     if next_node_number is None:
@@ -187,9 +205,11 @@ def why_not_half_blocks(layer: DecoderLayerForward) -> str | None:
 
 
 def _options(parts: list[Any], fusions: list[Any]) -> Options | None:
+    """Combine the fusions of the four parts into the half-blocks' options. Return None if one is unfit."""
     if not all(fusions) or fusions[1].config.core is None:
         return None
-    if set(parts[3]._octavo_guard.inputs.dtypes) != set(LAYER_DTYPES):  # its input is not at hand to judge
+    # The MLP's input never exists as a tensor here, so the MLP must be verified for every dtype.
+    if set(parts[3]._octavo_guard.inputs.dtypes) != set(LAYER_DTYPES):
         return None
     first, attention, second, mlp = fusions
     kinds = [
@@ -202,10 +222,13 @@ def _options(parts: list[Any], fusions: list[Any]) -> Options | None:
 
 
 def _tables(route: Route, attention: Any, x: Tensor, kwargs: dict[str, Any]) -> Any:
-    """RoPE's cosines and sines, or Nones if attention's own code turns q and k."""
+    """Return RoPE's cosines and sines, or None if the half-blocks cannot use them.
+
+    Both tables are None if the attention module's own code applies RoPE.
+    """
     if not attention._fusion.config.core.leaves_rope:
         return None, None
-    if not route.gives_pair:  # the built-in model, whose tables have the type of q
+    if not route.gives_pair:  # the built-in model, whose tables have the dtype of q
         if x.ndim != 3 or x.is_meta:
             return None
         kind = x.device.type

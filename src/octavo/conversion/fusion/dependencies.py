@@ -1,4 +1,7 @@
-"""Finds what a module's own code reads besides its input: attributes, children, methods and globals."""
+"""Finds what a module's own code reads besides its input: attributes, children, methods and globals.
+
+If one of those changes, the fused op may no longer compute what that code would. `guard.py` watches them.
+"""
 
 import contextlib
 import functools
@@ -13,16 +16,19 @@ from torch import Tensor, nn
 
 from octavo.nn.transformers_internals import CodeFacts, defining_module, read_code
 
+# The types that are compared by value.
 PLAIN = (bool, int, float, str, torch.dtype, type(None))
 HOOKS = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
-_MODULE_STATE = frozenset(vars(nn.Module()))  # `training` is among it, and a probe runs in both modes
+# Every module's own attributes are not watched. `training` is one of them, since a probe tries both modes.
+_MODULE_STATE = frozenset(vars(nn.Module()))
 _DEEPEST = 6
 
-Path = tuple[Any, ...]  # a root, which is None for the fused module, and then steps from it
+# A root object, or None for the fused module, followed by the steps that lead from it to a value.
+Path = tuple[Any, ...]
 
 
 class Absent:
-    """The value of a name that is not set."""
+    """Stands for the value of a name that is not set."""
 
 
 class Key(NamedTuple):
@@ -36,11 +42,29 @@ def _is_plain(value: object) -> bool:
 
 
 class Dependencies:
-    """Each finding is listed twice: as a table's entry, for eager code, and as a path, for torch.compile.
+    """Everything that the `forward` of `cls` may read when it runs on `module`.
 
-    A path ends in a constant, a function or a class. So layers that are built alike share compiled code.
-    `called` names the children that the fused route calls too, whose insides therefore do not matter.
-    Without `helpers`, global functions are noted and not entered.
+    Each value is listed twice: where it is stored, for the check in eager mode, and as a path, for
+    torch.compile. A path ends in a constant, a function or a class, so layers that are built alike share
+    compiled code.
+
+    Args:
+        module: The module to inspect.
+        cls: The class whose `forward` is the module's own code.
+        called: The children and parameters that the fused op uses too, whose contents therefore do not
+            matter.
+        also: Further attribute names to watch.
+        helpers: Whether to follow calls into global functions. If not, only their identity is watched.
+
+    Attributes:
+        own: The module's instance attributes, by name.
+        entries: A (dict, key, value) for each entry of another dict.
+        attributes: An (owner, name, value) for each attribute of a class, a Python module or another object.
+        lists: Each list with a copy of it, since a list may change in place.
+        paths: The value at the end of each path.
+        hooks: The hook tables of the children that the fused op never calls, which must stay empty.
+        tensors: The names of the tensors that the code reads. Their values cannot be watched.
+        branches: Whether any of the code compares or jumps.
     """
 
     def __init__(
@@ -51,7 +75,7 @@ class Dependencies:
         also: Collection[str] = (),
         helpers: bool = True,
     ) -> None:
-        # The module's own table is not held, as that would be a cycle.
+        # The module's `__dict__` itself is not held, since that would make a reference cycle.
         self.own: dict[str, Any] = {}
         self.entries: dict[tuple[int, Any], tuple[dict[Any, Any], Any, Any]] = {}
         self.attributes: dict[tuple[int, str], tuple[object, str, Any]] = {}
@@ -74,6 +98,7 @@ class Dependencies:
         self._read_dicts()
 
     def _read_dicts(self) -> None:
+        """Watch those entries of the dicts seen so far whose keys appear as strings in the code."""
         while self._dicts:
             path, table = self._dicts.pop()
             for key in sorted(self._strings & table.keys()):
@@ -81,6 +106,7 @@ class Dependencies:
                 self._value((*path, Key(key)), table[key])
 
     def _module(self, path: Path, module: nn.Module, cls: type, called: Collection[str] = ()) -> None:
+        """Watch the children and instance attributes that the module's code may name."""
         methods = self._method(cls, "forward") - {"forward"}
         children, done = module._modules, {*_MODULE_STATE, *called, "forward"}
         # An attribute may be a function that reads further ones.
@@ -94,6 +120,7 @@ class Dependencies:
                     self._instance_attribute(path, module, name)
 
     def _instance_attribute(self, path: Path, owner: object, name: str) -> None:
+        """Watch one instance attribute, or its absence."""
         table = vars(owner)
         value = table.get(name, Absent)
         if len(path) == 1:
@@ -106,7 +133,7 @@ class Dependencies:
             self.paths[*path, name] = Absent
 
     def _method(self, cls: type, name: str) -> set[str]:
-        """Notes a class's attribute. Gives the names that its code may look up on the instance."""
+        """Watch a class attribute, and return the names that its code may look up on the instance."""
         owners = [base for base in cls.__mro__ if name in vars(base) and base not in (nn.Module, object)]
         reached = {name}
         for index, base in enumerate(owners):
@@ -126,6 +153,7 @@ class Dependencies:
         return reached
 
     def _attribute(self, owner: Any, name: str) -> None:
+        """Watch an attribute of a class or of a Python module."""
         if (id(owner), name) not in self.attributes:
             value = getattr(owner, name)
             self.attributes[id(owner), name] = owner, name, value
@@ -135,6 +163,7 @@ class Dependencies:
                 self._value((owner, name), value)
 
     def _function(self, function: Any) -> CodeFacts | None:
+        """Watch the closure and globals of a function, and return what its code shows."""
         body = inspect.unwrap(function)
         if not isinstance(body, FunctionType):
             return None
@@ -158,6 +187,7 @@ class Dependencies:
         return code
 
     def _globals(self, source: ModuleType, names: frozenset[str], is_own: bool, seen: set[object]) -> None:
+        """Watch the named functions of a Python module, and its other values if it is the code's own."""
         seen.add(source)
         in_torch = source.__name__.partition(".")[0] == "torch"
         for name in sorted(names & vars(source).keys()):
@@ -173,6 +203,7 @@ class Dependencies:
                 self._attribute(source, name)
 
     def _value(self, path: Path, value: Any) -> None:
+        """Watch the value at `path` according to its type, and whatever it leads to."""
         if _is_plain(value):
             self.paths[path] = list(value) if isinstance(value, list) else value
             if isinstance(value, list):
@@ -201,6 +232,7 @@ class Dependencies:
             self._settings(path, value)
 
     def _child(self, path: Path, child: nn.Module) -> None:
+        """Watch a child that the fused op never calls: its class, its hooks and what its code reads."""
         cls = type(child)
         self.attributes[id(child), "__class__"] = child, "__class__", cls
         self.paths[*path, "__class__"] = cls
@@ -212,7 +244,7 @@ class Dependencies:
         self._module(path, child, getattr(cls, "_stock_class", cls))
 
     def _settings(self, path: Path, owner: object) -> None:
-        """An object such as a model's configuration."""
+        """Watch the named attributes of a plain object, such as a model's configuration."""
         for name in sorted(self._names):
             if isinstance(getter := getattr(getattr(type(owner), name, None), "fget", None), FunctionType):
                 self._names |= read_code(getter.__code__).on_self

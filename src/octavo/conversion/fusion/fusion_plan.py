@@ -1,4 +1,4 @@
-"""Decides what to fuse in a model, changing nothing, and then commits it."""
+"""Decides what to fuse in a model without changing it, and then commits those decisions."""
 
 import collections
 import functools
@@ -35,6 +35,8 @@ _NO_ATTENTION = "fp8_attention found no attention module to fuse; Octavo's own l
 
 
 class FusionOptions(NamedTuple):
+    """The fusion options of `convert`, under the names of its keywords."""
+
     fuse: bool = False
     fuse_loss: bool = False
     fp8_attention: bool = False
@@ -45,25 +47,34 @@ class FusionOptions(NamedTuple):
 
 @dataclass(frozen=True)
 class Candidate:
-    """A module that looks fusable."""
+    """A module that looks fusable, with the mixin that would fuse it."""
 
     names: list[str]
     module: nn.Module
     mixin: type[FusedModule]
-    consumers: tuple[nn.Module, ...] = ()
+    consumers: tuple[nn.Module, ...] = ()  # as in `Fusion`
 
 
 @dataclass(frozen=True)
 class Decision:
+    """Whether a candidate will be fused. If not, `fusion` is None."""
+
     candidate: Candidate
     fusion: Fusion | None
-    reason: str | None = None  # why it is not fused, or not as far as was asked
+    reason: str | None = None  # why it is not fused, or is fused only in part
     guard: Guard | None = None
 
 
 @dataclass(frozen=True)
 class FusedSummary:
-    """`reason` says why a module was left alone, or what a fused one lacks."""
+    """One row of `Summary.fused`.
+
+    Attributes:
+        name: The module's name in the model.
+        kind: What it is, such as "norm", "gated MLP" or "attention".
+        fused: Whether the fused op runs in place of the module's own code.
+        reason: Why the module is not fused, or what a fused one lacks. None if nothing is amiss.
+    """
 
     name: str
     kind: str
@@ -72,12 +83,13 @@ class FusedSummary:
 
 
 def candidates(model: nn.Module, options: FusionOptions) -> Iterator[Candidate]:
+    """Yield the modules that `options` asks to fuse, going only by their classes and children."""
     paths = names_by_module(model) if options.fuse or options.fuse_loss or options.merge_projections else {}
     after_norm = dict(link for block in paths for link in links.norm_links(block))
     after_activation = dict(link for block in paths for link in links.activation_links(block))
     for module, names in paths.items():
         candidate = functools.partial(Candidate, names, module)
-        alone = len(names) == 1  # a shared module has other readers in other places
+        alone = len(names) == 1  # a shared module has other consumers in other places
         if options.fuse_loss and loss.is_causal_model(module):
             yield candidate(loss.LossForward)
         elif not options.fuse:
@@ -94,8 +106,9 @@ def candidates(model: nn.Module, options: FusionOptions) -> Iterator[Candidate]:
 
 
 def decide(candidate: Candidate, options: FusionOptions) -> Decision:
+    """Probe a candidate, and return how to fuse it or why it cannot be fused."""
     module = candidate.module
-    # A wrapper that came after an earlier fusion holds the fused forward.
+    # If the module is fused already, a wrapper that was added since holds the fused forward.
     if not isinstance(module, candidate.mixin) and not runs_class_forward(module):
         return Decision(candidate, None, "its forward was replaced on the instance")
     try:
@@ -116,7 +129,7 @@ def decide(candidate: Candidate, options: FusionOptions) -> Decision:
 
 
 def _decoder_layers(model: nn.Module, decisions: list[Decision]) -> list[Decision]:
-    """The decoder layers whose parts are all fused. They change no result, so nobody is asked."""
+    """Decide on the decoder layers whose parts are all fused. This changes no result, so it has no option."""
     fused = {own.candidate.module for own in decisions if own.fusion}
     layers = [own for own in model.modules() if set(map(own._modules.get, decoder_layer.PARTS)) <= fused]
     decided = [
@@ -129,6 +142,10 @@ def _decoder_layers(model: nn.Module, decisions: list[Decision]) -> list[Decisio
 def unmet_requests(
     decisions: list[Decision], options: FusionOptions, excused: str
 ) -> Iterator[tuple[str, bool]]:
+    """Yield a message for each thing that was asked for and not done, and whether to warn of it.
+
+    The others appear only in the summary. Candidates whose reason is `excused` give no message.
+    """
     said = {None, excused}
     for decision in decisions:
         if decision.reason not in said:
@@ -148,7 +165,7 @@ def unmet_requests(
 
 
 def commit(model: nn.Module, decisions: list[Decision]) -> None:
-    """Modules with no verdict become their stock selves. The layers' recipes must be settled first."""
+    """Fuse the modules as decided, and unfuse all others. The layers must have their recipes already."""
     by_module = {own.candidate.module: own for own in (*decisions, *_decoder_layers(model, decisions))}
     recasting = {layer for decision in decisions for layer in _after_saved_output(decision)}
     for module in model.modules():
@@ -159,6 +176,7 @@ def commit(model: nn.Module, decisions: list[Decision]) -> None:
 
 
 def apply_decision(module: nn.Module, decision: Decision | None) -> None:
+    """Give one module the class and attributes that `decision` calls for. None removes any fusion."""
     attributes = vars(module)
     if isinstance(module, FusedModule):
         del attributes["_fusion"]
@@ -172,7 +190,10 @@ def apply_decision(module: nn.Module, decision: Decision | None) -> None:
 
 
 def _after_saved_output(decision: Decision) -> list[nn.Module]:
-    """PyTorch's fused attention saves its output, so the next layer casts that again and keeps no codes."""
+    """Return the output projection of an attention module whose output is saved anyway.
+
+    PyTorch's SDPA saves its output for backward. The projection can cast that again, and need not save codes.
+    """
     module, config = decision.candidate.module, decision.fusion and decision.fusion.config
     if (
         not isinstance(config, attention.AttentionConfig)
@@ -186,7 +207,7 @@ def _after_saved_output(decision: Decision) -> list[nn.Module]:
 
 
 def fusion_options_of(model: nn.Module) -> FusionOptions:
-    """What an earlier `convert` was asked for, as far as the model shows it."""
+    """Return the options of the `convert` call that gave this model, as far as the model shows them."""
     fused = [module for module in model.modules() if isinstance(module, FusedModule)]
     others = (loss.LossForward, attention.MergedForward, decoder_layer.DecoderLayerForward)
     blocks = [own._fusion for own in fused if not isinstance(own, others)]
@@ -198,7 +219,7 @@ def fusion_options_of(model: nn.Module) -> FusionOptions:
 
 
 def merged_siblings(model: nn.Module) -> dict[nn.Module, tuple[Any, ...]]:
-    """For each layer that is part of one GEMM, all the layers of that GEMM."""
+    """Map each layer that is part of a merged GEMM to all the layers of that GEMM."""
     groups = [
         own._fusion.consumers for own in model.modules() if isinstance(own, FusedModule) and own._fusion.merge
     ]
@@ -206,6 +227,7 @@ def merged_siblings(model: nn.Module) -> dict[nn.Module, tuple[Any, ...]]:
 
 
 def describe_fusion(model: nn.Module) -> list[FusedSummary]:
+    """Return a row for each module that is fused or was refused, apart from whole decoder layers."""
     rows = []
     for name, module in named_modules(model):
         kind, reason = vars(module).get(REFUSAL_ATTRIBUTE, (None, None))
@@ -223,7 +245,7 @@ def describe_fusion(model: nn.Module) -> list[FusedSummary]:
 
 
 def half_block_lines(model: nn.Module) -> list[str]:
-    """How many decoder layers run as two autograd nodes, and why the others do not."""
+    """Return the summary's lines on how many decoder layers run as half-blocks, and why others do not."""
     layers = [own for own in model.modules() if isinstance(own, decoder_layer.DecoderLayerForward)]
     return [
         f"decoder layers that run module by module ×{count}: {why}"
@@ -234,6 +256,7 @@ def half_block_lines(model: nn.Module) -> list[str]:
 
 
 def fusion_lines(rows: list[FusedSummary]) -> list[str]:
+    """Return the summary's lines on fusion: a count for each kind, and then each reason."""
     counts = collections.Counter(row.kind for row in rows if row.fused)
     total = ["fused: " + ", ".join(f"{kind} ×{count}" for kind, count in counts.items())] if counts else []
     return total + [

@@ -1,4 +1,4 @@
-"""What a probe's verdict rests on, in the form that is quickest to check before each call."""
+"""Records what a probe's result depends on, in the form that is quickest to check before each call."""
 
 from collections.abc import Collection
 from typing import Any, NamedTuple
@@ -13,7 +13,7 @@ GLOBAL_HOOKS = [f"_global{name}" for name in HOOKS]
 
 
 class Inputs(NamedTuple):
-    """The inputs on which a module's own code was seen to compute what the fused op does."""
+    """The inputs for which a module's own code was seen to compute the same as the fused op."""
 
     ranks: tuple[int, ...]
     dtypes: tuple[torch.dtype, ...]
@@ -21,7 +21,12 @@ class Inputs(NamedTuple):
 
 
 class Guard:
-    """It never changes. With no `dependencies` it always holds, as a probe's own clone needs."""
+    """An immutable record of a module's state at its last probe. `FusedModule.fusion_for` checks it.
+
+    `weights` names the parameters that the fused op reads. `refusal` says why the probe failed, if it did,
+    and `probes` counts the earlier probes. A guard with no `dependencies` always holds, as a probe clone
+    needs.
+    """
 
     def __init__(
         self,
@@ -41,12 +46,12 @@ class Guard:
         self.lists = tuple(dependencies.lists) if dependencies else ()
         self.paths = tuple(dependencies.paths.items()) if dependencies else ()
         hooks = dict(dependencies.hooks) if dependencies else {}
-        if hooks:  # a child that is passed by would miss the hooks on all modules too
+        if hooks:  # a child that is never called would miss the global hooks too
             hooks |= {(_EVERYWHERE, name): getattr(_EVERYWHERE, name) for name in GLOBAL_HOOKS}
         self.hooks, self.hook_paths = tuple(hooks.values()), tuple(hooks)
 
     def holds_by_paths(self, module: nn.Module) -> bool:
-        """For torch.compile, which makes each read a guard of its own."""
+        """Check the guard in a way that torch.compile can trace. Each read becomes one of its guards."""
         for path, expected in self.paths:
             value = _follow(module, path)
             if not (value == expected if isinstance(expected, (*PLAIN, tuple, list)) else value is expected):
@@ -54,7 +59,7 @@ class Guard:
         return all(len(_follow(module, path)) == 0 for path in self.hook_paths)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        """A copy or a pickle gets None, as its tables are others and its classes may be."""
+        """Become None in a copy or a pickle, since the guard refers to the original's own dicts."""
         return type(None), ()
 
 
@@ -64,6 +69,7 @@ def _weight(module: Any, name: str) -> object:
 
 
 def _follow(module: nn.Module, path: Path) -> Any:
+    """Return the value at the end of `path`, or `Absent`."""
     value: Any = module if path[0] is None else path[0]
     for step in path[1:]:
         value = value.get(step.key, Absent) if isinstance(step, Key) else getattr(value, step, Absent)

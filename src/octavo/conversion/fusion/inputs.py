@@ -1,4 +1,4 @@
-"""Finds the ranks and types of input on which a module's own code does what it did on the probe."""
+"""Finds the ranks and dtypes of input for which a module's own code behaves as it did in the probe."""
 
 from collections.abc import Callable
 from typing import Any
@@ -14,13 +14,15 @@ from octavo.conversion.fusion.probe import random_values
 
 _LEADING_AXES = ((), (12,), (4, 3), (2, 2, 3), (2, 1, 2, 3), (1, 2, 2, 1, 3))
 _TOLERANCES = {torch.float64: 2e-5, torch.float32: 0.1, torch.bfloat16: 0.1, torch.float16: 0.1}
-_MAGNITUDES = (3e-3, 1.0, 1.0, 30.0)  # an epsilon still counts, and a square fits float16
+# The smallest lets an epsilon count, and the square of the largest fits float16.
+_MAGNITUDES = (3e-3, 1.0, 1.0, 30.0)
+# The tensor methods that give Python a tensor's values, and those that give its size or place.
 _VALUES = {"__bool__", "__float__", "__int__", "item", "tolist", "numpy", "equal", "allclose"}
 _TRAITS = {"shape", "size", "__len__", "numel", "stride", "is_contiguous", "device", "is_cuda", "is_cpu"}
 
 
 class _TensorQueries(TorchFunctionMode):
-    """Records what code asks about any tensor's values, or about a tensor that comes from the input."""
+    """Records the calls that read any tensor's values, and all calls on tensors derived from the input."""
 
     def __init__(self) -> None:
         super().__init__()
@@ -37,9 +39,11 @@ class _TensorQueries(TorchFunctionMode):
 
 
 def verified_inputs(stock: nn.Module, shape: tuple[int, ...], dependencies: Dependencies) -> Inputs:
-    """`stock` is a probe's clone, which matched on three axes in float64. This changes its parameters.
+    """Try each rank and dtype of input, and return those that give the float64 result.
 
-    Ranks and types are few, so each is tried. Code that may branch on sizes or values is unfit.
+    `stock` is a probe clone that has agreed with the fused op in float64, and its parameters are changed
+    here. `shape` is the shape of the input's last axes. It raises `CannotFuse` if the code may branch on
+    sizes or values, since those cannot all be tried.
     """
     if dependencies.tensors:
         raise CannotFuse(f"its code reads the tensor {dependencies.tensors[0]!r}, which may change unseen")
@@ -51,13 +55,13 @@ def verified_inputs(stock: nn.Module, shape: tuple[int, ...], dependencies: Depe
             expected = stock.train(training)(rows.clone().requires_grad_() * 1).detach().flatten(0, 1)
     if asked := queries.asked & (_VALUES | _TRAITS if dependencies.branches else _VALUES):
         raise CannotFuse(
-            f"its code may branch on its input ({min(asked)}), so no probe speaks for all inputs"
+            f"its code may branch on its input ({min(asked)}), so a probe cannot cover all inputs"
         )
 
     def matches(x: Tensor, wanted: Tensor) -> bool:
         try:
             results = [stock.train(training)(x.clone()) for training in modes]
-        except Exception:  # the module's own code will raise it again, for the user
+        except Exception:  # such an input runs the module's own code, which raises for the user
             return False
         limits, wanted = _TOLERANCES[x.dtype] * wanted.flatten(1).norm(dim=1), wanted.flatten(1)
         return all(

@@ -1,4 +1,4 @@
-"""Hugging Face's causal models, whose head and loss run a chunk of tokens at a time while they train."""
+"""Fuses the output head and loss of transformers' causal models, so that training never holds all logits."""
 
 import dataclasses
 import inspect
@@ -19,11 +19,13 @@ _PROBE_WIDTH = 2
 
 
 class LossConfig(NamedTuple):
-    head: str
-    arguments: tuple[str, ...]
-    output: type
+    """What the probe of a causal model established."""
+
+    head: str  # the name of the output head
+    arguments: tuple[str, ...]  # those of `forward`, in order
+    output: type  # the dataclass that `forward` returns
     fields: tuple[str, ...]
-    loss_function: object = None  # released pickles have a value here
+    loss_function: object = None  # unused, but released pickles have a value in this position
     own_arguments: tuple[str, ...] = ()  # those that the model does not pass on to its body
 
 
@@ -31,6 +33,8 @@ Found = LossConfig  # released pickles use this name
 
 
 class LossForward(FusedModule):
+    """The mixin for a causal model. A training pass with labels returns the loss and no logits."""
+
     kind = "head and loss"
 
     config: Any
@@ -47,6 +51,7 @@ class LossForward(FusedModule):
         return Dependencies(module, stock_class(module), called=module._modules, also=also)
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
+        """Run the base model and the fused loss, or the model's own code for a call that needs logits."""
         names = self._fusion.config.arguments
         if not self.training or (dict(zip(names, args, strict=False)) | kwargs).get("labels") is None:
             return self._stock_class.forward(self, *args, **kwargs)
@@ -73,11 +78,13 @@ class LossForward(FusedModule):
 
 
 def _has_router_loss(config: Any, given: dict[str, Any]) -> bool:
+    """Whether a mixture of experts adds its routers' auxiliary loss in this call."""
     asked = given.get("output_router_logits")
     return bool(getattr(config, "output_router_logits", False) if asked is None else asked)
 
 
 def _causal_loss(head: Any, x: Tensor, labels: Tensor, config: Any, given: dict[str, Any]) -> Tensor:
+    """Compute transformers' next-token loss from the hidden states `x`, a chunk of tokens at a time."""
     ignored = given.get("ignore_index", -100)
     count = given.get("num_items_in_batch")
     target = given.get("shift_labels")
@@ -97,12 +104,13 @@ def _causal_loss(head: Any, x: Tensor, labels: Tensor, config: Any, given: dict[
 
 
 def is_causal_model(module: nn.Module) -> bool:
+    """Whether `module` is one of transformers' causal language models, going by its class's name."""
     named = any(cls.__name__.endswith(("ForCausalLM", "LMHeadModel")) for cls in stock_class(module).__mro__)
     return named and hasattr(stock_class(module), "base_model_prefix")
 
 
 class _Body(nn.Module):
-    """Stands for the model beneath the head, and for that model's output, whose other fields are None."""
+    """Replaces the base model in a probe. It records its arguments and returns its input embeddings."""
 
     def forward(self, *args: object, **kwargs: Any) -> "_Output":
         self.positional, self.keywords = len(args), tuple(kwargs)
@@ -110,11 +118,14 @@ class _Body(nn.Module):
 
 
 class _Output(list[Tensor]):
+    """Mimics a base model's output, in which all fields but the hidden states are None."""
+
     def __getattr__(self, name: str) -> Tensor | None:
         return self[0] if name == "last_hidden_state" else None
 
 
 def _probe(model: Any) -> LossConfig:
+    """Check that the model's loss is the cross-entropy of its head's output, or raise `CannotFuse`."""
     head = model.get_output_embeddings()
     name = next((name for name, child in model.named_children() if child is head), None)
     if name is None or model.base_model is model:

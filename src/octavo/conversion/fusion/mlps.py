@@ -1,4 +1,4 @@
-"""Gated feed-forward blocks, and the activations between two plain layers."""
+"""Fused gated MLPs, and fused activations between two plain layers."""
 
 from collections.abc import Callable, Iterable
 from typing import Any
@@ -30,6 +30,8 @@ _PROBE_WIDTH = 24
 
 
 class ActivationForward(FusedModule):
+    """The mixin for an activation module. Its `Fusion.config` is the activation's name."""
+
     kind = "activation"
 
     @staticmethod
@@ -47,6 +49,8 @@ class ActivationForward(FusedModule):
 
 
 class GatedForward(FusedModule):
+    """The mixin for `down_proj(act(gate_proj(x)) * up_proj(x))`. Its `Fusion.config` names the activation."""
+
     kind = "gated MLP"
 
     gate_proj: nn.Module
@@ -66,6 +70,7 @@ class GatedForward(FusedModule):
         return Dependencies(module, stock_class(module), called=GATED_LAYERS)
 
     def forward(self, *args: Tensor, **kwargs: Tensor) -> Tensor:
+        """Run gate and up, merged or on one shared cast, and then the fused activation and down."""
         x = only_input(args, kwargs)
         if (fusion := self.fusion_for(x)) is None:
             return self._stock_class.forward(self, *args, **kwargs)
@@ -82,6 +87,7 @@ class GatedForward(FusedModule):
         return self.down_proj(activate(gate, up, None, fusion.config, consumers))
 
 
+# PyTorch's own activations, for outputs that the kernels cannot read, such as DTensors.
 _STOCK: dict[str, Callable[[Tensor], Tensor]] = {
     "gelu": nn.functional.gelu,
     "gelu_tanh": nn.GELU("tanh"),
@@ -92,12 +98,13 @@ _STOCK: dict[str, Callable[[Tensor], Tensor]] = {
 
 
 def _are_as_wide(*layers: nn.Module) -> bool:
+    """Whether the gate and up layers have weights of one shape, so that a merged output splits in half."""
     gate, up = [layer._parameters.get("weight") for layer in layers]
     return gate is not None and up is not None and gate.shape == up.shape
 
 
 def base_layer(layer: nn.Module) -> nn.Module:
-    """A LoRA wrapper passes its input on to the layer that it wraps."""
+    """Return the layer inside a LoRA wrapper, which is given the wrapper's input, or else `layer` itself."""
     return layer._modules.get("base_layer") or layer
 
 
@@ -106,7 +113,7 @@ def is_gated_mlp(module: nn.Module) -> bool:
 
 
 def _clone(module: nn.Module) -> nn.Module:
-    """With clones for children too, so that their mode can follow the probe's."""
+    """Return a probe clone whose children are clones too, so that the probe can set their mode."""
     clone = probe_clone(module)
     for name, child in module._modules.items():
         if child is not None and name not in GATED_LAYERS:
@@ -123,6 +130,10 @@ def _holds_tensors(module: nn.Module) -> bool:
 def _matching_activation(
     module: nn.Module, mixin: type[FusedModule], names: Iterable[str], layers: Iterable[str]
 ) -> tuple[str, Inputs]:
+    """Return the one of `names` with which `mixin` agrees with the module, and the verified inputs.
+
+    The children named in `layers` are replaced by small linear layers for the probe.
+    """
     small = {name: nn.Linear(_PROBE_WIDTH, _PROBE_WIDTH, dtype=torch.float64) for name in layers}
     stock, x = _clone(module), spread_input(_PROBE_WIDTH)
     stock._modules.update(small)

@@ -1,4 +1,4 @@
-"""What every fused module is: its old self, with a mixin's forward pass and a note of what was found."""
+"""The base of all fused modules. Each is the original object, with a mixin's `forward` and a `Fusion`."""
 
 import contextlib
 import functools
@@ -18,6 +18,7 @@ from octavo.nn.fused.consumers import Consumers, behind_other_code, consumers_of
 from octavo.nn.merged import with_merged_outputs
 from octavo.nn.transformers_internals import can_read_code
 
+# The attribute that holds (kind, reason) on a module that is not fused, or only in part.
 REFUSAL_ATTRIBUTE = "_octavo_not_fused"
 _MOST_PROBES = 16  # a module that changes at every step must not be probed at every step
 # The names that released pickles use for the fields of `Fusion`.
@@ -25,40 +26,50 @@ _PICKLED_FIELDS = {"found": "config", "readers": "consumers", "compact": "save_f
 
 
 class CannotFuse(Exception):
-    """Why a module that looks fusable is left alone."""
+    """Raised with the reason why a module that looks fusable is left alone."""
 
 
 @dataclass(frozen=True)
 class Fusion:
-    """`config` is what the probe settled, in the mixin's own terms."""
+    """How one module is fused.
+
+    Attributes:
+        config: What the probe established. Each mixin has its own type for it.
+        consumers: The layers that consume a norm's or an activation's output, or the input of attention or an
+            MLP.
+        save_fp8: Whether the fused op saves its input for backward in FP8.
+        merge: Whether the consumers of the module's input run as one GEMM.
+    """
 
     config: Any
-    consumers: tuple[nn.Module, ...] = ()  # the layers that read the module's output, or an attention's input
+    consumers: tuple[nn.Module, ...] = ()
     save_fp8: bool = False
-    merge: bool = False  # the readers of the module's input are one GEMM
+    merge: bool = False
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update({_PICKLED_FIELDS.get(name, name): value for name, value in state.items()})
 
     def output_consumers(self, module: nn.Module) -> Consumers:
+        """Describe the consumers of the module's output, for the fused op that casts it."""
         save_fp8 = self.save_fp8 and (
             len(self.consumers) == 0 or any(quantises(own) for own in self.consumers)
         )
         return behind_other_code(consumers_of(self.consumers, save_fp8), len(module._forward_hooks) > 0)
 
     def shared_input(self, module: nn.Module, x: Tensor, may_merge: bool = True) -> Tensor:
+        """Return `x` with the merged GEMM's outputs attached, or else with one cast for all consumers."""
         x = unless_hooked(module, x)
         ready = with_merged_outputs(x, self.consumers) if self.merge and may_merge else None
         return prequantized(x, consumers_of(self.consumers)) if ready is None else ready
 
 
 def unless_hooked(module: nn.Module, x: Tensor) -> Tensor:
-    """`x`, but without its codes where a hook may have changed it in place unseen."""
+    """Return `x`, without its attached codes if a hook may have changed it in place unnoticed."""
     return x.view_as(x) if torch.compiler.is_compiling() and len(module._forward_pre_hooks) > 0 else x
 
 
 class FusedModule(nn.Module):
-    """A mixin that goes before the class whose forward pass it replaces."""
+    """The base of the mixins, each of which goes before the class whose `forward` it replaces."""
 
     kind: ClassVar[str]
     weight_names: ClassVar[tuple[str, ...]] = ()  # the parameters that the fused op reads
@@ -68,21 +79,27 @@ class FusedModule(nn.Module):
 
     @staticmethod
     def examine(module: Any, before: Any) -> tuple[Any, Inputs | None]:
-        """Probes a module for `Fusion.config` and the inputs that it holds for, or raises `CannotFuse`."""
+        """Probe a module, and return its `Fusion.config` and the inputs for which that is verified.
+
+        `before` is the previous config. It raises `CannotFuse` if the fused op would compute something else.
+        """
         raise NotImplementedError
 
     @staticmethod
     def dependencies(module: Any) -> Dependencies:
-        """What the verdict of `examine` depends on."""
+        """Return what the result of `examine` depends on."""
         return Dependencies(module, stock_class(module))
 
     def fusion_for(self, x: Any, eager: bool = False) -> Fusion | None:
-        """The fusion, if it computes what the module's own code would on `x`; else that code must run.
+        """Return the fusion if it is valid for the input `x`, or None if the module's own code must run.
 
         A module that has changed is probed again, and then has a new `Fusion`. Compiled code cannot probe,
-        and gets None. Hooks and wrappers on the module itself, and the layers that it calls, are not judged.
-        It runs in every step, so while nothing changed it calls no Python function but the one that asks for
-        torch.compile, which a caller that knows the answer saves with `eager`.
+        and gets None. Hooks and wrappers on the module itself, and on the layers that it calls, run in either
+        case and are not checked.
+
+        This runs in every step, so it is written out with no Python calls while nothing has changed. The one
+        exception asks whether torch.compile is tracing, and a caller that knows it is not passes
+        `eager=True`.
         """
         guard, attributes = self._octavo_guard, self.__dict__
         if guard is None:
@@ -111,7 +128,7 @@ class FusedModule(nn.Module):
                 weight = attributes.get(name)
             if getattr(weight, "shape", None) != shape:
                 return self._probe_again(x)
-            if hasattr(weight, "placements"):  # sequence parallelism's DTensors know how to norm themselves
+            if hasattr(weight, "placements"):  # a DTensor, as in sequence parallelism, needs PyTorch's own op
                 return None
         if guard.inputs is not None:
             ranks, dtypes, ending = guard.inputs
@@ -125,6 +142,7 @@ class FusedModule(nn.Module):
         return self._fusion if guard.refusal is None else None
 
     def _probe_again(self, x: Any) -> Fusion | None:
+        """Probe the module as it is now, replace its guard, and then answer as `fusion_for` does."""
         if torch.compiler.is_compiling():
             return None
         probes = 0 if self._octavo_guard is None else self._octavo_guard.probes + 1
@@ -143,13 +161,14 @@ class FusedModule(nn.Module):
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
         self._octavo_guard = None
-        # The first call may be a compiled one, which cannot probe. In a cycle, a part may be unbuilt yet.
+        # Probe now, since the first call may be a compiled one, which cannot. In a reference cycle a child
+        # may not be restored yet, and then the first call probes.
         with contextlib.suppress(AttributeError, KeyError):
             self._probe_again(None)
 
 
 def examined(module: nn.Module, mixin: type[FusedModule], before: Any, probes: int = 0) -> tuple[Any, Guard]:
-    """What a probe finds, and the guard that tells for how long it is true. It may raise `CannotFuse`."""
+    """Probe a module, and return its config and the guard for that. It may raise `CannotFuse`."""
     if not can_read_code():
         raise CannotFuse("its code cannot be inspected in this version of Python")
     with probing():
@@ -159,7 +178,10 @@ def examined(module: nn.Module, mixin: type[FusedModule], before: Any, probes: i
 
 @functools.cache
 def _fused_class(original: Any, mixin: Any) -> type[nn.Module]:
-    """It keeps the original's name and module, and its forward's signature: trainers read all three."""
+    """Return the subclass of `original` whose `forward` is that of `mixin`.
+
+    It keeps the original's name, module and `forward` signature, because trainers read all three.
+    """
 
     def __reduce_ex__(self: nn.Module, protocol: int) -> tuple[Any, ...]:
         return _blank_module, (original, mixin), self.__getstate__()
@@ -186,39 +208,44 @@ def _fused_class(original: Any, mixin: Any) -> type[nn.Module]:
 
 
 def _blank_module(original: type, mixin: type) -> nn.Module:
-    """Pickles name this function and the mixins, so they keep their names and places."""
+    """Create an empty fused module for unpickling. Pickles name this function and the mixins."""
     return object.__new__(_fused_class(original, mixin))
 
 
 def require_one_input(module: nn.Module) -> None:
+    """Raise `CannotFuse` unless the module's `forward` takes exactly one argument."""
     if len(inspect.signature(stock_class(module).forward).parameters) != 2:
         raise CannotFuse("its forward takes more than the input")
 
 
 def only_input(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    """None for a call with more or fewer arguments than one, which no fused op takes."""
+    """Return a call's only argument, or None if it has more or fewer, which no fused op takes."""
     given = (*args, *kwargs.values())
     return given[0] if len(given) == 1 else None
 
 
 def stock_class(module: nn.Module) -> Any:
-    """Without fusion, and without FSDP's wrapper."""
+    """Return the module's class without any fusion mixin and without FSDP2's wrapper class."""
     return module._stock_class if isinstance(module, FusedModule) else split_off_fsdp(type(module))[1]
 
 
 def class_for(module: nn.Module, mixin: type | None) -> type[nn.Module]:
+    """Return the class that the module has when fused with `mixin`, or when unfused if that is None."""
     if mixin is None and not isinstance(module, FusedModule):
         return type(module)
     stock = stock_class(module)
     cls = stock if mixin is None else _fused_class(stock, mixin)
     if isinstance(module, FusedModule) and parametrize.is_parametrized(module):
-        # its weights are properties of a class of its own
+        # Parametrized weights are properties of a class made for this one module, which must be rebuilt.
         return type(type(module).__name__, (cls,), dict(vars(type(module))))
     return rewrapped(module, cls)
 
 
 def probe_clone(module: nn.Module, mixin: type | None = None, fusion: Fusion | None = None) -> Any:
-    """A twin with no hooks, whose parameters and children a probe may swap without touching the module."""
+    """Return a shallow copy without hooks, whose parameters and children a probe may replace freely.
+
+    With `mixin` and `fusion` the copy is fused. Otherwise it runs the module's own code.
+    """
     stock = stock_class(module)
     clone = object.__new__(stock if mixin is None else _fused_class(stock, mixin))
     vars(clone).update(vars(module))

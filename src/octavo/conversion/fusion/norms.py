@@ -1,4 +1,4 @@
-"""PyTorch's norms, and other libraries' classes that turn out to compute one."""
+"""Fused norms: PyTorch's own, and other libraries' classes that a probe shows to be LayerNorm or RMSNorm."""
 
 import itertools
 from typing import Any
@@ -24,16 +24,19 @@ from octavo.nn.norm import FusedNorm
 
 _EPSILON_NAMES = ("eps", "variance_epsilon", "epsilon")
 _TORCH_NORMS = (nn.LayerNorm, nn.RMSNorm)
-# The output's type for (float32 input, 16-bit weight) and the reverse.
+# The keys say whether the output is 16-bit for a float32 input with a 16-bit weight, and for the reverse.
 _DTYPE_RULES = {(False, True): "input", (False, False): "wider", (True, False): "weight"}
 
 
 class NormForward(FusedModule):
+    """The mixin for a norm. Its `Fusion.config` is (name of its epsilon attribute, `NormKind`)."""
+
     kind = "norm"
     weight_names = ("weight", "bias")
 
     @staticmethod
     def examine(module: Any, before: Any) -> tuple[Any, Inputs]:
+        """Try LayerNorm and RMSNorm, each with a plain and a zero-centred weight, until one agrees."""
         if module._modules or module._buffers or not set(module._parameters) <= {"weight", "bias"}:
             raise CannotFuse("it holds more than a weight and a bias")
         require_one_input(module)
@@ -73,11 +76,13 @@ class NormForward(FusedModule):
 
 
 def is_norm(module: nn.Module) -> bool:
+    """Whether `module` looks like a norm, going by its class, and is not one of Octavo's own."""
     named = stock_class(module).__name__.lower().endswith(("rmsnorm", "layernorm"))
     return (named or isinstance(module, _TORCH_NORMS)) and not isinstance(module, FusedNorm)
 
 
 def _dtype_rule(stock: nn.Module, x: Tensor) -> str:
+    """Return the rule for the output's dtype when the input and the weight have different dtypes."""
     if any(type(stock).forward is cls.forward for cls in _TORCH_NORMS):
         return "torch"
     narrow = []

@@ -1,7 +1,7 @@
-"""Runs a module and its replacement on made-up input, in float64 on the CPU, and compares them.
+"""Runs a module and its fused replacement on made-up input, in float64 on the CPU, and compares them.
 
-A probe uses its own weights, so it costs the same for any model on any device, and a weight that is all
-ones or zeros hides nothing.
+A probe uses weights of its own. So it costs the same for any model on any device, and a weight that is all
+ones or zeros cannot hide a difference.
 """
 
 import contextlib
@@ -20,7 +20,7 @@ _TOLERANCE = 2e-5  # stock modules may compute in float32
 
 @contextlib.contextmanager
 def probing() -> Iterator[None]:
-    """Repeatable, and hidden from the user's generator, modes and hooks on saved tensors."""
+    """Make a probe repeatable, and isolate it from the user's RNG state, modes and saved-tensor hooks."""
     with (
         without_dispatch_modes(),
         torch.random.fork_rng(devices=[]),
@@ -39,15 +39,17 @@ def random_values(*shape: int) -> Tensor:
 
 
 def spread_input(*shape: int) -> Tensor:
-    """[magnitudes, 3, *shape], with a mean that is not zero."""
+    """Return an input of shape [magnitudes, 3, *shape], whose mean is not zero."""
     return torch.stack([(random_values(3, *shape) + 0.5) * magnitude for magnitude in MAGNITUDES])
 
 
 def modules_agree(stock: nn.Module, fused: nn.Module, x: Tensor, parameters: Sequence[Tensor]) -> bool:
+    """Whether two probe clones agree, in training mode and in evaluation mode."""
     return all(agree(stock.train(mode), fused.train(mode), x, parameters) for mode in (True, False))
 
 
 def agree(stock: Function, fused: Function, x: Tensor, parameters: Sequence[Tensor] = ()) -> bool:
+    """Whether the outputs match, and the gradients of `x` and `parameters`. An error counts as a mismatch."""
     results = []
     for function in (stock, fused):
         leaf = x.clone().requires_grad_()
@@ -61,7 +63,7 @@ def agree(stock: Function, fused: Function, x: Tensor, parameters: Sequence[Tens
 
 
 def _close(expected: Tensor, actual: Tensor) -> bool:
-    """Each entry of the first axis is judged by its own size."""
+    """Whether two tensors match. Each of the input's magnitudes is compared relative to its own norm."""
     if expected.shape != actual.shape:
         return False
     rows = len(expected) if expected.ndim > 2 else 1

@@ -1,4 +1,4 @@
-"""Gives an attention class the fused rotary op, where it calls a function of its own module for that."""
+"""Gives the fused RoPE op to an attention class that applies RoPE through a global function."""
 
 import functools
 from typing import Any
@@ -13,13 +13,14 @@ from octavo.nn.transformers_internals import Function, globals_named
 
 
 def _with_rope(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+    """Apply the fused RoPE op, and return the dtype that the original function would."""
     y = apply_rope(x, cos, sin)
-    # Under autocast the wider type would only be narrowed again by the next product.
+    # Under autocast the next GEMM would only narrow the wider dtype again.
     return y if autocast_dtype(x.device) else y.to(torch.promote_types(x.dtype, cos.dtype))
 
 
 def _for_both(stock: Function, *args: Any, **kwargs: Any) -> Any:
-    """transformers' form: queries, keys and two tables."""
+    """Replace transformers' `apply_rotary_pos_emb(q, k, cos, sin)`. Other calls go to `stock`."""
     if len(args) == 4 and not kwargs:
         q, k, cos, sin = args
         if all(can_apply_rope(x, cos, sin) and x.shape[3] == cos.shape[2] for x in (q, k)):
@@ -28,7 +29,7 @@ def _for_both(stock: Function, *args: Any, **kwargs: Any) -> Any:
 
 
 def _for_one(stock: Function, x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
-    """One tensor, and tables of half its width that all samples share."""
+    """Replace the built-in model's function, which takes one tensor and tables of half its width."""
     fits = can_apply_rope(x, cos[None], sin[None]) and x.shape[3] == 2 * cos.shape[1]
     return _with_rope(x, cos[None], sin[None]) if fits else stock(x, cos, sin)
 
@@ -45,12 +46,12 @@ _FORMS: dict[str, tuple[Function, tuple[int, ...], Function]] = {
 
 
 def rotary_functions(cls: type[nn.Module]) -> dict[str, Function]:
-    """Those that the class's `forward` calls, as they are now."""
+    """Return the known RoPE functions that the class's `forward` calls, by name."""
     return globals_named(cls.forward, _FORMS)
 
 
 def fused_rotary(cls: type[nn.Module]) -> dict[str, Function]:
-    """The rotary function that the class calls, by name, if the fused op equals it on a probe."""
+    """Map the name of the class's RoPE function to its fused form, or return {} if a probe fails."""
     for name, stock in rotary_functions(cls).items():
         replacement, shape, call = _FORMS[name]
         fused = functools.partial(replacement, stock)
