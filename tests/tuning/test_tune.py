@@ -56,8 +56,8 @@ def test_repeated_blocks_are_timed_once_and_the_head_not_at_all(stopwatch, capsy
     model = llama()
     octavo.tune(model, tokens(), recipe="mxfp8").apply(model)
     assert timed(capsys.readouterr().out) == [("layers.0", 3)]
-    [rivals] = stopwatch.races
-    assert (rivals["plain"][1].recipes, rivals["converted"][1].recipes) == ({None}, {"mxfp8"})
+    [candidates] = stopwatch.races
+    assert (candidates["plain"][1].recipes, candidates["converted"][1].recipes) == ({None}, {"mxfp8"})
     assert octavo.summary(model).coverage == 1
     assert reasons(model) == {"embed_tokens": "embedding", "lm_head": "output head"}
 
@@ -239,7 +239,7 @@ def test_the_fastest_kernel_is_used_once_the_plan_is_applied(monkeypatch, capsys
     monkeypatch.setattr(
         registry,
         "benchmark",
-        lambda rivals, *_, **__: {name: Timing([1 if name == "quick" else 4]) for name in rivals},
+        lambda candidates, *_, **__: {name: Timing([1 if name == "quick" else 4]) for name in candidates},
     )
     layer, x = nn.Linear(4, 4), torch.ones(4)
     layer.register_forward_hook(lambda *_: registry.run("key", lambda: site))
@@ -281,18 +281,18 @@ def test_what_cannot_be_tuned_is_refused(build, options, message):
 
 @pytest.mark.parametrize(("fused_cost", "fuse"), [(0.7, True), (0.99, False), (1.3, False)])
 def test_fusion_is_planned_only_where_it_gains(stopwatch, monkeypatch, capsys, tmp_path, fused_cost, fuse):
-    def with_fusion(rivals, *rest):
+    def with_fusion(candidates, *rest):
         fused_norms = {}
-        for name, work in rivals.items():
+        for name, work in candidates.items():
             with torch.profiler.profile() as profile:
                 work()
             fused_norms[name] = any(
                 "_NormFunction" in event.name or "_BeforeFunction" in event.name for event in profile.events()
             )
-        timings = stopwatch(rivals, *rest)
+        timings = stopwatch(candidates, *rest)
         return {
             name: Timing([each * (fused_cost if fused_norms[name] else 1) for each in timings[name].samples])
-            for name in rivals
+            for name in candidates
         }
 
     monkeypatch.setattr("octavo.tuning.block_benchmark.benchmark", with_fusion)

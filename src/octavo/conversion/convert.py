@@ -116,11 +116,8 @@ def convert(
     changes = []
     for layer in filter(_is_ours_to_change, layers):
         skipped = is_skipped(layer)
-        named = [
-            choice
-            for pattern, choice in chosen.items()
-            if matches(layer.names, pattern, inside=not layer.role)
-        ]
+        # A pattern for an enclosing module does not reach the heads and routers inside it.
+        named = [chosen[each] for each in chosen if matches(layer.names, each, inside=not layer.role)]
         wanted = named[-1] if named else None if layer.role else default
         if skipped or wanted is None:
             changes.append(_to_plain(layer.module, SKIPPED if skipped else LEFT_OUT if named else None))

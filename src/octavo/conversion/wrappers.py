@@ -89,8 +89,7 @@ class _Redirection:
         if type(value) in (tuple, list, dict):
             return self._container(value, depth)
         if type(table := getattr(value, "__dict__", None)) is dict and type(value).__new__ is object.__new__:
-            # An object that is not callable may hold a wrapper directly. Searching deeper would reach far too
-            # much.
+            # An object that is not callable may hold a wrapper, but a deeper search would reach too much.
             attributes = self._container(table, depth if callable(value) else max(depth, _DEEPEST - 1))
             if attributes is not table:
                 value = object.__new__(type(value))

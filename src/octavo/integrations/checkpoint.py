@@ -129,7 +129,7 @@ def _rank_count() -> int:
 
 def _weights(model: nn.Module) -> dict[str, Any]:
     """Return the model's state dict, with keys that no wrapper changes."""
-    named_modules(model)  # refuses what is not a model
+    named_modules(model)  # raises unless it is a module
     weights = get_model_state_dict(model)
     for name, value in weights.items():
         if not isinstance(value, Tensor) or value.is_meta:

@@ -86,7 +86,7 @@ def _exchange(state: _Exchange, bucket: dist.GradBucket) -> Future[Tensor]:
         total = _values(received).sum(0, keepdim=True)
         sent = _packed(total)
         residual[group.rank()] += (total - _values(sent))[0]
-        residual.nan_to_num_(0.0, 0.0, 0.0)  # an overflow must reach this step, and no later one
+        residual.nan_to_num_(0.0, 0.0, 0.0)  # an overflow must not carry over into later steps
         work = dist.all_gather(list(received.unbind()), sent[0], group=group, async_op=True)
 
         def finish(done: Future[Any]) -> Tensor:

@@ -200,11 +200,10 @@ class _GroupScales:
                 for own in self._siblings.get(layer, ())
                 if own in entry_of and entry_of[own][1] == cast
             ]
-            if merged and cast.block is None:  # one scale serves them all
+            if merged and cast.block is None:  # merged layers share one scale
                 amax = torch.stack([own[2] for own in merged]).amax(0)
                 known = torch.stack([own[3] for own in merged]).amin(0)
-            # In NVFP4 a block's scale depends on its whole matrix, so those matrices are not batched
-            # together.
+            # In NVFP4 a block's scale depends on its whole matrix, so each matrix is handled alone.
             matrix = merged[0][0] if merged else extension
             alike[cast, matrix if cast.scale == "e4m3" else None].append((extension, amax, known))
         # Delayed scales are reduced too, since they differ if a layer has run on only some ranks.
@@ -212,7 +211,7 @@ class _GroupScales:
         for entries in alike.values():
             _, amaxes, known_scales = zip(*entries, strict=True)
             parts += [torch.cat([amax.flatten() for amax in amaxes]), torch.cat(known_scales)]
-        joined = torch.cat(parts).nan_to_num_(math.inf, math.inf)  # a maximum may drop a NaN
+        joined = torch.cat(parts).nan_to_num_(math.inf, math.inf)  # the all-reduce's maximum might drop a NaN
         dist.all_reduce(joined, dist.ReduceOp.MAX, self._group)
         agreed = iter(joined.split([len(part) for part in parts]))
         self._used.clear()

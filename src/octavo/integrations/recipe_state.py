@@ -39,7 +39,7 @@ class RecipeState:
     """
 
     def __init__(self, model: nn.Module) -> None:
-        named_modules(model)  # refuses what is not a model
+        named_modules(model)  # raises unless it is a module
         self._model = model
 
     def state_dict(self) -> dict[str, Any]:
@@ -99,9 +99,8 @@ class RecipeState:
     ) -> None:
         """Convert exactly the saved modules and load their scaling state, or revert if that fails."""
         layers = survey(self._model)
-        if missing := recipes.keys() - {
-            layer.name for layer in layers if layer.adapter and not layer.obstacle
-        }:
+        convertible = {layer.name for layer in layers if layer.adapter and not layer.obstacle}
+        if missing := recipes.keys() - convertible:
             raise UsageError(
                 f"The checkpoint has a recipe for {min(missing)!r}, which is no convertible layer of this "
                 "model; build the model as the saved one was built."

@@ -113,7 +113,7 @@ class Writer(_UnusedSteps, StorageWriter):
         with atomic_write(self._folder / INDEX) as draft:
             draft.path.write_text(text)
         for path in self._folder.iterdir():
-            is_draft = path.name.startswith(STAGING_PREFIX)  # a killed save left it
+            is_draft = path.name.startswith(STAGING_PREFIX)  # left behind by a save that was killed
             if is_draft or (_SHARD.fullmatch(path.name) and path.name not in needed):
                 with contextlib.suppress(OSError):  # the checkpoint is complete even if this fails
                     (shutil.rmtree if is_draft and path.is_dir() else Path.unlink)(path)

@@ -57,8 +57,7 @@ class AdamW(torch.optim.Optimizer):
         state_format: str = "fp8",
     ) -> None:
         defaults: dict[str, Any] = {"lr": lr, "betas": betas, "eps": eps, "weight_decay": weight_decay}
-        # The version is stored in the groups, since torch.distributed.checkpoint saves no other top-level
-        # keys.
+        # The version goes in the groups, since torch.distributed.checkpoint drops other top-level keys.
         defaults |= {"maximize": maximize, "state_format": state_format, "state_version": STATE_VERSION}
         _check_options(defaults)
         super().__init__(params, defaults)
@@ -205,9 +204,8 @@ class AdamW(torch.optim.Optimizer):
             return {"state": {}, "param_groups": groups}
 
         _require_state_dict(state_dict)
-        # As hooks, so that a user's own come before and after them.
+        # The work is done in hooks, so that a user's own hooks run before and after it.
         with (
-            # The work is done in hooks, so that a user's own hooks run before and after it.
             self.register_load_state_dict_pre_hook(take_state),
             self.register_load_state_dict_post_hook(lambda _: self.state.update(loaded), prepend=True),
         ):

@@ -70,7 +70,9 @@ class Recipe:
             UsageError: If a field is invalid or refused. The constructor checks this too.
         """
         settings = tuple(getattr(self, field.name) for field in fields(self))  # type: ignore[arg-type]
-        if self.__dict__.get("_cached", (None,))[0] != settings:  # its fields may be set later
+        if (
+            self.__dict__.get("_cached", (None,))[0] != settings
+        ):  # scripts may change a field after construction
             self._cached = (settings, self._checked())
         return self._cached[1]
 

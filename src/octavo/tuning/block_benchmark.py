@@ -51,25 +51,18 @@ class Comparison:
         return self.seconds if self.is_faster else self.plain_seconds
 
 
-@dataclass(frozen=True)
-class BlockComparisons:
-    """Converted against unconverted: with the block's current fusion, and with both fused."""
-
-    current: Comparison
-    fused: Comparison | None = None
-
-
 def benchmark_block(
     block: nn.Module,
     recipes: Mapping[nn.Module, Recipe],
     calls: Sequence[Call],
     try_fusing: bool,
     try_keeping: bool,
-) -> BlockComparisons:
+) -> list[Comparison]:
     """Time `calls` of `block`, converted and unconverted. The model must be inside `temporary_state`.
 
-    `recipes` maps the block's layers to their candidate recipes. `try_fusing` adds the same pair with fusion,
-    and `try_keeping` adds candidates with `keep_weight_casts`.
+    `recipes` maps the block's layers to their candidate recipes. The first comparison is with the block's
+    current fusion. With `try_fusing`, a second one follows in which both are fused, if anything can be.
+    `try_keeping` also times the converted block with `keep_weight_casts`.
     """
     modules, options = list(block.modules()), fusion.fusion_options_of(block)
     decisions = {"": _decisions(block, options)}
@@ -94,7 +87,7 @@ def benchmark_block(
         if try_keeping:
             candidates[prefix + "keeping"] = candidate(chosen, True, True)
     timings = benchmark(candidates, calls[0].device, ROUNDS)
-    return BlockComparisons(*(_comparison(timings, prefix) for prefix in decisions))
+    return [_comparison(timings, prefix) for prefix in decisions]
 
 
 def _comparison(timings: Mapping[str, Timing], prefix: str) -> Comparison:

@@ -3,6 +3,7 @@
 import contextlib
 from collections import defaultdict
 from collections.abc import Hashable, Iterator, Mapping
+from dataclasses import replace
 
 import torch
 from torch import nn
@@ -20,7 +21,7 @@ from octavo.nn.layer import RecipeLayer
 from octavo.nn.module_names import first_names
 from octavo.tuning.attention import AttentionCalls, choose_attention
 from octavo.tuning.attention_order import preferring
-from octavo.tuning.block_benchmark import LEAST_SPEED_UP, BlockComparisons, benchmark_block
+from octavo.tuning.block_benchmark import LEAST_SPEED_UP, benchmark_block
 from octavo.tuning.blocks import find_blocks, structure
 from octavo.tuning.calls import Call, Forward, modules_that_run, record_calls
 from octavo.tuning.headroom import casts_fit
@@ -41,36 +42,29 @@ def measure(
     """
     layers = survey(model)
     recipes = _candidate_recipes(layers, recipe)
-    earlier, benchmarked, attention_calls = fusion_options_of(model), [], AttentionCalls()
+    earlier, rows, attention_calls = fusion_options_of(model), [], AttentionCalls()
     with _as_in_training(model):
         groups = _distinct_blocks(model, forward, recipes, attention_calls) if recipes else []
-        # Kept casts are timed only if they fit, by the peak of the step that has just run.
+        try_fusing = may_fuse and not earlier.fuse
+        # Saved weight casts are timed only if they fit, going by the peak memory of the step that just ran.
         try_keeping = may_keep_casts and not earlier.keep_weight_casts and casts_fit(model, recipes)
         names, attention = first_names(model), choose_attention(attention_calls.counts)
         with measuring() as kernels, preferring(attention.best if attention else None):
-            if any(isinstance(module, PackedLayer) for module in names):  # they have only kernels to choose
+            if any(isinstance(module, PackedLayer) for module in names):  # this times their kernels
                 with torch.no_grad(), rng_state_restored(model):
                     forward()
             for blocks, calls in groups:
                 inside = {module: recipes[module] for module in blocks[0].modules() if module in recipes}
-                results = benchmark_block(
-                    blocks[0], inside, calls, may_fuse and not earlier.fuse, try_keeping
-                )
-                benchmarked.append(
-                    ((names[blocks[0]], blocks, calls[0].shape, list(inside.values())), results)
-                )
-    gain = _gain_of_fusing([(len(about[1]), results) for about, results in benchmarked])
-    fuse = gain is not None and gain >= LEAST_SPEED_UP
-    block_results = [
-        BlockResult(*about, (fuse and results.fused) or results.current) for about, results in benchmarked
-    ]
-    choices = {
-        layer.name: _choice(layer, recipes, block_results) for layer in layers if is_open_to_choice(layer)
-    }
-    gain_of_keeping = _gain_of_keeping(block_results)
+                timed = benchmark_block(blocks[0], inside, calls, try_fusing, try_keeping)
+                rows.append(BlockResult(names[blocks[0]], blocks, calls[0].shape, [*inside.values()], *timed))
+    gain = _gain_of_fusing(rows)
+    if fuse := gain is not None and gain >= LEAST_SPEED_UP:
+        rows = [replace(row, comparison=row.fused or row.comparison) for row in rows]
+    choices = {layer.name: _choice(layer, recipes, rows) for layer in layers if is_open_to_choice(layer)}
+    gain_of_keeping = _gain_of_keeping(rows)
     plan = TuningPlan(
         choices,
-        {key: timed.best for key, timed in kernels.items()},
+        {key: measured.best for key, measured in kernels.items()},
         fuse or earlier.fuse,
         attention.best if attention else None,
         gain_of_keeping is not None and gain_of_keeping >= LEAST_SPEED_UP,
@@ -78,28 +72,26 @@ def measure(
     lines = [attention_line(attention)] if attention else []
     lines += [] if gain_of_keeping is None else [keeping_line(gain_of_keeping)]
     considered = [choices[layer.name] for layer in layers if layer.module in recipes]
-    return plan, format_table(block_results, kernels, considered, gain, lines)
+    return plan, format_table(rows, kernels, considered, gain, lines)
 
 
-def _gain_of_keeping(block_results: list[BlockResult]) -> float | None:
+def _gain_of_keeping(rows: list[BlockResult]) -> float | None:
     """Return the speed-up from `keep_weight_casts` over all converted blocks, or None if it was not timed."""
     timed = [
         (len(row.blocks) * comparison.seconds, comparison.keeping_speed_up)
-        for row in block_results
+        for row in rows
         if (comparison := row.comparison).is_faster and comparison.keeping_speed_up
     ]
     without = sum(seconds for seconds, _ in timed)
     return without / sum(seconds / gain for seconds, gain in timed) if timed else None
 
 
-def _gain_of_fusing(benchmarked: list[tuple[int, BlockComparisons]]) -> float | None:
+def _gain_of_fusing(rows: list[BlockResult]) -> float | None:
     """Return the speed-up from fusing all blocks, each at its faster precision. None if none fuses."""
-    if not any(results.fused for _, results in benchmarked):
+    if not any(row.fused for row in rows):
         return None
-    without = sum(copies * results.current.chosen_seconds for copies, results in benchmarked)
-    return without / sum(
-        copies * (results.fused or results.current).chosen_seconds for copies, results in benchmarked
-    )
+    without = sum(len(row.blocks) * row.comparison.chosen_seconds for row in rows)
+    return without / sum(len(row.blocks) * (row.fused or row.comparison).chosen_seconds for row in rows)
 
 
 def _candidate_recipes(layers: list[LayerInfo], recipe: Recipe | None) -> dict[nn.Module, Recipe]:
@@ -151,21 +143,19 @@ def _distinct_blocks(
     return [(blocks, calls[blocks[0]]) for blocks in alike.values()]
 
 
-def _choice(
-    layer: LayerInfo, recipes: Mapping[nn.Module, Recipe], block_results: list[BlockResult]
-) -> Choice:
+def _choice(layer: LayerInfo, recipes: Mapping[nn.Module, Recipe], rows: list[BlockResult]) -> Choice:
     """Return the plan's entry for one layer: its recipe if its block got faster, or else a reason."""
     module, shape = layer.module, tuple(layer.weights[0].shape)
     if module not in recipes:
         if isinstance(module, RecipeLayer):
             return Choice(shape, module.recipe)
         return Choice(shape, None, vars(module).get(REASON_ATTRIBUTE) or layer.role or "not converted")
-    comparisons = [row.comparison for row in block_results if module in row.modules]
+    comparisons = [row.comparison for row in rows if module in row.modules]
     if not comparisons:
         return Choice(shape, None, NEVER_RAN)
     for comparison in comparisons:  # a layer that several blocks share must be faster in all
         if not comparison.is_faster:
             speed = f"{comparison.speed_up:.2f}× the unconverted speed"
-            decision = "slower" if comparison.speed_up < 1 else "not clearly faster"
-            return Choice(shape, None, f"tune found {recipes[module]} {decision} here: {speed}")
+            finding = "slower" if comparison.speed_up < 1 else "not clearly faster"
+            return Choice(shape, None, f"tune found {recipes[module]} {finding} here: {speed}")
     return Choice(shape, recipes[module])

@@ -25,6 +25,7 @@ class BlockResult:
     input_shape: tuple[int, ...]
     recipes: list[Recipe]
     comparison: Comparison
+    fused: Comparison | None = None  # the same comparison with fusion, if that was timed
 
     @functools.cached_property
     def modules(self) -> set[nn.Module]:
@@ -32,7 +33,7 @@ class BlockResult:
 
 
 def format_table(
-    block_results: Sequence[BlockResult],
+    results: Sequence[BlockResult],
     kernels: Mapping[str, Measurement],
     considered: Sequence[Choice],
     gain_of_fusing: float | None,
@@ -43,19 +44,19 @@ def format_table(
     `considered` holds the choices for the layers that had a candidate recipe.
     """
     lines = []
-    if block_results:
+    if results:
         header = ("block", "copies", "input", "recipe", "unconverted", "converted", "speed-up", "choice")
-        lines.append(render_table([header, *map(_block_row, block_results)]))
+        lines.append(render_table([header, *map(_block_row, results)]))
     if kernels:
         rows = [_kernel_row(key, timed) for key, timed in kernels.items()]
         lines += ["", render_table([("op", "fastest kernel", "time", "against the shipped one"), *rows]), ""]
     if gain_of_fusing is not None:
         fuses = gain_of_fusing >= LEAST_SPEED_UP
-        decision = "fuses, and the times are fused ones" if fuses else "does not fuse"
-        lines.append(f"Fused, the blocks run {gain_of_fusing:.2f}× as fast, so the plan {decision}.")
+        outcome = "fuses, and the times are fused ones" if fuses else "does not fuse"
+        lines.append(f"Fused, the blocks run {gain_of_fusing:.2f}× as fast, so the plan {outcome}.")
     lines += other_choices
     if considered or not kernels:
-        lines += _conclusion(block_results, considered)
+        lines += _conclusion(results, considered)
     return "\n".join(lines).strip("\n")
 
 
@@ -65,17 +66,17 @@ def attention_line(choice: AttentionChoice) -> str:
 
 
 def keeping_line(gain: float) -> str:
-    decision = "keeps them" if gain >= LEAST_SPEED_UP else "does not keep them"
-    return f"With weight casts kept for backward, the blocks run {gain:.2f}× as fast, so the plan {decision}."
+    outcome = "keeps them" if gain >= LEAST_SPEED_UP else "does not keep them"
+    return f"With weight casts kept for backward, the blocks run {gain:.2f}× as fast, so the plan {outcome}."
 
 
-def _block_row(row: BlockResult) -> tuple[str, ...]:
-    comparison = row.comparison
+def _block_row(result: BlockResult) -> tuple[str, ...]:
+    comparison = result.comparison
     return (
-        row.name or "(model)",
-        str(len(row.blocks)),
-        "×".join(map(str, row.input_shape)) or "-",
-        "+".join(dict.fromkeys(map(str, row.recipes))),
+        result.name or "(model)",
+        str(len(result.blocks)),
+        "×".join(map(str, result.input_shape)) or "-",
+        "+".join(dict.fromkeys(map(str, result.recipes))),
         _milliseconds(comparison.plain_seconds),
         _milliseconds(comparison.seconds),
         f"{comparison.speed_up:.2f}× ({comparison.low:.2f} to {comparison.high:.2f})",
@@ -89,12 +90,12 @@ def _kernel_row(key: str, timed: Measurement) -> tuple[str, ...]:
     return key, timed.best, _milliseconds(best), gain
 
 
-def _conclusion(block_results: Sequence[BlockResult], considered: Sequence[Choice]) -> list[str]:
+def _conclusion(results: Sequence[BlockResult], considered: Sequence[Choice]) -> list[str]:
     if not considered:
         return ["The model has no layer to choose for; octavo.summary(model) gives each layer's reason."]
     converted = sum(choice.recipe is not None for choice in considered)
     lines = [f"The plan converts {converted} of {len(considered)} layers."]
-    if block_results and not converted:
+    if results and not converted:
         lines.append("No block is clearly faster converted, on this device and at these shapes.")
     if untimed := sum(choice.reason == NEVER_RAN for choice in considered):
         lines.append(f"The batch never reached {untimed} of them; those stay unconverted.")

@@ -105,7 +105,7 @@ class TuningPlan:
         packed = any(isinstance(module, PackedLayer) for module in model.modules())
         converted = any(isinstance(module, RecipeLayer) for module in model.modules())
         fuse, keep = self._fuse or earlier.fuse, self._keep_weight_casts or earlier.keep_weight_casts
-        if recipes or self._fuse or converted or not packed:  # otherwise the plan is only its kernels
+        if recipes or self._fuse or converted or not packed:  # a packed model gets only the kernels
             convert(
                 model,
                 recipes[0] if recipes else "fp32",  # this decides whether fused ops save in FP8

@@ -33,7 +33,7 @@ _WITHOUT_ROPE = {"apply_rotary_pos_emb": lambda q, k, *_: (q, k), "_rotate": lam
 class Projected(NamedTuple):
     """The outputs of the three projections, passed in place of the module's input."""
 
-    shape: torch.Size  # of the module's input
+    shape: torch.Size  # the shape of the module's input
     q: Tensor
     k: Tensor
     v: Tensor

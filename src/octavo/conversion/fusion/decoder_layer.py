@@ -95,9 +95,7 @@ def find_route(module: nn.Module) -> Route | None:
         return None
     _, _, *others = inspect.signature(cls.forward).parameters.values()
     given = {own.name: object() for own in others if own.kind is not own.VAR_POSITIONAL}
-    required = {
-        own.name: None for own in others if own.default is own.empty and own.kind is not own.VAR_KEYWORD
-    }
+    required = {own.name: None for own in others if own.default is own.empty and own.kind != own.VAR_KEYWORD}
     calls: list[dict[str, Any]] = []
 
     def attend(hidden_states: int, **kwargs: Any) -> Any:
@@ -178,9 +176,7 @@ def _inner_modules(modules: Any) -> tuple[list[Any], list[Any]] | str:
             return "a projection is not converted, or has an adapter or a parametrisation"
     for part in (*parts, *layers):
         hooks = _hooks_of(part.__dict__)
-        is_hooked = any(hooks) and not all(
-            is_idle_output_hook(hook) for table in hooks for hook in table.values()
-        )
+        is_hooked = any(hooks) and not all(all(map(is_idle_output_hook, table.values())) for table in hooks)
         if is_hooked or not part.__dict__.keys().isdisjoint(_OVERRIDES):
             return "a module inside has a hook or a wrapper"
     return "a hook is set on all modules" if any(_global_hooks_of(nn.modules.module)) else (parts, layers)

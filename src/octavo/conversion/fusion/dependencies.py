@@ -19,7 +19,7 @@ from octavo.nn.transformers_internals import CodeFacts, defining_module, read_co
 # The types that are compared by value.
 PLAIN = (bool, int, float, str, torch.dtype, type(None))
 HOOKS = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
-# Every module's own attributes are not watched. `training` is one of them, since a probe tries both modes.
+# The attributes that every module has are not watched. That includes `training`, as probes try both modes.
 _MODULE_STATE = frozenset(vars(nn.Module()))
 _DEEPEST = 6
 

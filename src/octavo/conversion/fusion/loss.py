@@ -131,7 +131,7 @@ def _probe(model: Any) -> LossConfig:
     if name is None or model.base_model is model:
         raise CannotFuse("it is not a base model with one linear head")
     if _has_router_loss(model.config, {}):
-        raise CannotFuse("its loss includes the routers'")
+        raise CannotFuse("its loss includes the routers' auxiliary loss")
     parameters = list(inspect.signature(stock_class(model).forward).parameters.values())[1:]
     names = tuple(own.name for own in parameters if own.kind is own.POSITIONAL_OR_KEYWORD)
     body = _Body()
@@ -145,9 +145,8 @@ def _probe(model: Any) -> LossConfig:
         output = type(stock(inputs_embeds=x, labels=labels, return_dict=True))
         passed = {*names[: body.positional], *body.keywords, "labels", "logits_to_keep", "return_dict"}
         fields = tuple(field.name for field in dataclasses.fields(output))
-        config = LossConfig(
-            name, names, output, fields, None, tuple(own for own in names if own not in passed)
-        )
+        own_arguments = tuple(own for own in names if own not in passed)
+        config = LossConfig(name, names, output, fields, None, own_arguments)
     except Exception as error:
         raise CannotFuse(f"its forward pass cannot be probed ({type(error).__name__})") from error
 

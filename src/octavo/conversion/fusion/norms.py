@@ -89,6 +89,6 @@ def _dtype_rule(stock: nn.Module, x: Tensor) -> str:
     for input_dtype, weight_dtype in itertools.permutations((torch.float32, torch.bfloat16)):
         try:
             narrow.append(stock.to(weight_dtype)(x.to(input_dtype)).dtype == torch.bfloat16)
-        except RuntimeError:  # it is PyTorch's own op, which takes no such mix
+        except RuntimeError:  # it calls PyTorch's own op, which refuses mixed dtypes
             return "torch"
     return _DTYPE_RULES.get((narrow[0], narrow[1]), "input")
