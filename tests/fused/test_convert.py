@@ -66,7 +66,7 @@ def test_sharing_casts_changes_no_bit_and_keeps_every_history(monkeypatch, recip
         return [*seen, *octavo.scaling_state(model).values()]
 
     shared = run()
-    monkeypatch.setattr("octavo.nn.fused.consumers.is_hooked_before", lambda layer: True)
+    monkeypatch.setattr("octavo.nn.fused.consumers.has_pre_hook", lambda layer: True)
     assert_all_same(shared, run())
 
 
