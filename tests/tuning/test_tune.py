@@ -232,9 +232,7 @@ def test_hugging_face_blocks_are_timed_once_with_a_cache_that_does_not_grow(caps
 def test_the_fastest_kernel_is_used_once_the_plan_is_applied(monkeypatch, capsys):
     ran = []
     kernels = {name: lambda name=name: ran.append(name) for name in ("shipped", "quick")}
-    site = registry.Entry(
-        "op", "variant", "small", torch.device("cpu"), kernels, print, lambda _: None, False
-    )
+    entry = registry.Entry("op", "variant", torch.device("cpu"), kernels, print, lambda _: None, size="small")
     monkeypatch.setattr(registry, "_verdicts", {})
     monkeypatch.setattr(
         registry,
@@ -242,7 +240,7 @@ def test_the_fastest_kernel_is_used_once_the_plan_is_applied(monkeypatch, capsys
         lambda candidates, *_, **__: {name: Timing([1 if name == "quick" else 4]) for name in candidates},
     )
     layer, x = nn.Linear(4, 4), torch.ones(4)
-    layer.register_forward_hook(lambda *_: registry.run("key", lambda: site))
+    layer.register_forward_hook(lambda *_: registry.run("key", lambda: entry))
     plan = octavo.tune(layer, x)
     assert "4.00× as fast as shipped" in capsys.readouterr().out
     ran.clear()
