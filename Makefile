@@ -1,14 +1,18 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
+PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest -q -n auto --maxprocesses 8 --dist worksteal
 
-.PHONY: run test lint bench gpu-check
+.PHONY: run test test-all lint bench gpu-check
 
 run: $(VENV)/.installed
 	$(BIN)/octavo train --model tiny --recipe fp8-delayed --steps 200
 
 test: $(VENV)/.installed-dev
-	OMP_NUM_THREADS=1 $(BIN)/pytest -q -n auto --maxprocesses 8 --dist worksteal
+	$(PYTEST) -m "not exhaustive"
+
+test-all: $(VENV)/.installed-dev
+	OCTAVO_TEST_EVERY_CONFIGURATION=1 $(PYTEST)
 
 lint: $(VENV)/.installed-dev
 	$(BIN)/ruff check .

@@ -29,11 +29,17 @@ def pytest_addoption(parser):
     parser.addoption("--share", default="1/1", help="2/4 runs the second quarter of the selected tests")
 
 
+def place_in_the_run(item):
+    if item.path.name.endswith("_code.py"):
+        return 0  # the longest go first, so that no worker is left alone with them at the end
+    if "outcomes" in item.fixturenames:
+        return 2  # each rank would compile the CPU kernels that are not yet in the cache
+    return 1 if item.path.parent.name in ("kernels", "nn") else 3
+
+
 @pytest.hookimpl(trylast=True)
 def pytest_collection_modifyitems(config, items):
-    # The longest tests go first, so that no worker is left alone with them at the end.
-    # That also keeps the tests that share one start of the ranks on one worker, as xdist steals from the end.
-    items.sort(key=lambda item: not (item.path.name.endswith("_code.py") or "outcomes" in item.fixturenames))
+    items.sort(key=place_in_the_run)
     index, count = map(int, config.getoption("share").split("/"))
     items[:] = items[index - 1 :: count]
     if not (torch.cuda.is_available() and torch.cuda.get_device_capability() >= (8, 9)):

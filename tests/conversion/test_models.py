@@ -11,6 +11,7 @@ import octavo
 from tests.support import oracle
 from tests.support.checks import relative_error
 from tests.support.layers import batch, forward_backward
+from tests.support.sweeps import sweep
 
 transformers = pytest.importorskip("transformers")
 
@@ -88,7 +89,11 @@ def assert_trains_like_float32(plain, loss_of):
     assert loss < 0.98 * before
 
 
-@pytest.mark.parametrize("name", MODELS)
+# One model for each kind of layer: Linear, experts, Conv1D, Conv1d and Conv2d.
+USUAL = ("Llama", "Qwen3Moe", "GPT2", "Whisper", "ResNet")
+
+
+@pytest.mark.parametrize("name", sweep(MODELS, usual=[name for name in MODELS if name.startswith(USUAL)]))
 def test_a_transformers_model_trains_in_fp8(name):
     cls, (options, inputs) = getattr(transformers, name), MODELS[name]
     assert_trains_like_float32(cls(cls.config_class(**options)), lambda model: model(**inputs).loss)

@@ -13,9 +13,16 @@ from octavo.cli import main
 from tests.integrations import ranks
 from tests.support.checks import ROOT, run_python
 from tests.support.process_group import PASSED, shared_outcomes
+from tests.support.sweeps import sweep
 
 TORCHRUN = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node", "2"]
 ON_THIS_MACHINE = ["--rdzv-backend", "c10d", "--rdzv-endpoint", "127.0.0.1:0", "--local-addr", "127.0.0.1"]
+# These sweep over modes or recipes on two ranks already. Other checks cover three ranks' uneven shards.
+SLOW_REPEATS = {
+    "every_mode_follows_one_process-3_ranks",
+    "merged_projections_are_gathered_under_the_scale_that_they_share-3_ranks",
+    "codes_take_half_of_bf16s_bytes-3_ranks",
+}
 
 
 @pytest.fixture(scope="module")
@@ -24,7 +31,7 @@ def outcomes(request, tmp_path_factory):
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="the ranks are forked")
-@pytest.mark.parametrize("case", ranks.CASES)
+@pytest.mark.parametrize("case", sweep(ranks.CASES, usual=ranks.CASES.keys() - SLOW_REPEATS))
 def test_on_gloo(case, outcomes):
     if outcomes[case] != PASSED:
         pytest.fail(outcomes[case], pytrace=False)

@@ -9,6 +9,7 @@ import octavo
 from tests.support.checks import assert_all_same, relative_error
 from tests.support.contractions import AttentionOptions, assert_predicted_shapes_are_true, model_of
 from tests.support.layers import batch, sgd, train
+from tests.support.sweeps import sweep
 
 LENGTHS = (11, 7, 16, 17, 64, 65, 3, 128, 33, 200)
 
@@ -55,7 +56,9 @@ def assert_agree(steps):
     assert errors.max() < 2e-2
 
 
-@pytest.mark.parametrize("recipe", octavo.RECIPES)
+@pytest.mark.parametrize(
+    "recipe", sweep(octavo.RECIPES, usual=["bf16", "fp8", "fp8-block", "mxfp6", "mxfp4"])
+)
 def test_every_recipe_compiles_once_for_ten_lengths(recipe):
     assert_agree(ten_steps([], recipe, "aot_eager"))
 

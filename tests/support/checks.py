@@ -58,7 +58,7 @@ def allocations():
 def run_python(code, *arguments, env=None):
     """Run code in a fresh interpreter and give what it printed."""
     command = [sys.executable, "-c", textwrap.dedent(code), *map(str, arguments)]
-    done = subprocess.run(command, capture_output=True, text=True, env=env, cwd=ROOT, timeout=1200)
+    done = subprocess.run(command, capture_output=True, text=True, env=env, cwd=ROOT, timeout=3600)
     assert done.returncode == 0, done.stderr[-4000:]
     return done.stdout
 

@@ -97,7 +97,7 @@ def attention_step(width, masked):
         for x, by_row in ((q, True), (k, True), (k, False))
         for part in attention._cast(x, by_row, "cuda")
     ]
-    attention._attend(
+    attention._forward(
         parts, empty(2, 1, 1024, 1024, dtype=torch.bool) if masked else None, 0.1, True, BF16, "cuda"
     )
 

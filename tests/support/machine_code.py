@@ -31,6 +31,12 @@ from tests.support.cases import QUANTISED, UNUSUAL
 from tests.support.fused_launches import fused_scenarios, layer_scenarios, layer_step
 from tests.support.launches import adamw_step, linear_step, traced
 
+# Every recipe once, where it has tensor cores, and one that is emulated.
+USUAL_RECIPES = {
+    90: ("fp8-delayed", "fp8-rowwise", "fp8-block", "int8", "nvfp4"),
+    100: ("fp8", "mxfp8", "mxfp6", "mxfp4", "nvfp4"),
+}
+
 
 def use_absent_card(arch):
     """Triton then specialises and compiles the arguments exactly as it would for a launch."""
@@ -75,11 +81,13 @@ def every_turn():
 
 
 def scenarios(arch):
-    """Aligned and masked casts take turns, as do steady and guarded ones. Only Hopper has every recipe."""
+    """Aligned and masked casts take turns, as do steady and guarded ones. By default, so do the recipes."""
     turn, everything = (89, 90, 100, 120).index(arch), os.environ.get("OCTAVO_TEST_EVERY_CONFIGURATION")
     for index, recipe in enumerate(QUANTISED):
-        if everything or arch != (89, 100, 120)[index % 3]:
+        if everything or recipe in USUAL_RECIPES[arch]:
             yield recipe, functools.partial(linear_step, recipe, 4096 - (index + turn) % 2, steady=turn < 2)
+    if arch != 90 and not everything:  # the rest hardly depends on the architecture
+        return
     yield (
         "rescale",
         functools.partial(linear_step, UNUSUAL["rescale"], 4096 - turn // 2, steady=turn % 2 == 0),

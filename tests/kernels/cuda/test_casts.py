@@ -19,6 +19,7 @@ from tests.support.checks import assert_same_bits, assert_same_quantized
 from tests.support.oracle import LARGEST, ML_DTYPES, unpacked
 from tests.support.simulated_card import on_cards
 from tests.support.strategies import matrices
+from tests.support.sweeps import recipes_on_archs
 
 DTYPES = (torch.float32, torch.bfloat16, torch.float16)
 SIDES = (1, 7, 16, 33, 127, 128, 150)
@@ -114,8 +115,14 @@ def assert_same_operand(actual, expected):
         assert not cuda.values(actual)[rows:].nan_to_num().any()
 
 
-@on_cards(90, 100)
-@pytest.mark.parametrize("recipe", [*QUANTISED, *UNUSUAL])
+@recipes_on_archs(
+    [*QUANTISED, *UNUSUAL],
+    (90, 100),
+    usual={
+        90: [name for name in (*QUANTISED, *UNUSUAL) if name not in ("mxfp8", "mxfp4")],
+        100: ["mxfp8", "mxfp6", "mxfp4", "nvfp4"],
+    },
+)
 def test_one_read_gives_both_orientations_as_the_product_wants_them(recipe, target, run_on):
     device, _ = run_on(target)
 

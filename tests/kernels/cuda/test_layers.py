@@ -13,8 +13,8 @@ from tests.support.cases import COMPOSED, QUANTISED
 from tests.support.checks import assert_all_same, relative_error
 from tests.support.products import assert_products_match
 from tests.support.simulated_card import on_cards, pretend, simulated_card
+from tests.support.sweeps import recipes_on_archs
 
-EVERY_CARD = on_cards(80, 89, 90, 100, 120)
 NATIVE = {
     80: {"int8"},
     89: {"fp8", "fp8-delayed", "fp8-rowwise", "fp8-block", "int8"},
@@ -24,8 +24,17 @@ NATIVE = {
 }
 
 
-@EVERY_CARD
-@pytest.mark.parametrize("recipe", [*octavo.RECIPES, *COMPOSED])
+@recipes_on_archs(
+    [*octavo.RECIPES, *COMPOSED],
+    (80, 89, 90, 100, 120),
+    usual={
+        80: ["fp8"],
+        89: ["fp8-rowwise", "fp8-block"],
+        90: [*octavo.RECIPES, *COMPOSED],
+        100: ["mxfp8", "mxfp6", "nvfp4"],
+        120: ["mxfp4"],
+    },
+)
 @pytest.mark.usefixtures("unchecked")
 def test_any_shape_gives_the_products_of_the_dequantised_operands(recipe, target, run_on):
     device, _ = run_on(target)
@@ -35,8 +44,7 @@ def test_any_shape_gives_the_products_of_the_dequantised_operands(recipe, target
         )
 
 
-@on_cards("simulated")
-@pytest.mark.parametrize("recipe", octavo.RECIPES)
+@recipes_on_archs(octavo.RECIPES, ["simulated"], usual={"simulated": ["bf16", "fp8", "fp8-block", "nvfp4"]})
 def test_every_kernel_passes_its_self_check_in_bfloat16(recipe, target, run_on):
     oldest = 100 if recipe in ("mxfp8", "mxfp4", "nvfp4") else 90  # with tensor cores; mxfp6 is emulated
     device, _ = run_on(oldest if target == "simulated" else target)
@@ -121,8 +129,11 @@ def test_int8_sums_too_long_for_int32_are_promoted(target, run_on, monkeypatch):
     assert layer(torch.ones(1, length, device=device)).item() == pytest.approx(length, rel=1e-4)
 
 
-@on_cards(90, 100)
-@pytest.mark.parametrize("recipe", ["fp8-delayed", "fp8-block", "mxfp6", "nvfp4"])
+@recipes_on_archs(
+    ["fp8-delayed", "fp8-block", "mxfp6", "nvfp4"],
+    (90, 100),
+    usual={90: ["fp8-delayed", "fp8-block", "mxfp6"], 100: ["nvfp4"]},
+)
 @pytest.mark.usefixtures("unchecked")
 def test_compiled_code_predicts_the_kept_layout(recipe, target, run_on):
     device, _ = run_on(target)

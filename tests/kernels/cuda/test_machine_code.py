@@ -6,6 +6,7 @@ import os
 import pytest
 
 from tests.support.checks import run_python
+from tests.support.sweeps import sweep
 
 SHARED_KIB = {89: 99, 90: 227, 100: 227, 120: 99}
 FP8_PRODUCT = {89: "QMMA", 90: "QGMMA", 100: "UTCQMMA", 120: "QMMA"}
@@ -24,8 +25,8 @@ CAST_VARIANTS = {
 }
 
 
-# Each takes minutes of compiling.
-ARCHITECTURES = list(SHARED_KIB) if os.environ.get("OCTAVO_TEST_EVERY_CONFIGURATION") else [90, 100]
+EVERY_CONFIGURATION = os.environ.get("OCTAVO_TEST_EVERY_CONFIGURATION")
+ARCHITECTURES = list(SHARED_KIB) if EVERY_CONFIGURATION else [90, 100]  # each takes minutes of compiling
 
 
 def without_interpreter(code, *arguments):
@@ -68,24 +69,15 @@ def faults(kernel, arch):
 def test_kernels_compile_to_wide_accesses_and_tensor_cores_without_spills(arch):
     kernels = json.loads(without_interpreter(f"main({arch}, 'linear')"))
     assert [fault for kernel in kernels for fault in faults(kernel, arch)] == []
-    names = {
-        "amax",
-        "cast",
-        "recast",
-        "expand",
-        "advance",
-        "adamw",
-        "gathered_weight",
-        "adamw_factors",
-        "scaled_matmul",
-        *["block_scaled_matmul"] * (arch >= 100),
-    }
+    names = {"amax", "cast", "expand", "scaled_matmul", *["block_scaled_matmul"] * (arch >= 100)}
+    if arch == 90 or EVERY_CONFIGURATION:
+        names |= {"recast", "advance", "adamw", "adamw_factors", "gathered_weight"}
     assert {kernel["kernel"].removesuffix("_kernel") for kernel in kernels} == names
     fp4_conversions = [kernel for kernel in kernels if has(kernel, "F2FP.SATFINITE.E2M1")]
     assert bool(fp4_conversions) == (arch >= 100)
 
 
-@pytest.mark.parametrize("arch", [90, 100])
+@pytest.mark.parametrize("arch", sweep([90, 100], usual=[90]))
 def test_a_new_token_count_compiles_nothing(arch):
     assert (
         without_interpreter(f"use_absent_card({arch}); token_counts_share_kernels({arch}); print('same')")
@@ -93,7 +85,7 @@ def test_a_new_token_count_compiles_nothing(arch):
     )
 
 
-@pytest.mark.parametrize("arch", ARCHITECTURES)
+@pytest.mark.parametrize("arch", sweep(ARCHITECTURES, usual=[90]))
 def test_fused_kernels_compile_to_wide_accesses_and_tensor_cores_without_spills(arch):
     kernels, faults = json.loads(without_interpreter(f"main({arch}, 'fused')")), []
     for kernel in kernels:
