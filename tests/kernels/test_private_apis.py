@@ -9,13 +9,16 @@ import torch
 # PyTorch's and Numba's own code needs these names, so they are hidden only while Octavo looks them up.
 WITHOUT_TORCH_INTERNALS = """
 from unittest import mock
-import torch
+import pytest, torch
 with (
     mock.patch.object(torch._C, "_len_torch_dispatch_stack", lambda: []),
     mock.patch.object(torch._C, "DispatchKey", None),
     mock.patch.object(torch._C._dynamo.guards, "_empty_strided_cpu", lambda shape: None),
     mock.patch.object(torch.autograd, "_get_sequence_nr", None),
+    pytest.MonkeyPatch.context() as patch,
 ):
+    patch.delattr(torch.utils._python_dispatch, "_disable_current_modes")
+    patch.delattr(torch._C, "_set_sdp_priority_order")
     import octavo.kernels.runtime.torch_internals
 """
 WITHOUT_NUMBA_INTERNALS = """
@@ -28,6 +31,7 @@ torch.manual_seed(0)
 layer = octavo.nn.Attention(32, 2, recipe="fp8-delayed", fp8_attention=True)
 layer(torch.randn(2, 8, 32)).square().sum().backward()
 torch.save([weight.grad for weight in layer.parameters()], sys.argv[1])
+assert octavo.summary(octavo.convert(torch.nn.LayerNorm(8), fuse=True)).fused[0].fused
 """
 
 
@@ -50,7 +54,14 @@ def usual_gradients(tmp_path_factory):
     [
         (
             WITHOUT_TORCH_INTERNALS,
-            ["dispatcher's state", "dispatch key guards", "Inductor's allocator", "autograd engine"],
+            [
+                "dispatcher's state",
+                "dispatch key guards",
+                "Inductor's allocator",
+                "autograd engine",
+                "dispatch modes",
+                "attention back ends",
+            ],
         ),
         (WITHOUT_NUMBA_INTERNALS, ["kernel cache in Numba"]),
     ],

@@ -136,3 +136,11 @@ def test_a_gpu_runs_the_back_end_that_the_plan_names():
     heads = torch.ones(2, 2, 128, 16, dtype=torch.bfloat16, device="cuda")
     ran = torch._fused_sdp_choice(heads, heads, heads, is_causal=True)
     assert ran == attention_order.BACKENDS[plan.attention].value
+
+
+def test_without_access_to_the_order_pytorch_chooses_the_attention(monkeypatch):
+    monkeypatch.setattr(attention_order, "sdpa_order", list)
+    monkeypatch.setattr(attention_order, "set_sdpa_order", lambda order: None)
+    assert attention_order.enabled_in_order() == []
+    octavo.TuningPlan.load(SAMPLE).apply(narrow_and_wide())
+    assert first_backend() == SDPBackend.FLASH_ATTENTION

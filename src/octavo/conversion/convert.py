@@ -55,9 +55,9 @@ def convert(
 ) -> Model:
     """Make the model's GEMMs run in low precision, in place.
 
-    Each layer keeps its parameters, hooks and `state_dict` keys. Embeddings, output heads, expert routers and
-    LoRA adapters stay in full precision unless `overrides` names them. Converting again replaces the earlier
-    recipes and options. A call that fails changes nothing.
+    Each layer keeps its parameters, hooks and `state_dict` keys. Embeddings stay in full precision. So do
+    output heads, expert routers and LoRA adapters, unless `overrides` names them. Converting again replaces
+    the earlier recipes and options. A call that fails changes nothing.
 
     Args:
         model: The module to convert.
