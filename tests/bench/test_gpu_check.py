@@ -1,4 +1,4 @@
-"""The running of the parts, with stand-ins for those that need a GPU."""
+"""The running of the parts, with fakes for those that need a GPU."""
 
 import json
 import os
@@ -69,18 +69,18 @@ def test_only_gpu_tests_run_and_each_is_counted(run, tmp_path, monkeypatch):
     marked = "import pytest\npytestmark = pytest.mark.gpu\n"
     for name, text in {
         "mixed": f"{marked}def test_good(): pass\ndef test_bad(): assert 0, 'wrong sum'",
-        "old_card": f"{marked}def test_it(): pytest.skip()",
+        "old_gpu": f"{marked}def test_it(): pytest.skip()",
         "plain": "def test_it(): assert 0",
     }.items():
         (tmp_path / "tests" / f"test_{name}.py").write_text(text)
     tests = [part for stage in stages_for(tmp_path) for part in stage.parts if part.is_pytest]
-    _, mixed, old_card, plain = run(Stage(tests, 120, width=3))[1].values()
+    _, mixed, old_gpu, plain = run(Stage(tests, 120, width=3))[1].values()
     assert (mixed["tests"], mixed["failures"]) == (
         {"passed": 1, "failed": 1},
         ["tests/test_mixed.py::test_bad"],
     )
     assert "wrong sum" in mixed["output"]
-    assert [part["status"] for part in (mixed, old_card, plain)] == ["failed", "skipped", "no tests"]
+    assert [part["status"] for part in (mixed, old_gpu, plain)] == ["failed", "skipped", "no tests"]
 
 
 def test_every_section_is_timed_and_each_alone(pytestconfig):

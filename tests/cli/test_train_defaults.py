@@ -21,7 +21,7 @@ from octavo.training.pending_metrics import PendingMetrics
 from octavo.training.record import read_record
 from octavo.training.text import python_reference
 from octavo.training.trainer import Trainer
-from tests.support.simulated_card import simulated_card
+from tests.support.simulated_gpu import simulated_gpu
 
 SAMPLES = Path(__file__).parent / "samples"
 ALL_ON = " ".join(map(flag, SWITCHES))
@@ -74,7 +74,7 @@ def test_the_simulated_gpu_learns_real_text_as_the_cpu_does_and_multiplies_nothi
         return readback
 
     monkeypatch.setattr(Trainer, "train_step", profiled)
-    with simulated_card(90) as gemms:
+    with simulated_gpu(90) as gemms:
         on_gpu = train(f"{line} --out gpu").json
     assert (on_gpu["backend"], on_gpu["emulated"], bool(gemms.calls)) == ("cuda", False, True)
     assert switched_on(read_record(Path("gpu/run.json")).options) == set(SWITCHES)
@@ -82,7 +82,7 @@ def test_the_simulated_gpu_learns_real_text_as_the_cpu_does_and_multiplies_nothi
     assert losses("gpu") == pytest.approx(losses("cpu"), rel=0.02)
     assert on_gpu["val_loss"] == pytest.approx(on_cpu["val_loss"], rel=0.02)
     assert on_gpu["val_loss"] < 0.85 * losses("gpu")[0]
-    # The stand-in for cuBLASLt sums its codes in float64.
+    # The simulated cuBLASLt sums its codes in float64.
     assert {types[0] for name, types in events if name in GEMMS} - {"double"} == {"c10::BFloat16"}
     assert {types[0] for name, types in events if "_flash_attention" in name} == {"c10::BFloat16"}
 

@@ -169,7 +169,7 @@ def test_the_flagged_layers_of_mamba_are_those_that_never_run():
     assert "layers.0.mixer.dt_proj" in bypassed(model)
 
 
-def test_a_layer_that_the_first_release_pickled_with_one_scaling_opens():
+def test_a_layer_pickled_with_a_single_scaling_opens():
     layer = layers.layer("fp8-delayed")
     layers.train(layer, layers.sgd(layer), range(2))
     state, opened = copy.deepcopy(layer.__getstate__()), object.__new__(type(layer))

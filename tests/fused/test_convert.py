@@ -140,7 +140,7 @@ class OddMLP(nn.Module):
         return self.drop(self.down_proj(F.silu(self.gate_proj(x)) * up))
 
 
-def test_what_differs_on_a_probe_is_left_alone_with_a_reason():
+def test_what_fails_the_self_check_is_left_alone_with_a_reason():
     odd = [ClippedRMSNorm(3), ChannelsFirstLayerNorm(3), OddMLP(limit=7), OddMLP(dropout=0.1)]
     model = nn.Sequential(
         *odd, OddMLP(), nn.LayerNorm(3, bias=False), nn.LayerNorm(3, elementwise_affine=False)
@@ -175,8 +175,8 @@ def test_fused_models_copy_pickle_save_and_revert(tmp_path):
         assert fused_kinds(octavo.convert(tiny_model("Llama"), fuse=True, fuse_loss=True))
     model = octavo.convert(copy.deepcopy(stock), "fp8", fuse=True, fuse_loss=True)
     expected = loss_and_gradients(model, ids)
-    for twin in (copy.deepcopy(model), pickle.loads(pickle.dumps(model))):
-        assert_all_same(loss_and_gradients(twin, ids), expected)
+    for duplicate in (copy.deepcopy(model), pickle.loads(pickle.dumps(model))):
+        assert_all_same(loss_and_gradients(duplicate, ids), expected)
     model.gradient_checkpointing_enable()
     assert_all_same(
         loss_and_gradients(octavo.convert(model, "fp8", fuse=True, fuse_loss=True), ids), expected

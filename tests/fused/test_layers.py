@@ -40,8 +40,8 @@ def assert_fusing_changes_no_bit(recipe, device, dtype=torch.float32):
     mlp = octavo.nn.NormMLP(
         40, 70, device=device, dtype=dtype, recipe=recipe, activation="swiglu", exact_activations=True
     )
-    x, twin = torch.randn(3, 7, 40, device=device, dtype=dtype), copy.deepcopy(mlp)
-    assert_all_same(train(mlp, lambda mlp, x: mlp(x), x), train(twin, mlp_by_parts, x))
+    x, duplicate = torch.randn(3, 7, 40, device=device, dtype=dtype), copy.deepcopy(mlp)
+    assert_all_same(train(mlp, lambda mlp, x: mlp(x), x), train(duplicate, mlp_by_parts, x))
 
 
 @pytest.mark.parametrize("name", RECIPES)
@@ -67,7 +67,7 @@ def test_the_triton_kernels_pass_their_own_checks(anywhere, monkeypatch):
     monkeypatch.setattr(
         registry,
         "_is_verified",
-        lambda site, name: " " not in site.op or not problems.append((site.op, real(site, name))),
+        lambda entry, name: " " not in entry.op or not problems.append((entry.op, real(entry, name))),
     )
     problems = []
     block = octavo.nn.TransformerLayer(
@@ -205,7 +205,7 @@ def test_checkpointing_changes_no_bit(recipe, reentrant):
 def test_compiled_blocks_agree_with_no_break_and_no_recompile(recipe, compiler):
     torch._dynamo.reset()
     block = llama_block(recipe, fp8_attention=recipe == "mxfp8")
-    twin, compiled = (
+    duplicate, compiled = (
         copy.deepcopy(block),
         torch.compile(block, fullgraph=True, dynamic=True, backend=compiler),
     )
@@ -213,7 +213,7 @@ def test_compiled_blocks_agree_with_no_break_and_no_recompile(recipe, compiler):
         x = torch.randn(3, length, 64)
         with torch.compiler.set_stance("fail_on_recompile" if index else "default"):
             actual = train(block, lambda _, x: compiled(x), x, steps=1)
-        expected = train(twin, lambda twin, x: twin(x), x, steps=1)
+        expected = train(duplicate, lambda duplicate, x: duplicate(x), x, steps=1)
         assert (
             max(
                 relative_error(a, b) for a, b in zip(actual, expected, strict=True) if b.float().norm() > 1e-6

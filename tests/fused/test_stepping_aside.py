@@ -237,7 +237,7 @@ def test_a_norm_that_is_parametrized_later_runs_and_reverts():
     assert_same_output(stock, octavo.revert(fused), torch.randn(2, 8))
 
 
-def test_a_module_that_keeps_changing_is_not_probed_for_ever():
+def test_a_module_that_keeps_changing_is_not_checked_for_ever():
     stock, fused = with_fused_copy(nn.LayerNorm(8))
     for step in range(20):
         stock.eps = fused.eps = 1.0 + step

@@ -95,7 +95,7 @@ def test_sleep_in_the_data_loader_is_found(clock, pause, expected):
 
 
 @pytest.mark.parametrize("recipe", ["fp8-delayed", "nvfp4"])
-def test_sound_run_has_no_findings(recipe):
+def test_healthy_run_has_no_findings(recipe):
     model = octavo.convert(ByteLlama(SIZES["tiny"]), recipe)
     findings, records = train(model, (torch.randint(256, (2, 16)) for _ in range(21)), lr=3e-3)
     assert findings == []

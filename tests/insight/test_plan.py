@@ -63,7 +63,7 @@ def test_memory_is_within_a_tenth_of_what_pytorch_allocates(built_in, recipe, fu
 
 
 @pytest.mark.parametrize("build", [llama, gpt2, mixtral])
-def test_products_match_pytorchs_count(build, tmp_path):
+def test_gemm_flops_match_pytorchs_count(build, tmp_path):
     cards = tmp_path / "cards.toml"
     cards.write_text("version = 1\n[cards.h100]\nproduct_share = 1\nkernel_us = 0\ntflops = { bf16 = 1e-3 }")
     model, ids = build(), torch.randint(64, (2, 16))

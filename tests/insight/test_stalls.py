@@ -42,7 +42,7 @@ def test_stall_is_named(readings, data, expected):
 
 @pytest.fixture
 def driver(monkeypatch):
-    """Stands in for libnvidia-ml. CUDA's device 0 is the second card, as under CUDA_VISIBLE_DEVICES=1."""
+    """Stands in for libnvidia-ml. CUDA's device 0 is the second GPU, as under CUDA_VISIBLE_DEVICES=1."""
     nvml = pytest.importorskip("pynvml")
     state = SimpleNamespace(lacks={}, uuid=b"GPU-bbbb", utilisation=97, users=0)
 
@@ -110,7 +110,7 @@ def test_gpu_steps_are_timed_by_events_without_waiting_and_syncs_are_counted(dri
             assert end.query()
             return 1e3 * (end.time - self.time)
 
-    for name, stand_in in {
+    for name, fake in {
         "Event": Event,
         "current_stream": lambda _: None,
         "is_current_stream_capturing": lambda: False,
@@ -118,7 +118,7 @@ def test_gpu_steps_are_timed_by_events_without_waiting_and_syncs_are_counted(dri
         "get_sync_debug_mode": lambda: device.mode,
         "set_sync_debug_mode": lambda mode: setattr(device, "mode", mode),
     }.items():
-        monkeypatch.setattr(torch.cuda, name, stand_in)
+        monkeypatch.setattr(torch.cuda, name, fake)
     monkeypatch.setattr(timeline, "clock", lambda: 0.0)
     monkeypatch.setattr("octavo.insight.monitoring.monitor._device_of", lambda _: torch.device("cuda", 0))
     model, records, driver.utilisation = mlp(), [], 30
@@ -139,7 +139,7 @@ def test_gpu_steps_are_timed_by_events_without_waiting_and_syncs_are_counted(dri
 
 
 @pytest.mark.gpu
-def test_real_card_is_read_and_its_syncs_are_counted():
+def test_real_gpu_is_read_and_its_syncs_are_counted():
     pytest.importorskip("pynvml")
     model, records = octavo.convert(mlp().cuda()), []
     with octavo.Monitor(model, callback=records.append, every=1) as monitor:

@@ -73,7 +73,7 @@ def test_padding_does_not_count():
 
 
 @pytest.mark.parametrize("recipe", octavo.RECIPES)
-def test_sound_model_passes(recipe):
+def test_healthy_model_passes(recipe):
     result = octavo.validate(mlp(), recipe, [torch.randn(32, 32)])
     assert (result.ok, result.findings, len(result.layers)) == (True, [], 3)
 

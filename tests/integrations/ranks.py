@@ -56,7 +56,7 @@ from octavo.training.model import ByteLlama, Size
 from tests.support import layers
 from tests.support.checks import ROOT, assert_all_same, relative_error
 from tests.support.process_group import PASSED, run_checks
-from tests.tuning.stopwatch import install
+from tests.tuning.fake_timer import install
 
 # Six heads split among two ranks or three; a shard of the MLP ends inside a tile.
 SIZE = Size(width=48, layers=1, ffn=156, heads=6)
@@ -540,7 +540,7 @@ def the_trainer_matches_one_process_and_resumes(folder):
     ):
         status, _, err = run_command(f"{TRAIN} --parallel ddp {flags}")
         assert (status, message in err) == (2, True), err
-    with pytest.MonkeyPatch.context() as patch:  # the ranks' clocks disagree about every layer
+    with pytest.MonkeyPatch.context() as patch:  # the ranks' timers disagree about every layer
         install(patch).cost = lambda layer: 10.0 if rank else 0.1
         status, out, err = run_command(f"{TRAIN} --parallel fsdp --tune")
     assert (status, rank or json.loads(out)["coverage"]) == (0, 1), err

@@ -25,7 +25,7 @@ def in_bf16(monkeypatch):
         seen.append(switch.fp32_precision == "bf16")
         if not seen[-1]:
             return real_mm(a, b, out=out)
-        a, b = (flushed(side.bfloat16().float()) for side in (a, b))
+        a, b = (flushed(each.bfloat16().float()) for each in (a, b))
         return out.copy_(flushed(flushed(a[:, :, None] * b).sum(1)))
 
     monkeypatch.setattr(torch, "mm", mm)

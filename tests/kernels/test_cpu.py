@@ -25,8 +25,10 @@ def state(known_scale=0.0):
     return CastState(torch.tensor([known_scale]), torch.zeros(1), torch.tensor([7, 3]), rank=1)
 
 
-def cast_on_cpu(x, use, cast_state, keep=True):
-    return quantize.cast(x, CastRequest((replace(use, keep=keep),), x.dtype, torch.float32), cast_state)[0][0]
+def cast_on_cpu(x, spec, cast_state, keep=True):
+    return quantize.cast(x, CastRequest((replace(spec, keep=keep),), x.dtype, torch.float32), cast_state)[0][
+        0
+    ]
 
 
 @pytest.mark.parametrize("cast", CASTS, ids=cast_id)
@@ -37,13 +39,13 @@ def cast_on_cpu(x, use, cast_state, keep=True):
     known_scale=strategies.sampled_from((0.0, 0.37, 900.0)),
 )
 def test_casts_equal_reference_bit_for_bit(cast, x, axis, known_scale):
-    use, ours, theirs = (
+    spec, ours, theirs = (
         OperandSpec(octavo.Product(), cast, axis, salt=2, slot=0),
         state(known_scale),
         state(known_scale),
     )
-    expected = reference.quantize(x, use, theirs)
-    assert_same_quantized(cast_on_cpu(x, use, ours), expected)
+    expected = reference.quantize(x, spec, theirs)
+    assert_same_quantized(cast_on_cpu(x, spec, ours), expected)
     assert_same_bits(ours.amax, theirs.amax)
     assert_same_bits(dequantize.dequantize(expected), reference.dequantize(expected))
 
@@ -51,10 +53,10 @@ def test_casts_equal_reference_bit_for_bit(cast, x, axis, known_scale):
 @pytest.mark.parametrize("cast", CASTS, ids=cast_id)
 @settings(max_examples=25)
 @given(x=matrices(), axis=strategies.sampled_from((0, 1)))
-def test_values_for_a_product_are_those_of_the_codes(cast, x, axis):
-    use = OperandSpec(octavo.Product(), cast, axis, slot=0)
-    dense = cast_on_cpu(x, use, state(), keep=False)
-    expected = reference.dequantize(reference.quantize(x, use, state()))
+def test_values_for_a_gemm_are_those_of_the_codes(cast, x, axis):
+    spec = OperandSpec(octavo.Product(), cast, axis, slot=0)
+    dense = cast_on_cpu(x, spec, state(), keep=False)
+    expected = reference.dequantize(reference.quantize(x, spec, state()))
     values = dense.values.double() * (1 if dense.scale is None else dense.scale.double())
     torch.testing.assert_close(
         values.clamp(-3.4028234e38, 3.4028234e38).float(), expected, rtol=1e-6, atol=1e-44, equal_nan=True
@@ -62,23 +64,23 @@ def test_values_for_a_product_are_those_of_the_codes(cast, x, axis):
 
 
 @given(x=matrices((torch.float32, torch.bfloat16)), axis=strategies.sampled_from((0, 1)))
-def test_rotation_equals_reference_bit_for_bit(x, axis):
+def test_hadamard_transform_equals_reference_bit_for_bit(x, axis):
     assert_same_bits(hadamard.hadamard(x, axis), reference.hadamard(x, axis))
 
 
-def test_rotation_is_the_signed_hadamard_matrix():
+def test_hadamard_transform_is_the_signed_hadamard_matrix():
     x = torch.randn(5, 37)
-    torch.testing.assert_close(reference.hadamard(x, 1), oracle.rotated(x).float())
+    torch.testing.assert_close(reference.hadamard(x, 1), oracle.hadamard(x).float())
 
 
 @pytest.mark.parametrize("cast", PRESET_CASTS, ids=cast_id)
 @pytest.mark.parametrize("axis", [0, 1])
 def test_thread_count_changes_no_code(cast, axis, threads):
-    x, use = torch.randn(300, 4500), OperandSpec(octavo.Product(), cast, axis, slot=0)
-    expected = reference.quantize(x, use, state(30.0))
+    x, spec = torch.randn(300, 4500), OperandSpec(octavo.Product(), cast, axis, slot=0)
+    expected = reference.quantize(x, spec, state(30.0))
     for count in (1, 3):
         threads(count)
-        assert_same_quantized(cast_on_cpu(x, use, state(30.0)), expected)
+        assert_same_quantized(cast_on_cpu(x, spec, state(30.0)), expected)
         assert_same_bits(dequantize.dequantize(expected), reference.dequantize(expected))
 
 
@@ -89,7 +91,7 @@ def test_bf16_instructions_get_only_values_that_bf16_holds(recipe, monkeypatch):
 
     def mm(a, b, out):
         seen.append(switch.fp32_precision == "bf16")
-        return real_mm(*((side.bfloat16().float() if seen[-1] else side) for side in (a, b)), out=out)
+        return real_mm(*((each.bfloat16().float() if seen[-1] else each) for each in (a, b)), out=out)
 
     monkeypatch.setattr(torch, "mm", mm)
     before, results = switch.fp32_precision, []
@@ -105,7 +107,7 @@ def test_bf16_instructions_get_only_values_that_bf16_holds(recipe, monkeypatch):
     assert switch.fp32_precision == before
 
 
-def test_the_users_precision_does_not_reach_the_product(monkeypatch):
+def test_the_users_precision_does_not_reach_the_gemm(monkeypatch):
     switch, real_mm, seen = torch.backends.mkldnn.matmul, torch.mm, []
     monkeypatch.setattr(
         torch, "mm", lambda a, b, out: seen.append(switch.fp32_precision) or real_mm(a, b, out=out)
@@ -165,20 +167,20 @@ def test_an_inherited_precision_stays_inherited():
 
 @pytest.mark.parametrize("axes", [(1, 1), (1, 0), (0, 0)])
 @pytest.mark.parametrize(("rows", "cols", "terms"), [(32, 32, 32), (53, 259, 515), (301, 47, 37)])
-def test_the_tiled_product_matches_float64_on_any_thread_count(threads, axes, rows, cols, terms):
+def test_the_tiled_gemm_matches_float64_on_any_thread_count(threads, axes, rows, cols, terms):
     a, b, bias = torch.randn(rows, terms), torch.randn(cols, terms), torch.randn(cols)
     for by_row, by_col in (
         (torch.rand(rows, 1), torch.rand(cols, 1)),
         (torch.tensor(1e-25), torch.tensor(1e24)),
     ):
-        sides = [
+        operands = [
             Dense(x if axis else x.T.contiguous(), axis, scale)
             for x, axis, scale in zip((a, b), axes, (by_row, by_col), strict=True)
         ]
         results = []
         for count in (1, 3):
             threads(count)
-            results.append(_tiled_matmul(*sides, octavo.Product(), bias, torch.float32))
+            results.append(_tiled_matmul(*operands, octavo.Product(), bias, torch.float32))
         assert torch.equal(*results)
         expected = (a.double() * by_row) @ (b.double() * by_col).T + bias
         torch.testing.assert_close(results[0], expected.float(), rtol=1e-5, atol=1e-4)

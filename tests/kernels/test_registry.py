@@ -19,29 +19,27 @@ SECONDS = {"slow": 3.0, "fast": 1.0, "wrong": 0.1}
 
 @pytest.fixture
 def offer(monkeypatch, tmp_path):
-    """Offers the named kernels for an op. Gives the log of those that run, and of the races."""
+    """Offers the named kernels for an op. Gives the log of those that run, and of each autotuning."""
     log = []
 
-    def race(rivals, device, rounds, device_time):
-        log.append("race")
-        return {name: Timing([SECONDS[name]]) for name in rivals}
+    def autotune(candidates, device, rounds, device_time):
+        log.append("autotune")
+        return {name: Timing([SECONDS[name]]) for name in candidates}
 
     def logged(name, kernel):
         return lambda *arguments: log.append(name) or kernel(*arguments)
 
     def set_kernels(op, **kernels):
         monkeypatch.setattr(
-            {"cast": quantize, "product": matmul}[op],
+            {"cast": quantize, "gemm": matmul}[op],
             "kernels",
             lambda *_: {name: logged(name, kernel) for name, kernel in kernels.items()},
         )
         registry.reset()
         return log
 
-    monkeypatch.setattr(registry, "benchmark", race)
-    monkeypatch.setattr(
-        tiled_gemm, "preference", lambda: None
-    )  # whatever this CPU is, a product has no rival
+    monkeypatch.setattr(registry, "benchmark", autotune)
+    monkeypatch.setattr(tiled_gemm, "preference", lambda: None)  # one GEMM candidate, on any CPU
     monkeypatch.setattr(precision, "has_bf16_instructions", lambda: False)
     # Only the timings move, so that Numba's kernels need not compile again.
     monkeypatch.setattr(timings, "_entry", lambda *key, entry=timings._entry: str(tmp_path / entry(*key)))
@@ -49,12 +47,12 @@ def offer(monkeypatch, tmp_path):
     registry.reset()
 
 
-def product(*arguments):
+def gemm(*arguments):
     return matmul._blas_matmul("ieee", *arguments)
 
 
-def product_with_one_wrong_corner(*arguments):
-    result = product(*arguments)
+def gemm_with_one_wrong_corner(*arguments):
+    result = gemm(*arguments)
     result[-1, -1] = 0
     return result
 
@@ -84,8 +82,8 @@ def step():
 @pytest.mark.parametrize(
     ("op", "wrong", "right"),
     [
-        ("product", product_with_one_wrong_corner, product),
-        ("product", crash, product),
+        ("gemm", gemm_with_one_wrong_corner, gemm),
+        ("gemm", crash, gemm),
         ("cast", cast_that_loses_nan, quantize.cast),
         ("cast", cast_that_forgets_the_amax, quantize.cast),
         ("cast", cast_with_one_wrong_code, quantize.cast),
@@ -102,8 +100,8 @@ def test_a_wrong_kernel_is_refused_with_a_warning_and_checked_once(op, wrong, ri
     assert set(log) == {"fast"}
 
 
-@pytest.mark.parametrize("op", ["cast", "product"])
-def test_plain_pytorch_stands_in_when_no_kernel_is_sound(op, offer):
+@pytest.mark.parametrize("op", ["cast", "gemm"])
+def test_plain_pytorch_runs_when_no_kernel_is_verified(op, offer):
     expected = step()
     offer(op, wrong=crash)
     with pytest.warns(UserWarning, match="plain PyTorch: RuntimeError: no kernel image"):
@@ -133,19 +131,19 @@ def used_in_a_step(log):
 
 
 def test_measuring_passes_over_the_slow_and_the_wrong_and_a_plan_applies_it(offer):
-    log = offer("product", slow=product, wrong=product_with_one_wrong_corner, fast=product)
+    log = offer("gemm", slow=gemm, wrong=gemm_with_one_wrong_corner, fast=gemm)
     with pytest.warns(UserWarning, match="'wrong'"):
         table = measured()
     assert {(each.shipped, each.best, *each.seconds) for each in table.values()} == {
         ("slow", "fast", "slow", "fast")
     }
-    assert used_in_a_step(log) == {"slow"}  # another product kernel would change the sums
+    assert used_in_a_step(log) == {"slow"}  # another GEMM kernel would change the sums
     registry.use_choices({key: each.best for key, each in table.items()})
     assert used_in_a_step(log) == {"fast"}
 
 
 def test_a_planned_kernel_that_does_not_exist_gives_way_with_a_warning(offer):
-    log = offer("product", slow=product, fast=product)
+    log = offer("gemm", slow=gemm, fast=gemm)
     registry.use_choices(dict.fromkeys(measured(), "gone"))
     with pytest.warns(UserWarning, match="'gone' does not exist here"):
         assert used_in_a_step(log) == {"slow"}
@@ -157,7 +155,7 @@ def test_timings_outlive_the_process_but_not_a_change_of_library(offer, monkeypa
     registry.reset()
     assert used_in_a_step(log) == {"fast"}
     measured()
-    assert "race" not in log
+    assert "autotune" not in log
     monkeypatch.setattr(timings, "_libraries", lambda: ("another torch",))
     registry.reset()
     assert used_in_a_step(log) == {"slow"}
@@ -173,7 +171,7 @@ def test_damaged_timings_are_measured_again(damage, offer, tmp_path):
         path.write_bytes(damage(path.read_bytes()))
     log.clear()
     assert measured() == expected
-    assert log.count("race") == len(expected)
+    assert log.count("autotune") == len(expected)
 
 
 def test_a_cache_that_cannot_be_written_costs_only_time(offer, tmp_path):

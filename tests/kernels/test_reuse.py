@@ -38,7 +38,7 @@ def test_each_weight_is_cast_once_a_step_and_no_bit_changes(recipe, how, monkeyp
     }[how]()
     shapes = cpu_casts(monkeypatch)
     assert_all_same(accumulate(model, octavo.reuse_weight_casts, call), expected)
-    assert shapes.count((64, 48)) == 2 * 2  # two steps, and one cast for each of the weight's two products
+    assert shapes.count((64, 48)) == 2 * 2  # two steps, and one cast for each of the weight's two GEMMs
 
 
 @pytest.mark.parametrize(

@@ -1,4 +1,4 @@
-"""The stand-in for CUDA's matrix products: its values, and one minimal violation of each rule."""
+"""The simulation of CUDA's GEMMs: its values, and one minimal violation of each rule."""
 
 import inspect
 
@@ -29,7 +29,7 @@ from tests.support.strict_matmul import (
 
 SWIZZLED, PLAIN = SwizzleType.SWIZZLE_32_4_4, SwizzleType.NO_SWIZZLE
 BLOCKS = ["1x128,1x128", "1x128,128x128", "128x128,1x128"]
-CARDS = {
+SCHEMES_BY_ARCH = {
     80: [],
     89: ["tensor", "row"],
     90: ["tensor", "row", *BLOCKS],
@@ -38,8 +38,8 @@ CARDS = {
 }
 
 
-def card(scheme):
-    return StrictMatmul(90 if scheme in CARDS[90] else 100)
+def matmul_for(scheme):
+    return StrictMatmul(90 if scheme in SCHEMES_BY_ARCH[90] else 100)
 
 
 def make_codes(rows, k, dtype):
@@ -51,7 +51,7 @@ def make_codes(rows, k, dtype):
     return (nibbles[:, ::2] + 16 * nibbles[:, 1::2]).view(FP4), torch.from_numpy(values)
 
 
-def make_scale(recipe, side, rows, k):
+def make_scale(recipe, operand, rows, k):
     """A scale tensor as CUDA wants it, and the factor of each element."""
     height = {TENSOR: rows + 1, TILE: 128}.get(recipe, 1)
     width = {TENSOR: k + 1, ROW: k + 1, BY_16: 16, BY_32: 32}.get(recipe, 128)
@@ -69,23 +69,23 @@ def make_scale(recipe, side, rows, k):
         return functional.pad(grid, (0, 4 * quads - across), value=torch.nan).t(), factors
     if recipe == BY_128:
         return grid.t().contiguous().t(), factors
-    return grid if side == "a" else grid.t(), factors
+    return grid if operand == "a" else grid.t(), factors
 
 
 def make_call(scheme, m=16, k=256, n=32, dtypes=None):
     """The keywords of a valid `scaled_mm`, and its exact result."""
     call, values = {}, []
     dtypes = dtypes or [FP4 if "fp4" in scheme else E4M3] * 2
-    for side, rows, recipes, dtype in zip("ab", (m, n), SCHEMES[scheme][:2], dtypes, strict=True):
+    for operand, rows, recipes, dtype in zip("ab", (m, n), SCHEMES[scheme][:2], dtypes, strict=True):
         codes, value = make_codes(rows, k, dtype)
-        call[f"mat_{side}"] = codes if side == "a" else codes.t()
-        call[f"scale_recipe_{side}"], call[f"scale_{side}"] = recipes, []
+        call[f"mat_{operand}"] = codes if operand == "a" else codes.t()
+        call[f"scale_recipe_{operand}"], call[f"scale_{operand}"] = recipes, []
         for recipe in recipes:
-            scale, factors = make_scale(recipe, side, rows, k)
-            call[f"scale_{side}"].append(scale)
+            scale, factors = make_scale(recipe, operand, rows, k)
+            call[f"scale_{operand}"].append(scale)
             value = value * factors
         if recipes[0] in (BY_16, BY_32):
-            call[f"swizzle_{side}"] = [SWIZZLED, PLAIN][: len(recipes)]
+            call[f"swizzle_{operand}"] = [SWIZZLED, PLAIN][: len(recipes)]
         values.append(value)
     return call, values[0] @ values[1].t()
 
@@ -128,7 +128,7 @@ def refuses(rule):
 @pytest.mark.parametrize(("m", "k", "n"), [(4, 32, 16), (132, 672, 272), (256, 512, 128)])
 def test_values(scheme, m, k, n):
     call, exact = make_call(scheme, m, k, n)
-    strict = card(scheme)
+    strict = matmul_for(scheme)
     assert_rounded(strict.scaled_mm(**call), exact, BF16)
     assert strict.calls == [scheme]
     if scheme != "mxfp4":
@@ -144,7 +144,7 @@ def test_v1_values(scheme, dtypes, m):
     call, exact = make_call(scheme, m, 176, 48, dtypes)
     bias = torch.randn(48, dtype=BF16)
     arguments = as_v1({**call, "bias": bias, "use_fast_accum": True})
-    strict = card(scheme)
+    strict = matmul_for(scheme)
     assert_rounded(strict.scaled_mm_v1(*arguments), exact + bias, BF16)
     assert strict.calls == [scheme]
     assert torch._scaled_mm(*on_meta(arguments)).shape == exact.shape
@@ -155,7 +155,7 @@ def test_meta_device_agrees(scheme):
     # The meta kernel is narrower than CUDA's: it wants whole 128-wide blocks, and it counts MXFP4's
     # scales from K in bytes, which is right only up to K = 128.
     call, _ = make_call(scheme, 256, 128 if scheme == "mxfp4" else 640, 384)
-    result = card(scheme).scaled_mm(**call)
+    result = matmul_for(scheme).scaled_mm(**call)
     meta = functional.scaled_mm(**{name: on_meta(value) for name, value in call.items()})
     assert (meta.shape, meta.dtype, meta.stride()) == (result.shape, result.dtype, result.stride())
 
@@ -174,7 +174,7 @@ def test_the_default_v1_output_is_saturated_fp8():
 
 
 @pytest.mark.parametrize(("m", "k"), [(0, 16), (4, 0)])
-def test_empty_products_ignore_the_bias(m, k):
+def test_empty_gemms_ignore_the_bias(m, k):
     call, exact = make_call("tensor", m, k)
     assert_rounded(StrictMatmul(90).scaled_mm(**call, bias=torch.ones(32, dtype=BF16)), exact, BF16)
 
@@ -186,11 +186,11 @@ def test_signature():
     assert parameters(StrictMatmul(90).scaled_mm) == parameters(functional.scaled_mm)
 
 
-@pytest.mark.parametrize("arch", CARDS)
+@pytest.mark.parametrize("arch", SCHEMES_BY_ARCH)
 @pytest.mark.parametrize("scheme", SCHEMES)
 def test_architectures(arch, scheme):
     call, exact = make_call(scheme)
-    if scheme in CARDS[arch]:
+    if scheme in SCHEMES_BY_ARCH[arch]:
         assert_rounded(StrictMatmul(arch).scaled_mm(**call), exact, BF16)
     else:
         with refuses("architecture"):
@@ -285,7 +285,7 @@ def test_violations(rule, scheme, changes):
     call, _ = make_call(scheme, **sizes)
     for name in changes.keys() - sizes.keys():
         call[name] = changes[name](call[name]) if callable(changes[name]) else changes[name]
-    strict = card(scheme)
+    strict = matmul_for(scheme)
     with refuses(rule):
         strict.scaled_mm(**call)
     # The old function names no recipes or swizzles, and reads two scales as row-wise.
@@ -309,7 +309,7 @@ def test_v1_refuses_a_result_scale():
 
 @pytest.mark.parametrize("dtype", [BF16, FP16])
 @pytest.mark.parametrize("wide", [False, True])
-def test_plain_products(dtype, wide):
+def test_plain_gemms(dtype, wide):
     strict, out_dtype = StrictMatmul(80), FP32 if wide else dtype
     a, b = torch.randn(7, 5).to(dtype).t(), torch.randn(7, 3).to(dtype)
     exact, out = a.double() @ b.double(), torch.empty(5, 3, dtype=out_dtype)

@@ -28,7 +28,7 @@ def test_every_padding_mode_and_rank(name, recipe, device):
 
 
 @pytest.mark.parametrize("recipe", ["fp8", "int8", "fp8-block", "mxfp4", "exact-weight-gradient"])
-def test_a_cpu_convolves_sample_by_sample_across_blocks_and_rotations(recipe, monkeypatch):
+def test_a_cpu_convolves_sample_by_sample_across_blocks_and_hadamard_transforms(recipe, monkeypatch):
     monkeypatch.setattr(cpu_convolution, "_ELEMENTS_PER_THREAD", 1)
     monkeypatch.setattr(cpu_convolution, "_ELEMENTS_PER_WEIGHT", 0)
     assert_convolution_matches(*convolution("plain", UNUSUAL.get(recipe, recipe)))
@@ -43,7 +43,7 @@ LINEAR_MAPS = [
 
 
 @pytest.mark.parametrize(("build", "shape"), LINEAR_MAPS)
-def test_pointwise_and_patch_convolutions_are_plain_products(build, shape):
+def test_pointwise_and_patch_convolutions_are_plain_gemms(build, shape):
     plain, x, cast = build(), layers.batch(0, *shape), octavo.recipe("mxfp8").forward.lhs
     padded = nn.functional.pad(
         x, plain._reversed_padding_repeated_twice, plain.padding_mode.replace("zeros", "constant")

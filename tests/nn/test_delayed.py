@@ -24,7 +24,7 @@ def ramp(amax, device="cpu"):
     return (torch.linspace(-1, 1, 64).view(4, 16) * amax).to(device)
 
 
-def feed(layer, amaxes):
+def run_steps(layer, amaxes):
     for amax in amaxes:
         layer(ramp(amax, layer.weight.device))
         octavo.step(layer)
@@ -55,7 +55,7 @@ octavo.register_amax_algorithm("mean", lambda history: history[history > 0].mean
 )
 def test_scale_comes_from_the_history(options, scale, device):
     layer = identity(device, **options)
-    feed(layer, [11, 5, 3])
+    run_steps(layer, [11, 5, 3])
     assert history(layer) == [3, 5, 11][: options.get("history")]
     assert_cast_with(layer, 2.9, scale)
 
@@ -66,7 +66,7 @@ def test_empty_history_uses_the_current_amax(device):
 
 def test_scale_is_fixed_between_steps_and_clips(device):
     layer = identity(device)
-    feed(layer, [3])
+    run_steps(layer, [3])
     assert_cast_with(layer, 30, 448 / 3)
     assert_cast_with(layer, 20, 448 / 3)
     octavo.step(layer)
@@ -75,14 +75,14 @@ def test_scale_is_fixed_between_steps_and_clips(device):
 
 def test_rescale_redoes_only_a_cast_that_clipped(device):
     layer = identity(device, overflow="rescale")
-    feed(layer, [3])
+    run_steps(layer, [3])
     assert_cast_with(layer, 2.9, 448 / 3)
     assert_cast_with(layer, 30, 448 / 30)
 
 
 def test_a_step_with_no_amax_changes_nothing():
     layer = identity(history=2)
-    feed(layer, [3])
+    run_steps(layer, [3])
     before = octavo.scaling_state(layer)
     for _ in range(3):
         octavo.step(layer)
@@ -92,7 +92,7 @@ def test_a_step_with_no_amax_changes_nothing():
 
 def test_zeros_and_non_finite_values_stay_out_of_the_history(device):
     layer = identity(device)
-    feed(layer, [3, 0, float("nan"), float("inf")])
+    run_steps(layer, [3, 0, float("nan"), float("inf")])
     assert history(layer) == [3]
 
 
@@ -126,7 +126,7 @@ def test_layer_whose_optimizer_is_gone_advances_with_the_next():
 @pytest.mark.parametrize("warm", [False, True])
 def test_hand_written_updates_never_meet_a_stale_scale(warm):
     layer = identity()
-    feed(layer, [1] * warm)
+    run_steps(layer, [1] * warm)
     for amax in (1, 100, 1e4):
         assert relative_error(forward_backward(layer, ramp(amax))[0], ramp(amax)) < 0.05
         with torch.no_grad():
@@ -227,15 +227,15 @@ def written_through_data_and_reloaded(layer):
 )
 def test_no_way_of_changing_a_weight_meets_a_stale_scale(enlarge, training):
     layer = identity()
-    feed(layer, [1])
+    run_steps(layer, [1])
     assert relative_error(enlarge(layer.train(training))(ramp(1)), ramp(100)) < 0.05
 
 
 def test_an_evaluation_with_borrowed_weights_keeps_the_history():
     layer = identity()
-    feed(layer, [3])
+    run_steps(layer, [3])
     torch.func.functional_call(layer.eval(), {"weight": layer.weight * 100}, ramp(1))
-    feed(layer.train(), [2])
+    run_steps(layer.train(), [2])
     assert history(layer) == [2, 3]
 
 
@@ -272,7 +272,7 @@ def test_a_step_by_hand_after_an_optimizers_keeps_the_history():
 @pytest.mark.parametrize("by_hand", [False, True])
 def test_training_on_in_eval_mode_meets_no_stale_scale(by_hand):
     layer = identity()
-    feed(layer, [1])
+    run_steps(layer, [1])
     layer.eval().weight.grad = -99 * torch.eye(16)
     if by_hand:
         layer.weight.data -= layer.weight.grad

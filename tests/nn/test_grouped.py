@@ -13,7 +13,7 @@ from tests.support.contractions import assert_grouped_matches
 
 
 @pytest.mark.parametrize("recipe", [*octavo.RECIPES, *UNUSUAL])
-def test_blocks_and_rotations_restart_at_each_of_uneven_and_empty_groups(recipe, device):
+def test_blocks_and_hadamard_transforms_restart_at_each_of_uneven_and_empty_groups(recipe, device):
     for sizes, features in (([0, 17, 130, 1, 0], (40, 33)), ([3], (7, 1))):
         layer = octavo.nn.GroupedLinear(len(sizes), *features, recipe=UNUSUAL.get(recipe, recipe))
         assert_grouped_matches(layer.to(device), sizes)
@@ -66,7 +66,7 @@ def test_bad_input_is_named_and_records_nothing(shape, sizes, message):
     assert_all_same(octavo.scaling_state(layer), before)
 
 
-def product_and_gradients(multiply, a, b):
+def output_and_gradients(multiply, a, b):
     a, b = a.detach().requires_grad_(), b.detach().requires_grad_()
     y = multiply(a, b)
     return y, *torch.autograd.grad(y, (a, b), layers.batch(2, y.numel()).view(y.shape).to(y))
@@ -89,8 +89,8 @@ def product_and_gradients(multiply, a, b):
 )
 def test_matmul_broadcasts_as_pytorch_does(shapes, device):
     a, b = (torch.randn(shape, device=device) for shape in shapes)
-    results = product_and_gradients(lambda a, b: octavo.matmul(a, b, "fp32"), a, b)
-    torch.testing.assert_close(results, product_and_gradients(torch.matmul, a, b))
+    results = output_and_gradients(lambda a, b: octavo.matmul(a, b, "fp32"), a, b)
+    torch.testing.assert_close(results, output_and_gradients(torch.matmul, a, b))
 
 
 @pytest.mark.parametrize("recipe", octavo.RECIPES)
@@ -100,10 +100,10 @@ def test_matmul_is_a_grouped_layer_without_state(recipe):
         layers.batch(1, 3, 40, 17),
         octavo.nn.GroupedLinear(3, 40, 17, False, recipe=recipe),
     )
-    results = product_and_gradients(lambda a, b: octavo.matmul(a, b, recipe), a, b)
+    results = output_and_gradients(lambda a, b: octavo.matmul(a, b, recipe), a, b)
     layer.weight.data = b.mT
     assert_same_bits(results[0].flatten(0, 1), layer(a.flatten(0, 1), [20] * 3))
-    assert max(map(relative_error, results, product_and_gradients(torch.matmul, a, b))) < (
+    assert max(map(relative_error, results, output_and_gradients(torch.matmul, a, b))) < (
         0.3 if "4" in recipe else 0.08
     )
 
@@ -119,7 +119,7 @@ def test_matmul_rounds_along_the_summed_axis():
 def test_matmuls_random_bits_follow_pytorchs_generator():
     def gradient(seed):
         torch.manual_seed(seed)
-        return product_and_gradients(
+        return output_and_gradients(
             lambda a, b: octavo.matmul(a, b, "nvfp4"), layers.batch(0), layers.batch(1).T
         )[1]
 

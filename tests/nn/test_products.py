@@ -1,4 +1,4 @@
-"""The three products against float64 products of independently rounded operands."""
+"""The three GEMMs against float64 matmuls of independently rounded operands."""
 
 import itertools
 
@@ -8,7 +8,7 @@ import torch
 import octavo
 from tests.support import layers
 from tests.support.cases import COMPOSED
-from tests.support.products import assert_products_match
+from tests.support.gemms import assert_gemms_match
 
 SIZES = (1, 7, 17, 33, 127, 712)
 # Every size on every axis, with a different size beside it each time.
@@ -19,16 +19,16 @@ SHAPES = [
 
 
 @pytest.mark.parametrize("recipe", [*octavo.RECIPES, *COMPOSED])
-def test_output_and_gradients_are_products_of_the_dequantised_operands(recipe, device):
+def test_output_and_gradients_are_gemms_of_the_dequantised_operands(recipe, device):
     for tokens, in_features, out_features in [(64, 256, 128), *SHAPES]:
         layer = layers.layer(COMPOSED.get(recipe, recipe), in_features, out_features).to(device)
-        assert_products_match(layer, tokens)
+        assert_gemms_match(layer, tokens)
 
 
 @pytest.mark.parametrize("recipe", ["fp8", "int8", "nvfp4", "mxfp8"])
 def test_scales_whose_product_leaves_float32_lose_nothing(recipe):
     layer = layers.layer(recipe, bias=False)
-    assert_products_match(layer, 24, x_size=1e-18, g_size=1e-17)
+    assert_gemms_match(layer, 24, x_size=1e-18, g_size=1e-17)
     with torch.no_grad():
         layer.weight.mul_(1e-6)
-    assert_products_match(layer, 24, x_size=3e37, g_size=1e-9)
+    assert_gemms_match(layer, 24, x_size=3e37, g_size=1e-9)

@@ -106,8 +106,8 @@ def test_state_dict_is_the_plain_models(recipe):
 )
 def test_a_copy_trains_alike_and_shares_no_state(recipe, clone):
     model, optimizer = warmed(recipe)
-    twin, before = clone(model), octavo.scaling_state(model)
-    results = train(twin, sgd(twin), range(3, 6))
+    duplicate, before = clone(model), octavo.scaling_state(model)
+    results = train(duplicate, sgd(duplicate), range(3, 6))
     assert_all_same(octavo.scaling_state(model), before)
     assert_all_same(results, train(model, optimizer, range(3, 6)))
 

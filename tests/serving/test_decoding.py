@@ -24,7 +24,7 @@ PROMPT, LENGTH, LAYERS = 3, 8, 2
 
 @pytest.fixture
 def steps(monkeypatch):
-    """Grows by one whenever a layer takes the step, probes included."""
+    """Grows by one whenever a layer takes the step, self-checks included."""
     taken, finish = [], BlockStep.finish
     monkeypatch.setattr(BlockStep, "finish", lambda *args: taken.append(1) or finish(*args))
     return taken
@@ -194,7 +194,7 @@ def test_the_step_begins_once_adapters_are_unloaded(steps):
     assert steps
 
 
-def test_the_probe_notices_other_arithmetic(monkeypatch, steps):
+def test_the_self_check_notices_other_arithmetic(monkeypatch, steps):
     model = packed()
     monkeypatch.setattr(nn.functional, "silu", torch.tanh)
     with pytest.warns(UserWarning, match="module by module"):
@@ -242,10 +242,10 @@ def test_callers_on_several_threads_keep_their_own_tokens():
 
 
 @pytest.mark.parametrize("head", [False, True])
-def test_tune_times_the_packed_products_and_the_plan_is_followed(monkeypatch, capsys, steps, head):
+def test_tune_times_the_packed_gemms_and_the_plan_is_followed(monkeypatch, capsys, steps, head):
     from octavo.kernels.runtime import registry
 
-    def strips_win(site, names, arguments):
+    def strips_win(entry, names, arguments):
         return registry.Measurement({name: 1.0 if name == "strips" else 2.0 for name in names})
 
     monkeypatch.setattr(registry, "_measure", strips_win)

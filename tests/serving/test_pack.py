@@ -1,4 +1,4 @@
-"""Packed layers against float64 products with weights that ml_dtypes decodes."""
+"""Packed layers against float64 matmuls with weights that ml_dtypes decodes."""
 
 import copy
 import gc
@@ -47,7 +47,7 @@ def packed_layer(name, cols, rows, device="cpu", dtype=torch.float32, **options)
 
 
 @pytest.mark.parametrize("name", FORMATS)
-def test_products_and_gradients_match_float64(anywhere, name, monkeypatch):
+def test_outputs_and_gradients_match_float64(anywhere, name, monkeypatch):
     monkeypatch.setitem(definition._STRIP_ELEMENTS, anywhere, 1)
     layer = packed_layer(name, 203, 131, anywhere)
     weight, bias = decoded(layer), layer.bias.detach().double().cpu()
@@ -66,7 +66,7 @@ def test_products_and_gradients_match_float64(anywhere, name, monkeypatch):
 
 
 @pytest.mark.parametrize("name", ["fp8", "mxfp8", "nvfp4"])
-def test_every_cpu_kernel_is_sound_for_huge_tiny_and_non_finite_inputs(name):
+def test_every_cpu_kernel_is_right_for_huge_tiny_and_non_finite_inputs(name):
     layer, x = packed_layer(name, 256, 33), torch.randn(4, 256) * torch.tensor([[1e-30], [1e30], [0], [1]])
     layer.bias, x[3, 9] = None, torch.inf
     expected = x.double() @ decoded(layer).T
@@ -154,8 +154,8 @@ def test_static_scales_make_a_token_independent_of_the_others(name):
 def test_a_packed_layer_copies_moves_compiles_and_reverts():
     layer, x = packed_layer("nvfp4", 64, 16), torch.randn(3, 64)
     expected, values = layer(x), decoded(layer)
-    for twin in (copy.deepcopy(layer), pickle.loads(pickle.dumps(layer))):
-        assert torch.equal(twin(x), expected)
+    for duplicate in (copy.deepcopy(layer), pickle.loads(pickle.dumps(layer))):
+        assert torch.equal(duplicate(x), expected)
     narrow = copy.deepcopy(layer).bfloat16()
     assert torch.equal(decoded(narrow), values)
     assert (narrow(x.bfloat16()).dtype, narrow.weight.dtype) == (torch.bfloat16,) * 2
@@ -218,7 +218,7 @@ def test_a_failed_call_says_why_and_changes_nothing(options, words):
 
 
 @torch.no_grad()
-def test_a_repeated_product_notices_whatever_changed():
+def test_a_repeated_gemm_notices_whatever_changed():
     def check(x):
         expected = F.linear(x.double(), decoded(layer), None if layer.bias is None else layer.bias.double())
         for _ in range(2):

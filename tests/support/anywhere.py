@@ -14,11 +14,11 @@ def anywhere(request, monkeypatch):
         if request.param == "hopper":
             if torch.cuda.is_available():
                 pytest.skip("Triton's interpreter is only on where there is no GPU")
-            from tests.support.simulated_card import simulated_card
+            from tests.support.simulated_gpu import simulated_gpu
 
-            stack.enter_context(simulated_card(90))
+            stack.enter_context(simulated_gpu(90))
             # The interpreter is slow, and these tests ask more than the self-checks do.
-            monkeypatch.setattr(registry, "_is_verified", lambda site, name: True)
+            monkeypatch.setattr(registry, "_is_verified", lambda entry, name: True)
         elif request.param != "gpu":
             stack.enter_context(octavo.backend(request.param))
         yield "cuda" if request.param == "gpu" else "cpu"

@@ -37,8 +37,8 @@ COMPOSED = {
     "weights-only": Recipe(
         Product(None, Cast("e2m1", (1, 16), "e4m3")), Product(None, Cast("int8", (1, -1)))
     ),
-    "rotated-everywhere": Recipe(*[Product(Cast("int8"), Cast("e4m3", (1, 32), "e8m0"), rotate=True)] * 3),
-    "e5m2-on-both-sides": Recipe(*[Product(Cast("e5m2"), Cast("e5m2", scale="none"))] * 3),
+    "hadamard-everywhere": Recipe(*[Product(Cast("int8"), Cast("e4m3", (1, 32), "e8m0"), rotate=True)] * 3),
+    "e5m2-for-both-operands": Recipe(*[Product(Cast("e5m2"), Cast("e5m2", scale="none"))] * 3),
     "bf16-gradients": Recipe(
         Product(Cast(), Cast()), Product(None, Cast()), Product(None, Cast()), torch.bfloat16
     ),
@@ -48,7 +48,7 @@ RESCALE = Cast(delayed=Delayed(overflow="rescale"))
 UNUSUAL = {
     **COMPOSED,
     "rescale": octavo.recipe("fp8-delayed", overflow="rescale"),
-    "delayed-and-rotated": Recipe(
+    "delayed-and-hadamard": Recipe(
         *[Product(RESCALE, RESCALE, rotate=rotate) for rotate in (False, False, True)]
     ),
     "odd-blocks": Recipe(*[Product(Cast("e3m2", (3, 3), "pow2"), Cast("e2m1", (1, -1), "e4m3"))] * 3),

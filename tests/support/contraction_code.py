@@ -14,7 +14,7 @@ from tests.support.machine_code import (
     inspect,
     specialisation,
     triton_launches,
-    use_absent_card,
+    use_absent_gpu,
 )
 
 KERNELS = ("convolution", "weight_gradient", "pad_groups", "scale_groups", "grouped_matmul")
@@ -31,7 +31,7 @@ def launches_of(arch, step, *arguments, turns):
 
 
 def report(arch):
-    use_absent_card(arch)
+    use_absent_gpu(arch)
     everything, seen = os.environ.get("OCTAVO_TEST_EVERY_CONFIGURATION"), set()
     for turns, (step, recipes) in itertools.product(every_turn(), RECIPES_OF.items()):
         for recipe in RECIPES if everything else recipes[arch]:

@@ -9,9 +9,9 @@ from torch import nn
 import octavo
 from octavo.core.operand_plan import plan_for
 from tests.support import layers, oracle
-from tests.support.products import on_a_grid, operand
+from tests.support.gemms import on_a_grid, operand
 
-_ROTATION = oracle.rotated(torch.eye(16))
+_HADAMARD = oracle.hadamard(torch.eye(16))
 
 # The class, its options, and the shape of an input.
 CONVOLUTIONS = {
@@ -105,15 +105,15 @@ def model_of(kind, recipe=None, seed=0):
     return KINDS[kind]() if recipe is None else octavo.convert(KINDS[kind](), recipe)
 
 
-def rounded(matrix, use, recipe, stream):
-    """The float64 values of `matrix` as one operand, rotated back and lying as it did."""
-    values = operand(matrix.float(), use, recipe, stream)
-    if use.product.rotate:
-        values = (values.unflatten(1, (-1, 16)) @ _ROTATION.T).flatten(1)
-    return values[:, : matrix.shape[use.axis]].movedim(1, use.axis)
+def rounded(matrix, spec, recipe, rng):
+    """The float64 values of `matrix` as one operand, transformed back and lying as it did."""
+    values = operand(matrix.float(), spec, recipe, rng)
+    if spec.product.rotate:
+        values = (values.unflatten(1, (-1, 16)) @ _HADAMARD.T).flatten(1)
+    return values[:, : matrix.shape[spec.axis]].movedim(1, spec.axis)
 
 
-def _stream(layer):
+def _rng_state(layer):
     return octavo.scaling_state(layer).get("backward_stream", torch.zeros(2)).cpu()
 
 
@@ -126,7 +126,7 @@ def _assert_within_rounding(actual, expected, device):
 
 
 def assert_convolution_matches(layer, x):
-    recipe, device, stream = layer.recipe, layer.weight.device, _stream(layer)
+    recipe, device, rng = layer.recipe, layer.weight.device, _rng_state(layer)
     plan, layer.weight.data = plan_for(recipe.to_json()), on_a_grid(layer.weight.data)
     plain = octavo.revert(copy.deepcopy(layer)).cpu().double()
     convolve = nn.functional.conv1d if isinstance(plain, nn.Conv1d) else nn.functional.conv2d
@@ -139,21 +139,21 @@ def assert_convolution_matches(layer, x):
             0,
         )
 
-    def by_pixel(tensor, use):
+    def by_pixel(tensor, spec):
         last = tensor.detach().movedim(1, -1)
-        return rounded(last.flatten(0, -2), use, recipe, stream).reshape(last.shape).movedim(-1, 1)
+        return rounded(last.flatten(0, -2), spec, recipe, rng).reshape(last.shape).movedim(-1, 1)
 
-    def by_tap(use):
+    def by_tap(spec):
         last = plain.weight.detach().movedim((0, 1), (-2, -1))
-        return rounded(last.flatten(0, -2), use, recipe, stream).reshape(last.shape).movedim((-2, -1), (0, 1))
+        return rounded(last.flatten(0, -2), spec, recipe, rng).reshape(last.shape).movedim((-2, -1), (0, 1))
 
-    def product(x, w, bias=None):
+    def contract(x, w, bias=None):
         return convolve(x, w, bias, plain.stride, padding, plain.dilation, plain.groups)
 
-    y = product(by_pixel(source, plan.x_forward), by_tap(plan.w_forward), plain.bias).detach()
+    y = contract(by_pixel(source, plan.x_forward), by_tap(plan.w_forward), plain.bias).detach()
     g = on_a_grid(layers.batch(1, *y.shape))
-    product(source, by_tap(plan.w_for_input)).backward(by_pixel(g, plan.g_for_input))
-    product(by_pixel(source, plan.x_for_weight), plain.weight).backward(by_pixel(g, plan.g_for_weight))
+    contract(source, by_tap(plan.w_for_input)).backward(by_pixel(g, plan.g_for_input))
+    contract(by_pixel(source, plan.x_for_weight), plain.weight).backward(by_pixel(g, plan.g_for_weight))
     shape = plain(x.double()).shape
     expected = [
         y.view(shape),
@@ -166,25 +166,25 @@ def assert_convolution_matches(layer, x):
     )
 
 
-def _rounded_groups(parts, use, recipe, stream):
+def _rounded_groups(parts, spec, recipe, rng):
     """Each group is rounded alone, but for what spans the tensor: its scale and the random bits' index."""
-    cast = use.cast
+    cast = spec.cast
     if cast is None or not (cast.block is None or cast.scale == "e4m3" or cast.stochastic):
-        return [rounded(part, use, recipe, stream) if len(part) else part.double() for part in parts]
-    if cast.block == (1, -1) and use.axis == 0:  # side by side, each column is one group's
+        return [rounded(part, spec, recipe, rng) if len(part) else part.double() for part in parts]
+    if cast.block == (1, -1) and spec.axis == 0:  # side by side, each column is one group's
         height = max(map(len, parts))
         wide = torch.cat([nn.functional.pad(part, (0, 0, 0, height - len(part))) for part in parts], 1)
-        columns = rounded(wide, use, recipe, stream).chunk(len(parts), 1)
+        columns = rounded(wide, spec, recipe, rng).chunk(len(parts), 1)
         return [values[: len(part)] for values, part in zip(columns, parts, strict=True)]
     multiple = 128 * (3 if cast.block and 3 in cast.block else 1)
     padded = [nn.functional.pad(part, (0, 0, 0, -len(part) % multiple)) for part in parts]
-    whole = rounded(torch.cat(padded), use, recipe, stream).split([len(part) for part in padded])
-    kept = 16 if use.product.rotate and use.axis == 0 else 1
+    whole = rounded(torch.cat(padded), spec, recipe, rng).split([len(part) for part in padded])
+    kept = 16 if spec.product.rotate and spec.axis == 0 else 1
     return [values[: len(part) + -len(part) % kept] for values, part in zip(whole, parts, strict=True)]
 
 
 def assert_grouped_matches(layer, sizes):
-    recipe, device, stream = layer.recipe, layer.weight.device, _stream(layer)
+    recipe, device, rng = layer.recipe, layer.weight.device, _rng_state(layer)
     plan, layer.weight.data = plan_for(recipe.to_json()), on_a_grid(layer.weight.data)
     # Groups of very different sizes show a scale that leaks from one to the next.
     size = (16.0 ** -(torch.arange(len(sizes)) % 2)).repeat_interleave(torch.tensor(sizes))[:, None]
@@ -192,18 +192,18 @@ def assert_grouped_matches(layer, sizes):
     g = on_a_grid(layers.batch(1, sum(sizes), layer.out_features)) * size
     xs, gs, ws = x.split(sizes), g.split(sizes), layer.weight.detach().cpu().unbind()
 
-    def pairs(lefts, left_use, rights, right_use):
-        """A rotation spreads rounding errors into its padding, so that is summed over too."""
-        sides = []
-        for parts, use in ((lefts, left_use), (rights, right_use)):
-            if use.product.rotate:
+    def pairs(lefts, left_spec, rights, right_spec):
+        """A Hadamard transform spreads rounding errors into its padding, so that is summed over too."""
+        operands = []
+        for parts, spec in ((lefts, left_spec), (rights, right_spec)):
+            if spec.product.rotate:
                 padding = [
-                    (0, 0, 0, -len(part) % 16) if use.axis == 0 else (0, -part.shape[1] % 16)
+                    (0, 0, 0, -len(part) % 16) if spec.axis == 0 else (0, -part.shape[1] % 16)
                     for part in parts
                 ]
                 parts = list(map(nn.functional.pad, parts, padding))
-            sides.append(_rounded_groups(parts, use, recipe, stream))
-        return zip(*sides, strict=True)
+            operands.append(_rounded_groups(parts, spec, recipe, rng))
+        return zip(*operands, strict=True)
 
     y = torch.cat([a @ b.T for a, b in pairs(xs, plan.x_forward, ws, plan.w_forward)])
     y += layer.bias.detach().cpu().repeat_interleave(torch.tensor(sizes), 0)

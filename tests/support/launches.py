@@ -17,7 +17,7 @@ from octavo.kernels.cuda.counters import zeroed_counters
 from octavo.kernels.cuda.launch import Launcher
 from octavo.ops import linear
 from tests.support.cases import QUANTISED
-from tests.support.simulated_card import pretend
+from tests.support.simulated_gpu import pretend
 
 _FREE = ("empty", "new_empty", "empty_strided", "resize_", "detach", "_unsafe_view")
 

@@ -38,7 +38,7 @@ USUAL_RECIPES = {
 }
 
 
-def use_absent_card(arch):
+def use_absent_gpu(arch):
     """Triton then specialises and compiles the arguments exactly as it would for a launch."""
     driver = types.SimpleNamespace(
         get_current_target=lambda: GPUTarget("cuda", arch, 32),
@@ -99,7 +99,7 @@ def scenarios(arch):
             yield "unusual " + name, lambda recipe=recipe: linear_step(recipe, dtype=torch.float32)
     yield "step", advance
     for recipe in ("fp8", "fp8-block", "nvfp4"):
-        yield "stand-in", functools.partial(make_stand_in, octavo.recipe(recipe).forward.rhs)
+        yield "gathered weight", functools.partial(fill_gathered_weight, octavo.recipe(recipe).forward.rhs)
     for kind in (("fp32", torch.float32), ("bf16", torch.bfloat16), ("fp8", torch.float32)):
         yield "adamw", functools.partial(adamw_step, *kind)
 
@@ -112,7 +112,7 @@ def quantize_and_back(name):
     dequantize_matrix("cuda", matrix)
 
 
-def make_stand_in(cast):
+def fill_gathered_weight(cast):
     weight = torch.empty(4096, 4096, dtype=torch.bfloat16, device="meta")
     codes = torch.empty(4096, cast.element.packed_bytes(4096), dtype=torch.uint8, device="meta")
     fsdp_gather.fill_gathered_weight(weight, codes, torch.empty(3, 32, 32, device="meta"), cast)
@@ -178,7 +178,7 @@ _facts = {}
 
 
 def report(arch, chosen, shipped=False):
-    use_absent_card(arch)
+    use_absent_gpu(arch)
     for turns, (name, scenario) in itertools.product([None] if shipped else every_turn(), chosen):
         for launch in triton_launches(arch, turns, scenario):
             if (kernel := compiled(launch)).hash not in _facts:

@@ -73,9 +73,9 @@ def fake_quantized(x, cast):
     return torch.from_numpy(result)
 
 
-def rotated(x):
+def hadamard(x):
     """Each run of 16 in a row, zero-padded, times diag(signs) · H / 4, in float64."""
     signs = torch.tensor([1.0 if sign == "+" else -1.0 for sign in "+++-+------+-+--"], dtype=torch.float64)
-    hadamard = torch.tensor([[(-1.0) ** (i & j).bit_count() for j in range(16)] for i in range(16)])
+    matrix = torch.tensor([[(-1.0) ** (i & j).bit_count() for j in range(16)] for i in range(16)])
     padded = torch.nn.functional.pad(x.detach().double().cpu(), (0, -x.shape[1] % 16))
-    return (padded.unflatten(1, (-1, 16)) @ (signs[:, None] * hadamard / 4)).flatten(1)
+    return (padded.unflatten(1, (-1, 16)) @ (signs[:, None] * matrix / 4)).flatten(1)

@@ -63,13 +63,13 @@ def sharded_layers_convert_and_revert():
     model, mesh = layers.mlp(), init_device_mesh("cpu", (2,))
     for module in (model[0], model):
         fully_shard(module, mesh=mesh)
-    for change, twin in (
+    for change, duplicate in (
         (functools.partial(octavo.convert, recipe="mxfp8"), layers.mlp("mxfp8")),
         (octavo.revert, layers.mlp()),
     ):
         change(model)
         assert type(model[0]).__bases__[0] is FSDPModule
-        assert_all_same(*(layers.forward_backward(each, layers.batch(0))[:2] for each in (model, twin)))
+        assert_all_same(*(layers.forward_backward(each, layers.batch(0))[:2] for each in (model, duplicate)))
 
 
 def amax_is_reduced_only_on_request():

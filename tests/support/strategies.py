@@ -5,9 +5,9 @@ SPECIALS = (0.0, -0.0, float("nan"), float("inf"), float("-inf"), 3e38, -3.4e38,
 
 
 @strategies.composite
-def matrices(draw, dtypes=(torch.float32,), sides=(1, 2, 7, 16, 17, 32, 33, 127, 128, 256, 300)):
+def matrices(draw, dtypes=(torch.float32,), sizes=(1, 2, 7, 16, 17, 32, 33, 127, 128, 256, 300)):
     """Any magnitude, rows and columns of differing size, runs of zeros, and a few special values."""
-    rows, cols = draw(strategies.sampled_from(sides)), draw(strategies.sampled_from(sides))
+    rows, cols = draw(strategies.sampled_from(sizes)), draw(strategies.sampled_from(sizes))
     generator = torch.Generator().manual_seed(draw(strategies.integers(0, 2**16)))
     spread = draw(strategies.sampled_from((0, 3, 12)))
     x = torch.randn(rows, cols, generator=generator) * 10.0 ** draw(

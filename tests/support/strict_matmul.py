@@ -1,4 +1,4 @@
-"""A stand-in for PyTorch's CUDA matrix products that runs on CPU tensors and refuses what a card would.
+"""A simulation of PyTorch's CUDA GEMMs that runs on CPU tensors and refuses what a GPU would.
 
 A refusal is a RuntimeError that starts with the rule's name. Calls that CUDA accepts but gets wrong
 without a word are refused too. Where PyTorch 2.11 and 2.13 differ, the stricter one decides.
@@ -11,7 +11,7 @@ Sources. The C++ of the two release commits was not to be had, so the rules come
   instantiations and row-wise dispatch in `libtorch_cuda.so`; and both releases' `cuBlasCommonArgs.h`,
   `_meta_registrations.py` and `nn/functional.py`;
 - copies of the cuBLAS 13 manual, on narrow-precision types and on `cublasLtMatmul`.
-None of it was checked on a card.
+None of it was checked on a GPU.
 
 Stricter than CUDA on purpose: A is row-major and B column-major even on sm_100; tensor scales and the bias
 are 16-byte aligned like everything else; and `torch._scaled_mm` takes neither FP4 nor 128-wide blocks.
@@ -44,7 +44,7 @@ _real_mm, _real_addmm = torch.mm, torch.addmm
 
 
 class StrictMatmul:
-    """The products of one card. `calls` names each accepted call: a key of `SCHEMES`, "mm" or "addmm"."""
+    """The GEMMs of one GPU. `calls` names each accepted call: a key of `SCHEMES`, "mm" or "addmm"."""
 
     def __init__(self, arch: int, cuda: tuple[int, int] = (12, 9)):
         if arch not in (80, 89, 90, 100, 120):
@@ -112,13 +112,13 @@ class StrictMatmul:
         """`torch.mm`."""
         if out_dtype is None:
             return _real_mm(input, mat2, out=out)
-        return self._finish("mm", _plain_product(input, mat2, out_dtype, out), out_dtype, out)
+        return self._finish("mm", _plain_gemm(input, mat2, out_dtype, out), out_dtype, out)
 
     def addmm(self, input, mat1, mat2, out_dtype=None, *, beta=1, alpha=1, out=None):
         """`torch.addmm`."""
         if out_dtype is None:
             return _real_addmm(input, mat1, mat2, beta=beta, alpha=alpha, out=out)
-        result = alpha * _plain_product(mat1, mat2, out_dtype, out)
+        result = alpha * _plain_gemm(mat1, mat2, out_dtype, out)
         _require(input.dtype in (mat1.dtype, out_dtype), "bias-dtype", "match the operands or the output")
         sizes = zip(reversed(input.shape), reversed(result.shape), strict=False)
         ok = input.dim() <= 2 and all(size in (1, full) for size, full in sizes)
@@ -195,7 +195,7 @@ def _ceil_div(a, b):
     return -(-a // b)
 
 
-def _plain_product(a, b, out_dtype, out):
+def _plain_gemm(a, b, out_dtype, out):
     _require_matrices(a, b)
     _require_dtypes(a, b, {a.dtype} & {BF16, FP16, FP32, torch.float64})
     ok = out_dtype == a.dtype or (out_dtype == FP32 and a.dtype in (BF16, FP16))
@@ -204,14 +204,14 @@ def _plain_product(a, b, out_dtype, out):
     return _real_mm(a.double(), b.double())
 
 
-def _operand(scheme, side, x, recipes, scales):
+def _operand(scheme, name, x, recipes, scales):
     """Check one operand, seen as [M or N, K], and return its scaled values in float64."""
-    _require(x.stride(1) == 1, "layout", f"K must be the contiguous dimension of {side}")
+    _require(x.stride(1) == 1, "layout", f"K must be the contiguous dimension of {name}")
     ok = x.stride(0) >= x.shape[1] and x.stride(0) % 16 == 0
-    _require(ok, "leading-dimension", f"{side} has {x.stride(0)} bytes; give a multiple of 16, at least K")
-    _require(scheme != "mxfp4" or x.is_contiguous(), "leading-dimension", f"MXFP4 needs a dense {side}")
-    _require_aligned(x, side)
-    _require_aligned(scales[0], f"the scales of {side}")  # PyTorch copies NVFP4's second level.
+    _require(ok, "leading-dimension", f"{name} has {x.stride(0)} bytes; give a multiple of 16, at least K")
+    _require(scheme != "mxfp4" or x.is_contiguous(), "leading-dimension", f"MXFP4 needs a dense {name}")
+    _require_aligned(x, name)
+    _require_aligned(scales[0], f"the scales of {name}")  # PyTorch copies NVFP4's second level.
     if x.dtype == FP4:
         codes = x.view(torch.uint8).long()
         codes = torch.stack([codes & 15, codes >> 4], dim=-1).flatten(1)
@@ -219,45 +219,45 @@ def _operand(scheme, side, x, recipes, scales):
     else:
         values = x.double()
     for recipe, scale in zip(recipes, scales, strict=True):
-        values = values * _factors(side, recipe, scale, *values.shape)
+        values = values * _factors(name, recipe, scale, *values.shape)
     return values
 
 
-def _factors(side, recipe, scale, rows, k):
+def _factors(name, recipe, scale, rows, k):
     """Check one scale tensor and return float64 factors that broadcast to [rows, k]."""
     dtype = {BY_16: E4M3, BY_32: E8M0}.get(recipe, FP32)
-    _require(scale.dtype == dtype, "scale-dtype", f"{side} needs {dtype}, not {scale.dtype}")
+    _require(scale.dtype == dtype, "scale-dtype", f"{name} needs {dtype}, not {scale.dtype}")
     if recipe == TENSOR:
-        _require(scale.numel() == 1, "scale-shape", f"{side} needs one scale, not {scale.shape}")
+        _require(scale.numel() == 1, "scale-shape", f"{name} needs one scale, not {scale.shape}")
         return scale.double().reshape(())
     if recipe in (BY_16, BY_32):
         width = 16 if recipe == BY_16 else 32
-        return _unswizzle(side, scale, rows, _ceil_div(k, width)).repeat_interleave(width, 1)[:, :k]
+        return _unswizzle(name, scale, rows, _ceil_div(k, width)).repeat_interleave(width, 1)[:, :k]
 
     blocks = _ceil_div(k, 128)
     shape = {
-        ROW: (rows, 1) if side == "A" else (1, rows),
+        ROW: (rows, 1) if name == "A" else (1, rows),
         BY_128: (rows, blocks),
         TILE: (4 * _ceil_div(blocks, 4), _ceil_div(rows, 128)),
     }[recipe]
-    _require(scale.shape == shape, "scale-shape", f"{side} needs {shape}, not {tuple(scale.shape)}")
+    _require(scale.shape == shape, "scale-shape", f"{name} needs {shape}, not {tuple(scale.shape)}")
     if recipe == ROW:
-        ok = scale.stride(0 if side == "A" else 1) == 1
-        _require(ok, "scale-stride", f"the scales of {side} must be adjacent, not {scale.stride()}")
+        ok = scale.stride(0 if name == "A" else 1) == 1
+        _require(ok, "scale-stride", f"the scales of {name} must be adjacent, not {scale.stride()}")
         return scale.double().reshape(rows, 1)
     ok = scale.stride() == (1, shape[0]) or (shape[1] == 1 and scale.stride() == (1, 1))
-    _require(ok, "scale-stride", f"{side} needs {(1, shape[0])}, not {scale.stride()}")
+    _require(ok, "scale-stride", f"{name} needs {(1, shape[0])}, not {scale.stride()}")
     by_row = scale.t().repeat_interleave(128, 0)[:rows] if recipe == TILE else scale
     return by_row.double().repeat_interleave(128, 1)[:, :k]
 
 
-def _unswizzle(side, scale, rows, columns):
+def _unswizzle(name, scale, rows, columns):
     down, across = _ceil_div(rows, 128), _ceil_div(columns, 4)
     count = 512 * down * across
-    _require(scale.numel() == count, "scale-shape", f"{side} needs {count} scales, not {scale.numel()}")
-    _require(scale.is_contiguous(), "scale-stride", f"the scales of {side} must be contiguous")
+    _require(scale.numel() == count, "scale-shape", f"{name} needs {count} scales, not {scale.numel()}")
+    _require(scale.is_contiguous(), "scale-stride", f"the scales of {name} must be contiguous")
     tiles = scale.reshape(-1).view(torch.uint8).view(down, across, 32, 4, 4)
     codes = tiles.permute(0, 3, 2, 1, 4).reshape(128 * down, 4 * across)
     ok = not (codes[rows:].any() or codes[:, columns:].any())
-    _require(ok, "scale-padding", f"the padding of the scales of {side} must be zero bytes")
+    _require(ok, "scale-padding", f"the padding of the scales of {name} must be zero bytes")
     return codes[:rows, :columns].view(scale.dtype).double().abs()  # cuBLASLt's E4M3 scales are unsigned.

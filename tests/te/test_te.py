@@ -256,11 +256,11 @@ def test_checkpoint_recomputes_under_the_forward_recipe(reentrant):
         return [weight.grad for weight in layer.parameters()]
 
     layer = te.TransformerLayer(32, 48, 2, init_method=lambda weight: weight.normal_(std=0.1))
-    twin = pickle.loads(pickle.dumps(layer))
+    duplicate = pickle.loads(pickle.dumps(layer))
     checkpointed = gradients(
         layer, lambda layer, x: te.checkpoint(layer, x, attention_mask=None, use_reentrant=reentrant)
     )
-    assert_all_same(checkpointed, gradients(twin, lambda layer, x: layer(x)))
+    assert_all_same(checkpointed, gradients(duplicate, lambda layer, x: layer(x)))
 
 
 class NeverRead(io.BytesIO):

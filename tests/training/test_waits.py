@@ -14,7 +14,7 @@ from octavo.training.open_model import _byte_tokenizer
 from octavo.training.options import Options
 from octavo.training.process_group import ProcessGroup
 from octavo.training.trainer import Trainer
-from tests.support.simulated_card import simulated_card
+from tests.support.simulated_gpu import simulated_gpu
 
 TOKENS = np.arange(256, dtype=np.uint8)
 SIZE = Size(width=32, layers=1, ffn=64, heads=2)
@@ -48,7 +48,7 @@ def test_a_step_reads_no_value_from_the_device(source, monkeypatch):
     """Meta tensors have no values, so any read raises. They have no autocast either, hence BF16 weights."""
     meta = torch.device("meta")
     monkeypatch.setattr(source, "build", lambda dtype, device: source.meta_model().to(dtype))
-    with simulated_card(90):  # scaling state stays real, so its kernel runs
+    with simulated_gpu(90):  # scaling state stays real, so its kernel runs
         trainer = trainer_on(meta, source, weights="bf16")
         readbacks = [trainer.train_step() for _ in range(2)]
         assert all(parameter in trainer.optimizer.state for parameter in trainer.model.parameters())

@@ -1,8 +1,8 @@
 import pytest
 
-from tests.tuning.stopwatch import install
+from tests.tuning.fake_timer import install
 
 
 @pytest.fixture(autouse=True)
-def stopwatch(monkeypatch):
+def timer(monkeypatch):
     return install(monkeypatch)

@@ -1,4 +1,4 @@
-"""What test_ranks.py runs in two real processes on gloo. Their clocks disagree about every layer."""
+"""What test_ranks.py runs in two real processes on gloo. Their timers disagree about every layer."""
 
 import datetime
 import sys
@@ -10,8 +10,8 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 
 import octavo
+from tests.tuning.fake_timer import install
 from tests.tuning.models import narrow_and_wide, only_wide_layers_gain, recipes
-from tests.tuning.stopwatch import install
 
 
 def main(rank, folder):
@@ -19,8 +19,8 @@ def main(rank, folder):
     dist.init_process_group(
         "gloo", init_method=f"file://{folder}/store", rank=rank, world_size=2, timeout=timeout
     )
-    stopwatch, x = install(pytest.MonkeyPatch()), torch.ones(2, 16)
-    stopwatch.cost = lambda layer: only_wide_layers_gain(layer) ** (-1 if rank else 1)
+    timer, x = install(pytest.MonkeyPatch()), torch.ones(2, 16)
+    timer.cost = lambda layer: only_wide_layers_gain(layer) ** (-1 if rank else 1)
     model = octavo.convert(narrow_and_wide(), octavo.recipe("fp8-delayed", reduce_amax=True, name="shared"))
     replicated = torch.nn.parallel.DistributedDataParallel(model)
 

@@ -97,9 +97,9 @@ def test_a_back_end_that_the_user_switched_off_is_not_timed_and_not_passed_over_
     ],
 )
 def test_weight_casts_are_kept_where_that_is_faster_and_fits(
-    stopwatch, monkeypatch, cost, spare_bytes, sharded, keeps
+    timer, monkeypatch, cost, spare_bytes, sharded, keeps
 ):
-    stopwatch.cost = lambda layer: cost if fusion_options_of(layer).keep_weight_casts else 0.5
+    timer.cost = lambda layer: cost if fusion_options_of(layer).keep_weight_casts else 0.5
     monkeypatch.setattr(headroom, "spare_bytes", lambda device: spare_bytes)
     model = narrow_and_wide()
     plan = octavo.tune(model, torch.ones(2, 16), sharded=sharded)
@@ -107,10 +107,10 @@ def test_weight_casts_are_kept_where_that_is_faster_and_fits(
     assert fusion_options_of(plan.apply(model)).keep_weight_casts == keeps
 
 
-def test_a_model_is_timed_and_left_with_its_merged_projections_and_kept_casts(stopwatch):
+def test_a_model_is_timed_and_left_with_its_merged_projections_and_kept_casts(timer):
     model = octavo.convert(llama(), fuse=True, merge_projections=True, keep_weight_casts=True)
     fusion, timed = fusion_options_of(model), set()
-    stopwatch.cost = lambda layer: timed.add(fusion_options_of(layer).keep_weight_casts) or 0.5
+    timer.cost = lambda layer: timed.add(fusion_options_of(layer).keep_weight_casts) or 0.5
     octavo.tune(model, tokens()).apply(model)
     assert (fusion.merge_projections, timed, fusion_options_of(model)) == (True, {True}, fusion)
 

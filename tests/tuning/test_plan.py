@@ -18,8 +18,8 @@ CHOSEN = {"0": None, "2": "fp8-delayed*", "4": "fp8-delayed*"}
 
 
 @pytest.fixture
-def plan(stopwatch):
-    stopwatch.cost = only_wide_layers_gain
+def plan(timer):
+    timer.cost = only_wide_layers_gain
     return octavo.tune(narrow_and_wide(), torch.ones(2, 16), recipe=RECIPE)
 
 
@@ -29,8 +29,8 @@ def test_overrides_give_convert_the_same_layers(plan):
     assert (reasons(model), plan.fuse) == ({"0": "left out by overrides"}, False)
 
 
-def test_names_with_glob_characters_mean_only_themselves(stopwatch):
-    stopwatch.cost = only_wide_layers_gain
+def test_names_with_glob_characters_mean_only_themselves(timer):
+    timer.cost = only_wide_layers_gain
     model = nn.Sequential()
     for name, size in (("a1", 256), ("a[1]", 256), ("a*", 16)):
         model.add_module(name, nn.Linear(256, size))

@@ -61,7 +61,7 @@ def history(recipe, interlude):
 
 @pytest.mark.parametrize("recipe", [None, "fp8-delayed", "nvfp4"])
 @pytest.mark.parametrize("fails", [False, True])
-def test_training_goes_on_bit_for_bit(stopwatch, recipe, fails):
+def test_training_goes_on_bit_for_bit(timer, recipe, fails):
     def interrupt(layer):
         raise KeyboardInterrupt
 
@@ -70,9 +70,9 @@ def test_training_goes_on_bit_for_bit(stopwatch, recipe, fails):
             octavo.tune(model, tokens)
 
     if fails:
-        stopwatch.cost = interrupt
+        timer.cost = interrupt
     assert history(recipe, tune) == history(recipe, lambda *_: None)
-    assert stopwatch.races
+    assert timer.benchmarks
 
 
 def test_a_model_in_eval_mode_is_timed_as_in_training_and_stays_in_eval():

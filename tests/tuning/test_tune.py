@@ -20,8 +20,8 @@ def timed(table):
 
 
 @pytest.mark.parametrize("converted", [False, True])
-def test_small_layers_where_fp8_is_slower_are_reported_and_left_in_bf16(stopwatch, capsys, converted):
-    stopwatch.cost = only_wide_layers_gain
+def test_small_layers_where_fp8_is_slower_are_reported_and_left_in_bf16(timer, capsys, converted):
+    timer.cost = only_wide_layers_gain
     model, x = narrow_and_wide().bfloat16(), torch.randn(8, 16).bfloat16()
     expected = model[0](x)
     octavo.tune(octavo.convert(model) if converted else model, x).apply(model)
@@ -44,19 +44,19 @@ def test_only_a_clear_and_steady_gain_counts(monkeypatch, samples, recipe):
     assert recipes(octavo.tune(layer, torch.ones(8)).apply(layer)) == {"": recipe}
 
 
-def test_it_says_when_nothing_gains(stopwatch, capsys):
-    stopwatch.cost, model = lambda layer: 2, llama()
+def test_it_says_when_nothing_gains(timer, capsys):
+    timer.cost, model = lambda layer: 2, llama()
     plan = octavo.tune(model, tokens())
     assert "No block is clearly faster" in capsys.readouterr().out
     with pytest.warns(UserWarning, match="Nothing was converted"):
         plan.apply(model)
 
 
-def test_repeated_blocks_are_timed_once_and_the_head_not_at_all(stopwatch, capsys):
+def test_repeated_blocks_are_timed_once_and_the_head_not_at_all(timer, capsys):
     model = llama()
     octavo.tune(model, tokens(), recipe="mxfp8").apply(model)
     assert timed(capsys.readouterr().out) == [("layers.0", 3)]
-    [candidates] = stopwatch.races
+    [candidates] = timer.benchmarks
     assert (candidates["plain"][1].recipes, candidates["converted"][1].recipes) == ({None}, {"mxfp8"})
     assert octavo.summary(model).coverage == 1
     assert reasons(model) == {"embed_tokens": "embedding", "lm_head": "output head"}
@@ -104,19 +104,19 @@ def test_blocks_are_found_inside_a_wrapping_sequential(capsys):
     assert timed(capsys.readouterr().out) == [("0.layers.0", 3)]
 
 
-def test_a_layer_that_two_blocks_share_must_win_in_both(stopwatch):
+def test_a_layer_that_two_blocks_share_must_win_in_both(timer):
     shared = nn.Linear(16, 16)
     model = nn.Sequential(nn.Sequential(shared, nn.Linear(16, 16)), nn.Sequential(shared, nn.Linear(16, 4)))
-    stopwatch.cost = lambda layer: 9 if layer.out_features == 4 else 0.5
+    timer.cost = lambda layer: 9 if layer.out_features == 4 else 0.5
     octavo.tune(model, torch.ones(2, 16)).apply(model)
     assert recipes(model) == {"0.0": None, "0.1": "fp8", "1.1": None}
 
 
-def test_a_subclass_with_no_plain_form_keeps_its_recipe(stopwatch):
+def test_a_subclass_with_no_plain_form_keeps_its_recipe(timer):
     class Mine(octavo.nn.Linear):
         pass
 
-    stopwatch.cost = lambda layer: 2
+    timer.cost = lambda layer: 2
     model = nn.Sequential(Mine(8, 8, recipe="int8"), octavo.nn.Linear(8, 8))
     assert recipes(octavo.tune(model, torch.ones(2, 8)).apply(model)) == {"0": "int8", "1": None}
 
@@ -157,31 +157,31 @@ def test_blocks_get_the_gradient_of_the_loss_or_else_of_the_first_output(pack, e
     assert [grad.tolist() for grad in seen[1:]] == [[expected] * 4] * 5  # the recording, and two runs of each
 
 
-def test_blocks_run_on_their_real_inputs_under_the_caller_s_autocast(stopwatch):
+def test_blocks_run_on_their_real_inputs_under_the_caller_s_autocast(timer):
     model, x = narrow_and_wide(), torch.randn(8, 16)
     with torch.autocast("cpu", torch.bfloat16), torch.no_grad():
         octavo.tune(model, x)
         expected = model[:4](x)
-    for runs in stopwatch.races[2].values():
+    for runs in timer.benchmarks[2].values():
         [(_, _, given, output)] = runs[1].calls
         assert torch.equal(given, expected)
         assert (output.dtype, output.requires_grad) == (torch.bfloat16, True)
 
 
-def test_a_block_that_writes_its_input_gets_a_fresh_one_each_time(stopwatch):
+def test_a_block_that_writes_its_input_gets_a_fresh_one_each_time(timer):
     class Doubling(nn.Sequential):
         def forward(self, x):
             return super().forward(x.mul_(2))
 
     x = torch.ones(2, 4, requires_grad=True)
     octavo.tune(nn.Sequential(Doubling(nn.Linear(4, 4))), x)
-    assert {run.calls[0][2].max().item() for runs in stopwatch.races[0].values() for run in runs} == {2}
+    assert {run.calls[0][2].max().item() for runs in timer.benchmarks[0].values() for run in runs} == {2}
     assert (x.max(), x.grad) == (1, None)
 
 
 @pytest.mark.parametrize("reentrant", [False, True])
 @pytest.mark.filterwarnings("ignore:None of the inputs have requires_grad")
-def test_checkpointed_blocks_are_timed_with_their_backward(stopwatch, capsys, reentrant):
+def test_checkpointed_blocks_are_timed_with_their_backward(timer, capsys, reentrant):
     class Checkpointed(nn.Sequential):
         def forward(self, x):
             for block in self:
@@ -190,7 +190,7 @@ def test_checkpointed_blocks_are_timed_with_their_backward(stopwatch, capsys, re
 
     octavo.tune(Checkpointed(*llama().layers), torch.randn(2, 4, 32, requires_grad=True))
     assert timed(capsys.readouterr().out) == [("0", 3)]
-    assert stopwatch.races[0]["converted"][1].calls[-1][3].requires_grad
+    assert timer.benchmarks[0]["converted"][1].calls[-1][3].requires_grad
 
 
 @pytest.mark.filterwarnings("ignore:Using `torch.compile")
@@ -278,7 +278,7 @@ def test_what_cannot_be_tuned_is_refused(build, options, message):
 
 
 @pytest.mark.parametrize(("fused_cost", "fuse"), [(0.7, True), (0.99, False), (1.3, False)])
-def test_fusion_is_planned_only_where_it_gains(stopwatch, monkeypatch, capsys, tmp_path, fused_cost, fuse):
+def test_fusion_is_planned_only_where_it_gains(timer, monkeypatch, capsys, tmp_path, fused_cost, fuse):
     def with_fusion(candidates, *rest):
         fused_norms = {}
         for name, work in candidates.items():
@@ -287,7 +287,7 @@ def test_fusion_is_planned_only_where_it_gains(stopwatch, monkeypatch, capsys, t
             fused_norms[name] = any(
                 "_NormFunction" in event.name or "_BeforeFunction" in event.name for event in profile.events()
             )
-        timings = stopwatch(candidates, *rest)
+        timings = timer(candidates, *rest)
         return {
             name: Timing([each * (fused_cost if fused_norms[name] else 1) for each in timings[name].samples])
             for name in candidates
@@ -302,7 +302,7 @@ def test_fusion_is_planned_only_where_it_gains(stopwatch, monkeypatch, capsys, t
     assert plan.fuse == bool(octavo.summary(plan.apply(model)).fused) == fuse
 
 
-def test_a_fused_model_stays_fused_with_its_options(stopwatch):
+def test_a_fused_model_stays_fused_with_its_options(timer):
     model = octavo.convert(llama(), fuse=True, fp8_attention=True, skip="norm")
     before, expected = octavo.summary(model).fused, model(tokens())
     plan = octavo.tune(model, tokens())

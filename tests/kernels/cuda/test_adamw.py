@@ -8,7 +8,7 @@ from octavo.kernels.runtime import registry
 from octavo.optim import AdamW, LossScaler
 from tests.support.checks import assert_all_same
 from tests.support.launches import adamw_step, traced
-from tests.support.simulated_card import on_cards
+from tests.support.simulated_gpu import on_archs
 
 
 @pytest.fixture(autouse=True)
@@ -34,7 +34,7 @@ def train(device, dtype, state_format):
     return [tensor for weight in weights for tensor in (weight, *optimizer.state[weight].values())]
 
 
-@on_cards(90)
+@on_archs(90)
 @pytest.mark.parametrize("state_format", ["fp32", "bf16", "fp8"])
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 def test_the_kernel_passes_its_check_and_gives_the_references_bits(run_on, target, state_format, dtype):

@@ -17,12 +17,12 @@ from octavo.kernels.runtime import torch_internals
 from tests.support.cases import CASTS, QUANTISED, RESCALE, UNUSUAL, cast_id
 from tests.support.checks import assert_same_bits, assert_same_quantized
 from tests.support.oracle import LARGEST, ML_DTYPES, unpacked
-from tests.support.simulated_card import on_cards
+from tests.support.simulated_gpu import on_archs
 from tests.support.strategies import matrices
 from tests.support.sweeps import recipes_on_archs
 
 DTYPES = (torch.float32, torch.bfloat16, torch.float16)
-SIDES = (1, 7, 16, 33, 127, 128, 150)
+SIZES = (1, 7, 16, 33, 127, 128, 150)
 KNOWN_SCALES = strategies.sampled_from((0.0, 0.37, 900.0))
 
 
@@ -49,13 +49,13 @@ def poisoned_memory(monkeypatch):
     monkeypatch.setattr(torch_internals, "_EMPTY_STRIDED", {})
 
 
-@on_cards(90)
+@on_archs(90)
 @pytest.mark.parametrize("cast", [*CASTS, RESCALE], ids=cast_id)
 def test_codes_and_scales_equal_reference(cast, target, run_on):
     device, _ = run_on(target)
 
     @settings(max_examples=12)
-    @given(x=matrices(DTYPES[1:2] if target == "gpu" else DTYPES, SIDES), known_scale=KNOWN_SCALES)
+    @given(x=matrices(DTYPES[1:2] if target == "gpu" else DTYPES, SIZES), known_scale=KNOWN_SCALES)
     def check(x, known_scale):
         request = CastRequest((codes_spec(cast, 1),), x.dtype, x.dtype)
         ours, theirs = state(known_scale, device), state(known_scale, "cpu")
@@ -68,7 +68,7 @@ def test_codes_and_scales_equal_reference(cast, target, run_on):
     check()
 
 
-@on_cards(80, 89, 90, 100)
+@on_archs(80, 89, 90, 100)
 @pytest.mark.parametrize("name", ML_DTYPES)
 def test_every_finite_bfloat16_equals_ml_dtypes(name, target, run_on):
     device, _ = run_on(target)
@@ -91,10 +91,10 @@ def requests(recipe, dtype):
         (plan.w_for_input,),
         (plan.g_for_input, plan.g_for_weight),
     )
-    wanted = [uses for uses in passes if any(use.cast for use in uses)]
+    wanted = [specs for specs in passes if any(spec.cast for spec in specs)]
     return [
-        CastRequest(uses, dtype, plan.dtype or dtype, torch.float32 if uses is passes[3] else None)
-        for uses in wanted
+        CastRequest(specs, dtype, plan.dtype or dtype, torch.float32 if specs is passes[3] else None)
+        for specs in wanted
     ]
 
 
@@ -123,12 +123,12 @@ def assert_same_operand(actual, expected):
         100: ["mxfp8", "mxfp6", "mxfp4", "nvfp4"],
     },
 )
-def test_one_read_gives_both_orientations_as_the_product_wants_them(recipe, target, run_on):
+def test_one_read_gives_both_orientations_as_the_gemm_wants_them(recipe, target, run_on):
     device, _ = run_on(target)
 
     @settings(max_examples=8)
     @given(
-        x=matrices(DTYPES[1:2] if target == "gpu" else DTYPES, SIDES),
+        x=matrices(DTYPES[1:2] if target == "gpu" else DTYPES, SIZES),
         known_scale=KNOWN_SCALES,
         choice=strategies.integers(0, 2),
     )
@@ -148,7 +148,7 @@ def test_one_read_gives_both_orientations_as_the_product_wants_them(recipe, targ
     check()
 
 
-@on_cards(100)
+@on_archs(100)
 def test_block_scales_lie_where_blackwell_reads_them(target, run_on):
     device, arch = run_on(target)
     if arch < 100:

@@ -3,22 +3,22 @@
 import json
 
 from tests.kernels.cuda.test_machine_code import (
-    FP8_PRODUCT,
-    INT8_PRODUCT,
+    FP8_MMA,
+    INT8_MMA,
     SHARED_KIB,
     has,
     without_interpreter,
 )
 
-WIDE_PRODUCT = {89: "HMMA", 90: "HGMMA", 100: "UTCHMMA", 120: "HMMA"}
-# For each type of operand. Names without a dtype are the formats of block-scaled products.
+WIDE_MMA = {89: "HMMA", 90: "HGMMA", 100: "UTCHMMA", 120: "HMMA"}
+# For each type of operand. Names without a dtype are the formats of block-scaled GEMMs.
 GEMMS = {
-    "torch.float8_e4m3fn": FP8_PRODUCT,
-    "torch.float8_e5m2": FP8_PRODUCT,
-    "torch.int8": INT8_PRODUCT,
-    "torch.bfloat16": WIDE_PRODUCT,
-    "torch.float16": WIDE_PRODUCT,
-    "torch.float32": WIDE_PRODUCT,
+    "torch.float8_e4m3fn": FP8_MMA,
+    "torch.float8_e5m2": FP8_MMA,
+    "torch.int8": INT8_MMA,
+    "torch.bfloat16": WIDE_MMA,
+    "torch.float16": WIDE_MMA,
+    "torch.float32": WIDE_MMA,
     "e4m3": {100: "UTCQMMA", 120: "QMMA.SF"},
     "e2m1": {100: "UTCOMMA", 120: "OMMA.SF"},
 }
@@ -43,6 +43,6 @@ def test_kernels_use_tensor_cores_without_spills_and_serve_every_size():
     program = "import runpy; runpy.run_module('tests.support.contraction_code', run_name='__main__')"
     kernels = json.loads(without_interpreter(program, *SHARED_KIB))
     assert [fault for kernel in kernels for fault in faults(kernel)] == []
-    products = ("convolution_kernel", "weight_gradient_kernel", "grouped_matmul_kernel")
+    gemms = ("convolution_kernel", "weight_gradient_kernel", "grouped_matmul_kernel")
     found = {(kernel["kernel"], kernel["arch"]) for kernel in kernels}
-    assert found >= {(name, arch) for name in products for arch in SHARED_KIB} | {("scale_groups_kernel", 90)}
+    assert found >= {(name, arch) for name in gemms for arch in SHARED_KIB} | {("scale_groups_kernel", 90)}

@@ -22,13 +22,13 @@ from tests.support.contractions import (
     model_of,
 )
 from tests.support.launches import traced
-from tests.support.simulated_card import on_cards, pretend
+from tests.support.simulated_gpu import on_archs, pretend
 
 # The interpreter is slow, so by default each path through the kernels runs under one recipe.
 EVERY_RECIPE = (*octavo.RECIPES, *UNUSUAL)
 SIMULATED = [
     *[(recipe, 90) for recipe in ("bf16", "fp8-delayed", "fp8-rowwise", "fp8-block", "int8", "mxfp6")],
-    *[(recipe, 90) for recipe in ("weights-only", "rotated-everywhere")],
+    *[(recipe, 90) for recipe in ("weights-only", "hadamard-everywhere")],
     ("nvfp4", 100),
 ]
 if os.environ.get("OCTAVO_TEST_EVERY_CONFIGURATION"):
@@ -41,13 +41,13 @@ CASES = pytest.mark.parametrize(
 
 @CASES
 @pytest.mark.usefixtures("unchecked")
-def test_a_convolution_gives_the_products_of_the_dequantised_operands(recipe, target, run_on):
+def test_a_convolution_gives_the_gemms_of_the_dequantised_operands(recipe, target, run_on):
     device, _ = run_on(target)
     layer, x = convolution("strided-dilated-grouped", UNUSUAL.get(recipe, recipe))
     assert_convolution_matches(layer.to(device), x)
 
 
-@on_cards(90)
+@on_archs(90)
 @pytest.mark.usefixtures("unchecked")
 @pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last])
 def test_a_convolution_spans_several_tiles_steps_and_shares(layout, target, run_on, monkeypatch):
@@ -59,13 +59,13 @@ def test_a_convolution_spans_several_tiles_steps_and_shares(layout, target, run_
 
 @CASES
 @pytest.mark.usefixtures("unchecked")
-def test_groups_give_the_products_of_the_dequantised_operands(recipe, target, run_on):
+def test_groups_give_the_gemms_of_the_dequantised_operands(recipe, target, run_on):
     device, _ = run_on(target)
     layer = octavo.nn.GroupedLinear(3, 24, 17, recipe=UNUSUAL.get(recipe, recipe))
     assert_grouped_matches(layer.to(device), [130, 0, 7])
 
 
-@on_cards(100)
+@on_archs(100)
 @pytest.mark.usefixtures("unchecked")
 @pytest.mark.parametrize("recipe", ["fp8-block", "mxfp8"])
 def test_groups_span_several_tiles_and_steps(recipe, target, run_on):
@@ -73,7 +73,7 @@ def test_groups_span_several_tiles_and_steps(recipe, target, run_on):
     assert_grouped_matches(octavo.nn.GroupedLinear(2, 130, 130, recipe=recipe).to(device), [3, 20])
 
 
-@on_cards(90)
+@on_archs(90)
 def test_a_program_finds_its_group_among_more_than_it_reads_at_once(target, run_on, monkeypatch):
     from octavo.kernels.common.grouped import Groups
     from octavo.kernels.cuda.grouped import kernels
@@ -86,7 +86,7 @@ def test_a_program_finds_its_group_among_more_than_it_reads_at_once(target, run_
     assert torch.equal(kernels("pad")["triton"](*arguments), pad_groups(*arguments))
 
 
-@on_cards(90)
+@on_archs(90)
 @pytest.mark.parametrize("kind", ["convolution", "grouped"])
 def test_the_kernels_pass_their_self_checks_in_bfloat16(kind, target, run_on):
     device, _ = run_on(target)
@@ -145,7 +145,7 @@ def test_an_expert_layers_launches_do_not_grow_with_its_experts():
     assert names(4).count("grouped_forward_v3") == names(4).count("grouped_backward_v3") == 2
 
 
-@on_cards(100)
+@on_archs(100)
 @pytest.mark.usefixtures("unchecked")
 @pytest.mark.parametrize("recipe", ["fp8", "int8", "nvfp4"])
 def test_compiled_code_predicts_the_kept_layout(recipe, target, run_on):
@@ -167,7 +167,7 @@ def test_summary_says_which_convolutions_are_emulated(size, recipe, emulated):
 @pytest.mark.gpu
 @pytest.mark.parametrize("kind", ["convolution", "attention", "experts"])
 @pytest.mark.parametrize("recipe", ["fp8", "fp8-delayed", "fp8-rowwise", "nvfp4"])
-def test_a_step_never_waits_for_the_card(kind, recipe):
+def test_a_step_never_waits_for_the_gpu(kind, recipe):
     model, x = model_of(kind, recipe).cuda(), layers.batch(0, 2, 9, 48).cuda()
     g = torch.randn_like(model(x))
     layers.forward_backward(model, x, g)

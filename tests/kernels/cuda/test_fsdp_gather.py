@@ -1,4 +1,4 @@
-"""A stand-in, made from pieces of a weight, casts as the weight does."""
+"""A gathered weight, made from pieces of a weight, casts as the weight does."""
 
 import pytest
 import torch

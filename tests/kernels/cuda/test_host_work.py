@@ -15,7 +15,7 @@ from tests.support.cases import UNUSUAL
 from tests.support.checks import ROOT
 from tests.support.fused_launches import activation_step
 from tests.support.launches import linear_step, table, traced
-from tests.support.simulated_card import pretend
+from tests.support.simulated_gpu import pretend
 
 
 @pytest.mark.parametrize("arch", [80, 89, 90, 100, 120])
@@ -36,15 +36,15 @@ def test_a_step_passes_pytorchs_own_checks_and_reads_no_value(recipe, arch, dtyp
 def test_delayed_scaling_takes_seven_launches(arch, tokens):
     with traced(arch) as launches:
         linear_step("fp8-delayed", tokens)
-    cast, product = "cast_kernel", "_scaled_mm"
-    assert [launch.name for launch in launches] == [cast, cast, product, cast, cast, product, product]
+    cast, gemm = "cast_kernel", "_scaled_mm"
+    assert [launch.name for launch in launches] == [cast, cast, gemm, cast, cast, gemm, gemm]
 
 
 def test_a_cast_whose_history_may_be_empty_follows_a_pass_for_its_amax():
     with traced(90) as launches:
         linear_step("fp8-delayed", steady=False)
-    cast, product = ["zero_", "amax_kernel", "cast_kernel"], ["_scaled_mm"]
-    assert [launch.name for launch in launches] == cast * 2 + product + cast * 2 + product * 2
+    cast, gemm = ["zero_", "amax_kernel", "cast_kernel"], ["_scaled_mm"]
+    assert [launch.name for launch in launches] == cast * 2 + gemm + cast * 2 + gemm * 2
 
 
 def test_one_launch_advances_every_layers_scales():

@@ -11,8 +11,8 @@ from octavo.kernels.runtime import registry
 from tests.support import layers
 from tests.support.cases import COMPOSED, QUANTISED
 from tests.support.checks import assert_all_same, relative_error
-from tests.support.products import assert_products_match
-from tests.support.simulated_card import on_cards, pretend, simulated_card
+from tests.support.gemms import assert_gemms_match
+from tests.support.simulated_gpu import on_archs, pretend, simulated_gpu
 from tests.support.sweeps import recipes_on_archs
 
 NATIVE = {
@@ -36,10 +36,10 @@ NATIVE = {
     },
 )
 @pytest.mark.usefixtures("unchecked")
-def test_any_shape_gives_the_products_of_the_dequantised_operands(recipe, target, run_on):
+def test_any_shape_gives_the_gemms_of_the_dequantised_operands(recipe, target, run_on):
     device, _ = run_on(target)
     for tokens, in_features, out_features in ((1, 7, 17), (33, 127, 1), (130, 150, 48)):
-        assert_products_match(
+        assert_gemms_match(
             layers.layer(COMPOSED.get(recipe, recipe), in_features, out_features).to(device), tokens
         )
 
@@ -74,14 +74,14 @@ def test_every_kernel_passes_its_self_check_in_bfloat16(recipe, target, run_on):
     ],
 )
 def test_cublaslt_runs_what_it_has(arch, recipe, calls):
-    with simulated_card(arch) as strict:
+    with simulated_gpu(arch) as strict:
         layers.forward_backward(
             layers.layer(recipe, 50, 33, dtype=torch.bfloat16), layers.batch(0, 17, 50).bfloat16()
         )
     assert strict.calls == calls
 
 
-@on_cards(90)
+@on_archs(90)
 @pytest.mark.parametrize(
     "options", [{}, {"history": 2, "margin": 1}, {"algorithm": "most_recent", "overflow": "rescale"}]
 )
@@ -103,7 +103,7 @@ def test_delayed_state_equals_reference_over_steps(options, target, run_on):
         assert_all_same(ours, theirs)
 
 
-@on_cards(90, 100)
+@on_archs(90, 100)
 @pytest.mark.parametrize("recipe", QUANTISED)
 @pytest.mark.usefixtures("unchecked")
 def test_zero_tokens_and_non_finite_values(recipe, target, run_on):
@@ -118,7 +118,7 @@ def test_zero_tokens_and_non_finite_values(recipe, target, run_on):
     assert not grad_w[:, 5].isfinite().any()
 
 
-@on_cards(90)
+@on_archs(90)
 @pytest.mark.usefixtures("unchecked")
 def test_int8_sums_too_long_for_int32_are_promoted(target, run_on, monkeypatch):
     device, _ = run_on(target)

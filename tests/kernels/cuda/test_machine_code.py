@@ -9,10 +9,10 @@ from tests.support.checks import run_python
 from tests.support.sweeps import sweep
 
 SHARED_KIB = {89: 99, 90: 227, 100: 227, 120: 99}
-FP8_PRODUCT = {89: "QMMA", 90: "QGMMA", 100: "UTCQMMA", 120: "QMMA"}
-INT8_PRODUCT = {89: "IMMA", 90: "IGMMA", 100: "IMMA", 120: "IMMA"}
-BF16_PRODUCT = {89: "HMMA", 90: "HGMMA"}
-BLOCK_SCALED_PRODUCT = {100: ("UTCQMMA", "UTCOMMA"), 120: ("QMMA.SF", "OMMA.SF")}
+FP8_MMA = {89: "QMMA", 90: "QGMMA", 100: "UTCQMMA", 120: "QMMA"}
+INT8_MMA = {89: "IMMA", 90: "IGMMA", 100: "IMMA", 120: "IMMA"}
+BF16_MMA = {89: "HMMA", 90: "HGMMA"}
+BLOCK_SCALED_MMA = {100: ("UTCQMMA", "UTCOMMA"), 120: ("QMMA.SF", "OMMA.SF")}
 REDUCTIONS = ("amax", "weight_amaxes", "column_sums", "packed")
 # What the layers that `fused_launches.LAYERS` gives each architecture must reach.
 LAYER_KERNELS = {89: set(), 90: {"transpose", "weight_amaxes"}, 100: {"weight_amaxes"}, 120: {"transpose"}}
@@ -40,10 +40,10 @@ def has(kernel, *parts):
     return any(all(part in instruction for part in parts) for instruction in kernel["instructions"])
 
 
-def product_instruction(scenario, kernel, arch):
+def mma_instruction(scenario, kernel, arch):
     if kernel == "block_scaled_matmul_kernel":
-        return BLOCK_SCALED_PRODUCT[arch]["fp4" in scenario]
-    return {"int8": INT8_PRODUCT, "nvfp4": BF16_PRODUCT}.get(scenario, FP8_PRODUCT)[arch]
+        return BLOCK_SCALED_MMA[arch]["fp4" in scenario]
+    return {"int8": INT8_MMA, "nvfp4": BF16_MMA}.get(scenario, FP8_MMA)[arch]
 
 
 def faults(kernel, arch):
@@ -59,7 +59,7 @@ def faults(kernel, arch):
             wanted["128-bit loads"] = has(kernel, "LDG", "128")
             wanted["128-bit stores"] = name == "amax_kernel" or has(kernel, "STG", "128")
         if "matmul" in name:
-            wanted["tensor cores"] = has(kernel, product_instruction(scenario, name, arch))
+            wanted["tensor cores"] = has(kernel, mma_instruction(scenario, name, arch))
         if "cast" in name and "fp8" in scenario:
             wanted["hardware conversion"] = has(kernel, "F2FP.SATFINITE", "F32")
     return [f"{scenario} {name} {kernel['options']}: {what}" for what, met in wanted.items() if not met]
@@ -80,7 +80,7 @@ def test_kernels_compile_to_wide_accesses_and_tensor_cores_without_spills(arch):
 @pytest.mark.parametrize("arch", sweep([90, 100], usual=[90]))
 def test_a_new_token_count_compiles_nothing(arch):
     assert (
-        without_interpreter(f"use_absent_card({arch}); token_counts_share_kernels({arch}); print('same')")
+        without_interpreter(f"use_absent_gpu({arch}); token_counts_share_kernels({arch}); print('same')")
         == "same\n"
     )
 
@@ -95,7 +95,7 @@ def test_fused_kernels_compile_to_wide_accesses_and_tensor_cores_without_spills(
             "no spills": kernel["stack"] == 0 and not has(kernel, "STL"),
             "128-bit loads": has(kernel, "LDG", "128"),
             "128-bit stores": name in REDUCTIONS or has(kernel, "STG", "128"),
-            "FP8 tensor cores": name != "attention" or has(kernel, FP8_PRODUCT[arch]),
+            "FP8 tensor cores": name != "attention" or has(kernel, FP8_MMA[arch]),
         }
         faults += [
             f"{kernel['scenario']} {name} {kernel['variant']}: {what}"

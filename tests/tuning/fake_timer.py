@@ -1,4 +1,4 @@
-"""A stand-in for the timer, so that no test depends on how fast this machine is."""
+"""A fake timer, so that no test depends on how fast this machine is."""
 
 from dataclasses import dataclass, field
 
@@ -10,7 +10,7 @@ from octavo.nn.layer import RecipeLayer
 
 @dataclass
 class Pass:
-    """What one run of a rival called: (layer, its recipe or None, input, output)."""
+    """What one run of a candidate called: (layer, its recipe or None, input, output)."""
 
     calls: list = field(default_factory=list)
 
@@ -19,17 +19,17 @@ class Pass:
         return {str(recipe) if recipe else None for _, recipe, _, _ in self.calls}
 
 
-class FakeStopwatch:
-    """Really runs each rival. A converted layer "takes" `cost(layer)` seconds, and a plain one takes 1."""
+class FakeTimer:
+    """Really runs each candidate. A converted layer "takes" `cost(layer)` seconds, and a plain one 1."""
 
     def __init__(self):
         self.cost = lambda layer: 0.5
-        self.races = []
+        self.benchmarks = []
 
-    def __call__(self, rivals, device, rounds):
+    def __call__(self, candidates, device, rounds):
         passes, timings = {}, {}
-        self.races.append(passes)
-        for name, work in rivals.items():  # a layer's cost is asked while it has this candidate's form
+        self.benchmarks.append(passes)
+        for name, work in candidates.items():  # a layer's cost is asked while it has this candidate's form
             passes[name] = [self._watch(work) for _ in range(2)]
             seconds = sum(self.cost(layer) if recipe else 1 for layer, recipe, *_ in passes[name][-1].calls)
             timings[name] = Timing([seconds] * rounds)
@@ -49,15 +49,15 @@ class FakeStopwatch:
 
 
 def install(monkeypatch):
-    """Kernels are raced too: there the shipped one always wins."""
-    stopwatch = FakeStopwatch()
-    monkeypatch.setattr("octavo.tuning.block_benchmark.benchmark", stopwatch)
+    """Kernels are autotuned too: there the shipped one always wins."""
+    timer = FakeTimer()
+    monkeypatch.setattr("octavo.tuning.block_benchmark.benchmark", timer)
     monkeypatch.setattr(
         "octavo.kernels.runtime.registry.benchmark",
-        lambda rivals, *_, **__: dict.fromkeys(rivals, Timing([1.0])),
+        lambda candidates, *_, **__: dict.fromkeys(candidates, Timing([1.0])),
     )
     monkeypatch.setattr("octavo.kernels.runtime.registry.load_seconds", lambda *_: {})
     monkeypatch.setattr("octavo.kernels.runtime.registry.store_seconds", lambda *_: None)
     monkeypatch.setattr("octavo.kernels.runtime.registry._choices", {})
     monkeypatch.setattr("octavo.kernels.runtime.registry._resolved", {})
-    return stopwatch
+    return timer

@@ -1,6 +1,6 @@
 """The `cuda` back end without a GPU: Triton's interpreter on CPU tensors, and a strict scaled matmul.
 
-The interpreter's narrow floats are wrong, and it has no inline assembly or block-scaled product. These
+The interpreter's narrow floats are wrong, and it has no inline assembly or block-scaled GEMM. These
 patches supply them from ml_dtypes, so the kernels run exactly as they are shipped.
 """
 
@@ -91,8 +91,8 @@ def _mend_interpreter():
         )
 
     def dot_scaled(self, a, a_scales, a_format, b, b_scales, b_format, fast_math, a_packed, b_packed, sums):
-        product = _block_scaled(a.data, a_scales, a_format) @ _block_scaled(b.data.T, b_scales, b_format).T
-        return Handle((product + sums.data).astype(np.float32), tl.float32)
+        result = _block_scaled(a.data, a_scales, a_format) @ _block_scaled(b.data.T, b_scales, b_format).T
+        return Handle((result + sums.data).astype(np.float32), tl.float32)
 
     class Assembly:
         def __init__(self, text, constraints, inputs, *_):
@@ -147,8 +147,8 @@ def pretend(arch):
 
 
 @contextlib.contextmanager
-def simulated_card(arch):
-    """Gives the stand-in, whose `calls` lists the schemes that ran."""
+def simulated_gpu(arch):
+    """Gives the `StrictMatmul`, whose `calls` lists the schemes that ran."""
     _mend_interpreter()
     strict = StrictMatmul(arch, cuda=(13, 0))
     with pretend(arch) as patch, np.errstate(all="ignore"):
@@ -158,6 +158,6 @@ def simulated_card(arch):
         yield strict
 
 
-def on_cards(*architectures):
-    """Parametrises `target` over simulated architectures and the real card."""
+def on_archs(*architectures):
+    """Parametrises `target` over simulated architectures and the real GPU."""
     return pytest.mark.parametrize("target", [*architectures, pytest.param("gpu", marks=pytest.mark.gpu)])
