@@ -51,6 +51,6 @@ def warn_private_api(
     """Say that a private API of another library has changed, and what the public route costs."""
     warnings.warn(
         f"Octavo cannot use {feature} in {library} {version} ({type(error).__name__}: {reason(error)}), "
-        f"so {consequence}. Results do not change. Upgrade Octavo, or use a version that its README lists.",
+        f"so {consequence}. Upgrade Octavo, or use a version that its README lists.",
         stacklevel=2,
     )

@@ -24,17 +24,8 @@ from octavo.kernels.reference import convolution as definition
 from octavo.kernels.runtime import registry
 from octavo.kernels.runtime.backends import kernels_of, load_backend, op_module
 from octavo.kernels.runtime.registry import Entry, Kernel
-from octavo.ops import self_check
-from octavo.ops.casts import (
-    as_source,
-    cast_state,
-    count_backward,
-    empty_as_none,
-    flat_parts,
-    made_contiguous,
-    none_as_empty,
-    source_dtype,
-)
+from octavo.ops import casts, self_check
+from octavo.ops.casts import cast_state, empty_as_none, none_as_empty
 from octavo.ops.library import Arguments, register
 from octavo.ops.quantize import cast_matrix
 from octavo.ops.weight_cache import is_reusable, reused
@@ -127,19 +118,19 @@ class _Pass:
 
     @property
     def _plain(self) -> torch.dtype:
-        return self.plan.dtype or source_dtype(self.dtype)
+        return self.plan.dtype or casts.source_dtype(self.dtype)
 
     def _adapted(self, *specs: OperandSpec) -> Any:
         return tuple([convolution_backend(self.backend).adapted(spec, self.device) for spec in specs])
 
     def cast(self, x: Tensor, specs: tuple[OperandSpec, ...], sums: torch.dtype | None = None) -> CastResult:
         # Only the CPU has a quicker way to the matrix than PyTorch's copy.
-        matrix = as_source(getattr(convolution_backend(self.backend), "pixel_matrix", pixel_matrix)(x))
+        matrix = casts.as_source(getattr(convolution_backend(self.backend), "pixel_matrix", pixel_matrix)(x))
         request = CastRequest(self._adapted(*specs), matrix.dtype, self._plain, sums)
         return cast_matrix(self.backend, matrix, request, self.state)
 
     def cast_weight(self, w: Tensor, spec: OperandSpec) -> Operand:
-        matrix = as_source(tap_matrix(w))
+        matrix = casts.as_source(tap_matrix(w))
         request = CastRequest(self._adapted(spec), matrix.dtype, self._plain)
         cast = functools.partial(cast_matrix, self.backend, matrix, request, self.state)
         operands, _ = (
@@ -152,7 +143,7 @@ class _Pass:
             return self.cast(saved[0], (spec,))[0][0]
         shape, (spec,) = self.geometry.matrix_shape("x"), self._adapted(spec)
         restore = load_backend(self.backend).restorer(shape, spec, self._plain, self.device)
-        return restore(*made_contiguous(empty_as_none(saved)))
+        return restore(*casts.made_contiguous(empty_as_none(saved)))
 
     def convolve(
         self,
@@ -187,7 +178,7 @@ def _forward(
     x_cast, _ = run.cast(x, (plan.x_forward, plan.x_for_weight) if keep else (plan.x_forward,))
     operands = (x_cast[0], run.cast_weight(w, plan.w_forward))
     y = run.convolve("forward", operands, (plan.x_forward, plan.w_forward), dtype, bias)
-    return none_as_empty((y, *(flat_parts(x_cast[1].parts) if keep else (None,) * 3)), x)
+    return none_as_empty((y, *(casts.flat_parts(x_cast[1].parts) if keep else (None,) * 3)), x)
 
 
 def _backward(
@@ -223,7 +214,7 @@ def _backward(
         operands = (g_cast.pop(), run.cast_weight(w, plan.w_for_input))
         grad_x = run.convolve("grad_input", operands, (plan.g_for_input, plan.w_for_input), x_dtype)
     if training:
-        count_backward(run.state)
+        casts.count_backward(run.state)
     return none_as_empty((grad_x, grad_w, grad_bias), g)
 
 

@@ -12,15 +12,8 @@ from octavo.kernels.common.operands import CastRequest, CastState
 from octavo.kernels.runtime import registry
 from octavo.kernels.runtime.backends import load_backend, op_module
 from octavo.kernels.runtime.registry import Entry, Kernel, dtype_names
+from octavo.ops import self_check
 from octavo.ops.quantize import plan_cast
-from octavo.ops.self_check import (
-    ALIGNED_ROWS,
-    check_row_width,
-    check_state,
-    histories,
-    random_like,
-    require_alike,
-)
 
 Check = Callable[[Kernel, Kernel, tuple[Any, ...]], None]
 
@@ -81,7 +74,7 @@ def _planner(op: FusedOp, backend: str, problem: FusedProblem) -> Kernel:
         if request := small.request:
             specs = " and ".join(f"{spec} for {spec.product}" for spec in request.specs)
             variant += f", {'and ' * small.materialize}codes of {dtype_names(*request[1:])}: {specs}"
-        sizes = [small, op.shrink(problem, ALIGNED_ROWS)] if backend == "cuda" else [small]
+        sizes = [small, op.shrink(problem, self_check.ALIGNED_ROWS)] if backend == "cuda" else [small]
         check = functools.partial(_check_plan, op, backend, sizes, definition)
         kernels = {_KERNEL_NAMES[backend]: kernel}
         return Entry(" ".join(op.name), variant, problem.device, kernels, definition, check)
@@ -97,7 +90,9 @@ def _check_plan(
         actual, expected = (planner(plain)(op.sample(plain), ()) for planner in (kernel, definition))
         pairs = zip((*actual.outputs, *actual.extras), (*expected.outputs, *expected.extras), strict=True)
         for own, other in pairs:
-            require_alike(own, other, outliers=op.outliers if own is not None and own.itemsize == 1 else 0)
+            self_check.require_alike(
+                own, other, outliers=op.outliers if own is not None and own.itemsize == 1 else 0
+            )
         if problem.request is not None:
             _check_casts(
                 kernel(problem), functools.partial(op.sample, problem), problem.request, backend, actual
@@ -109,32 +104,34 @@ def _check_casts(
 ) -> None:
     """Check that the codes that a kernel writes are those of a plain cast of its own output."""
     ops, device = load_backend(backend), plain.outputs[0].device
-    for known_scale, steady in histories(request, 97.0):
-        states = tuple([check_state(known_scale, device, steady) for _ in plain.outputs])
+    for known_scale, steady in self_check.histories(request, 97.0):
+        states = tuple([self_check.check_state(known_scale, device, steady) for _ in plain.outputs])
         done = plan(sample(), states)
         for own, expected in zip(
             (*done.outputs, *done.extras), (*plain.outputs[: len(done.outputs)], *plain.extras), strict=True
         ):
             if own is not None:
-                require_alike(own, expected, outliers=0.002)
+                self_check.require_alike(own, expected, outliers=0.002)
         if done.amax is not None:
             amax = plain.outputs[0].to(request.source_dtype).abs().amax()
-            require_alike(done.amax[0].view(torch.float32).to(amax.dtype), amax)
+            self_check.require_alike(done.amax[0].view(torch.float32).to(amax.dtype), amax)
         for y, state, (operands, sums) in zip(plain.outputs, states, done.casts or (), strict=False):
-            expected_state = check_state(known_scale, device)
+            expected_state = self_check.check_state(known_scale, device)
             references, expected_sums = ops.reference_cast(
                 y.to(request.source_dtype), request, expected_state
             )
             for operand, reference in zip(operands, references, strict=True):
-                require_alike(ops.values(operand), ops.values(reference), outliers=0.002)
-            require_alike(sums, expected_sums)
-            require_alike(state.amax, expected_state.amax)
+                self_check.require_alike(ops.values(operand), ops.values(reference), outliers=0.002)
+            self_check.require_alike(sums, expected_sums)
+            self_check.require_alike(state.amax, expected_state.amax)
 
 
 def sample_of(problem: FusedProblem, index: int, *shape: int) -> Any:
     """Return repeatable values for one of a problem's tensors, or None if that tensor is left out."""
     dtype = problem.dtypes[index]
-    return dtype and random_like(torch.empty(0, dtype=dtype, device=problem.device), *shape, salt=index)
+    return dtype and self_check.random_like(
+        torch.empty(0, dtype=dtype, device=problem.device), *shape, salt=index
+    )
 
 
 def dtypes_of(tensors: Sequence[Tensor | None]) -> tuple[torch.dtype | None, ...]:
@@ -151,7 +148,7 @@ def run(
     """
     if backend == "reference" or main.dtype == torch.float64 or main.numel() == 0:
         return _function("reference", *name)(*arguments)
-    device, width = main.device, check_row_width(main.shape[-1])
+    device, width = main.device, self_check.check_row_width(main.shape[-1])
     dtypes = tuple([item.dtype if isinstance(item, Tensor) else item is None for item in arguments])
 
     def describe() -> Entry:

@@ -24,17 +24,8 @@ from octavo.kernels.reference import grouped as definition
 from octavo.kernels.runtime import registry
 from octavo.kernels.runtime.backends import kernels_of, load_backend
 from octavo.kernels.runtime.registry import Entry, Kernel
-from octavo.ops import self_check
-from octavo.ops.casts import (
-    as_saved,
-    as_source,
-    cast_state,
-    count_backward,
-    empty_as_none,
-    made_contiguous,
-    none_as_empty,
-    source_dtype,
-)
+from octavo.ops import casts, self_check
+from octavo.ops.casts import cast_state, empty_as_none, none_as_empty
 from octavo.ops.library import Arguments, register
 from octavo.ops.quantize import plan_cast
 from octavo.ops.weight_cache import is_reusable, is_reusing, reused
@@ -234,7 +225,7 @@ class _Pass:
         self.grouped = _grouped_recipe(problem.recipe, problem.backend)
         self.original = plan_for(problem.recipe)
         self.specs = self.grouped.plan
-        self.plain = self.specs.dtype or source_dtype(problem.dtype)
+        self.plain = self.specs.dtype or casts.source_dtype(problem.dtype)
         self.pitch = round_up(problem.out_features, self.grouped.weight_multiple)
 
     def plan_cast(self, specs: tuple[OperandSpec, ...], x: Tensor, _: CastState) -> Kernel:
@@ -277,7 +268,7 @@ class _RowsCast:
         self._cast = _Lazy(shared.plan_cast, specs)
 
     def __call__(self, x: Tensor, groups: Groups, state: CastState) -> list[GroupedOperand]:
-        padded = self._pad.run(as_source(x), groups)
+        padded = self._pad.run(casts.as_source(x), groups)
         operands = list(map(GroupedOperand, self._cast.run(padded, state)[0]))
         return operands if self._by_column is None else [*operands, self._by_column(padded, groups, state)]
 
@@ -288,7 +279,7 @@ class _WeightCast:
     def __init__(self, shared: _Pass, spec: OperandSpec, dtype: torch.dtype) -> None:
         self._pitch, self._multiple = shared.pitch, shared.grouped.weight_multiple
         self._cast, self._by_column = _Lazy(shared.plan_cast, (spec,)), None
-        request = CastRequest((spec,), source_dtype(dtype), shared.plain)
+        request = CastRequest((spec,), casts.source_dtype(dtype), shared.plain)
         self._purpose = (shared.backend, request) if is_reusable(request) else None
         if spec in shared.grouped.column_casts:
             self._by_column = _ColumnCast(shared, spec, shared.original.w_for_input.product.rotate)
@@ -305,7 +296,7 @@ class _WeightCast:
 
     def _stacked(self, w: Tensor) -> Tensor:
         padding = self._pitch - w.shape[1]
-        return as_source(torch.nn.functional.pad(w, (0, 0, 0, padding)) if padding else w).flatten(0, 1)
+        return casts.as_source(torch.nn.functional.pad(w, (0, 0, 0, padding)) if padding else w).flatten(0, 1)
 
 
 @registry.planner
@@ -321,7 +312,7 @@ def _plan_forward(fields: tuple[Any, ...], x_dtype: torch.dtype, w_dtype: torch.
         x_cast = cast_input(x, groups, state)
         y = forward_gemm(groups, x_cast[0], cast_weight(w, groups, state))
         parts, by_column = (x_cast[1].matrix.parts, x_cast[1].scales) if keep else (None, None)
-        return y, *as_saved(parts, x), *none_as_empty([by_column], x)
+        return y, *casts.as_saved(parts, x), *none_as_empty([by_column], x)
 
     return forward
 
@@ -365,7 +356,8 @@ def _plan_restoring(shared: _Pass) -> Kernel:
     restore = load_backend(shared.backend).restorer(shape, spec, shared.plain, problem.device)
     by_column = spec in shared.grouped.column_casts
     return lambda saved, *_: GroupedOperand(
-        restore(*made_contiguous(empty_as_none(saved[:3]))), saved[3].contiguous() if by_column else None
+        restore(*casts.made_contiguous(empty_as_none(saved[:3]))),
+        saved[3].contiguous() if by_column else None,
     )
 
 
@@ -408,7 +400,7 @@ def _backward(
     plan = _plan_backward(fields, None if w is None else x_dtype, w_dtype, saved[0].dtype if saved else None)
     grads = plan(g, w, saved, sizes.contiguous(), state := cast_state(scales, amax, rng))
     if training:
-        count_backward(state)
+        casts.count_backward(state)
     return none_as_empty(grads, g)
 
 

@@ -16,18 +16,11 @@ from octavo.core.recipe import Recipe
 from octavo.insight.copies import converted_copy, unwrapped, with_grad_and_own_rng
 from octavo.insight.findings import Finding, worst_first
 from octavo.insight.operands import convertible, weight_matrix
+from octavo.insight.validation import thresholds
 from octavo.insight.validation.cast_stats import CastStats, decibels, energy
 from octavo.insight.validation.checkpoint import Checkpoint
 from octavo.insight.validation.passes import Passes
 from octavo.insight.validation.result import LayerReport, Validation
-from octavo.insight.validation.thresholds import (
-    Limits,
-    check_layer,
-    check_magnitudes,
-    check_non_finite,
-    check_output,
-    non_finite_weight,
-)
 from octavo.nn.layer import RecipeLayer
 from octavo.serving.calibration import checked_batches
 
@@ -75,7 +68,7 @@ def validate(
         OctavoError: An argument is out of range; a checkpoint is missing, damaged, pickled or quantised; or
             the model is sharded, cannot be copied or cannot run on the batches.
     """
-    chosen, limits = presets.recipe(recipe), Limits(min_snr, max_kl, max_clipped, max_outlier)
+    chosen, limits = presets.recipe(recipe), thresholds.Limits(min_snr, max_kl, max_clipped, max_outlier)
     require_flag("gradients", gradients)
     if overrides is not None and not isinstance(overrides, Mapping):
         raise UsageError(f"overrides must map patterns to recipes, as in convert; got {overrides!r}.")
@@ -105,10 +98,10 @@ def validate(
             figures = outcome.kl, outcome.perplexity_before, outcome.perplexity_after
             if not any(finding.kind == "non-finite weight" for finding in findings):
                 named = {layer.name: layer for layer in layers}
-                findings += check_non_finite([named[name] for name in outcome.order])
-                findings += check_output(outcome.kl, layers, limits)
-    findings += [finding for layer in layers for finding in check_layer(layer, limits)]
-    findings += check_magnitudes(layers, limits)
+                findings += thresholds.check_non_finite([named[name] for name in outcome.order])
+                findings += thresholds.check_output(outcome.kl, layers, limits)
+    findings += [finding for layer in layers for finding in thresholds.check_layer(layer, limits)]
+    findings += thresholds.check_magnitudes(layers, limits)
     if not layers:
         remedy = "octavo.summary(model) gives each layer's reason."
         findings.append(Finding("nothing converted", None, "The recipe reaches no layer.", remedy))
@@ -191,7 +184,7 @@ def _check_weights(
     subject: nn.Module | Checkpoint,
     other: nn.Module | Checkpoint | None,
     layers: list[LayerReport],
-    limits: Limits,
+    limits: thresholds.Limits,
 ) -> Iterator[Finding]:
     """Flags any tensor, of norms and embeddings too, that is not finite or far from the reference's."""
     ours, theirs = _Tensors(subject), None if other is None else _Tensors(other)
@@ -200,10 +193,10 @@ def _check_weights(
     for key in ours.names:
         tensor, name = ours.get(key), _layer_name(key, reports)
         if count := _count_non_finite(key, tensor):
-            yield non_finite_weight(name, count, key)
+            yield thresholds.non_finite_weight(name, count, key)
         elif theirs and key in shared:
             if count := _count_non_finite(key, namesake := theirs.get(key)):
-                yield non_finite_weight(name, count, f"the reference's {key}")
+                yield thresholds.non_finite_weight(name, count, f"the reference's {key}")
             else:
                 yield from _compare(key, name, tensor, namesake, reports.get(name), limits)
     for tensors, where in ((ours, "the reference"), (theirs, "the model")) if theirs else ():
@@ -227,7 +220,7 @@ def _layer_name(key: str, reports: Mapping[str, LayerReport]) -> str:
 
 
 def _compare(
-    key: str, name: str, ours: Tensor, theirs: Tensor, report: LayerReport | None, limits: Limits
+    key: str, name: str, ours: Tensor, theirs: Tensor, report: LayerReport | None, limits: thresholds.Limits
 ) -> Iterator[Finding]:
     """Flags a tensor that differs from the reference's, and records the SNR in the layer's report."""
     if ours.shape != theirs.shape:

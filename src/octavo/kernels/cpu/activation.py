@@ -12,18 +12,8 @@ import torch
 from torch import Tensor
 
 from octavo.core.formats import E4M3
-from octavo.kernels.common.fused import (
-    GELU_TANH_CUBIC,
-    GELU_TANH_SLOPE,
-    SAVED_BLOCK,
-    SAVED_CAST,
-    Activation,
-    ActivationResult,
-    ConsumerCast,
-    empty_gradients,
-    empty_saved_inputs,
-    halves,
-)
+from octavo.kernels.common import fused
+from octavo.kernels.common.fused import SAVED_BLOCK, Activation, ActivationResult, ConsumerCast, halves
 from octavo.kernels.cpu import e4m3, simd
 from octavo.kernels.cpu.arithmetic import exponential, multiply_add, polynomial, splat
 from octavo.kernels.cpu.elements import Codes, magnitude_bits
@@ -57,12 +47,12 @@ def _value_and_derivative(x: Value, function: str) -> tuple[Value, Value]:
         tail = gaussian * polynomial(1.0 / multiply_add(magnitude_bits(x).view(F32), _TAIL_STEP, 1.0), _TAIL)
         cdf = simd.where(x < 0.0, tail, 1.0 - tail)
         return x * cdf, multiply_add(x * gaussian, 1 / math.sqrt(2 * math.pi), cdf)
-    cubic = GELU_TANH_SLOPE * GELU_TANH_CUBIC
-    inner = x if function == "silu" else x * multiply_add(x * x, cubic, GELU_TANH_SLOPE)
+    cubic = fused.GELU_TANH_SLOPE * fused.GELU_TANH_CUBIC
+    inner = x if function == "silu" else x * multiply_add(x * x, cubic, fused.GELU_TANH_SLOPE)
     cdf = 1.0 / (1.0 + exponential(0.0 - inner))
     bend = x * cdf * (1.0 - cdf)
     if function != "silu":
-        bend = bend * multiply_add(x * x, 3 * cubic, GELU_TANH_SLOPE)
+        bend = bend * multiply_add(x * x, 3 * cubic, fused.GELU_TANH_SLOPE)
     return x * cdf, cdf + bend
 
 
@@ -100,7 +90,7 @@ class _Inputs:
                 largest.set(simd.maximum(largest.get(), magnitude_bits(self.given(part, row, span))))
             partial[block * LANES] = largest.get()
         amax = simd.largest_lanes([partial.load(block * LANES) for block in range(LANES)])
-        multipliers[0], stored = block_scales(amax, SAVED_CAST, simd.constant(1.0, F32))
+        multipliers[0], stored = block_scales(amax, fused.SAVED_CAST, simd.constant(1.0, F32))
         self._scales.store(saved_row * self._blocks + first, stored, count)
         for block in simd.loop(0, count):
             multiplier = multipliers[block]
@@ -113,7 +103,7 @@ class _Inputs:
             self._given[part].prefetch(row, Span(span.col + _STRIP, None))
 
     def saved_scale(self, part: int, row: Value, block: Value) -> Value:
-        return scale_values(self._scales[(self._rows * part + row) * self._blocks + block], SAVED_CAST)
+        return scale_values(self._scales[(self._rows * part + row) * self._blocks + block], fused.SAVED_CAST)
 
     def saved(self, part: int, row: Value, span: Span, scale: Value) -> Value:
         return e4m3.finite_values(self._codes.load(self._rows * part + row, span.col, span.left), scale)
@@ -176,7 +166,7 @@ def forward(
 ) -> ActivationResult:
     gate, _ = halves(x, up, kind.gated)
     (rows, cols), output = gate.shape, Epilogue(gate, x.dtype, consumer)
-    codes, scales = empty_saved_inputs(gate, kind.gated) if kind.save_fp8 else (None, None)
+    codes, scales = fused.empty_saved_inputs(gate, kind.gated) if kind.save_fp8 else (None, None)
     variant = _Variant(kind, kernel_dtype(x.dtype), bias is not None, cols % SAVED_BLOCK != 0)
     inputs = rows, cols, x.shape[1], *_given(x, up, bias, kind.gated), codes, scales
     amax = _activate.over_rows((variant, output.epilogue_spec), rows, cols, *inputs, *output.arguments)
@@ -188,7 +178,7 @@ def backward(
     g: Tensor, first: Tensor, second: Tensor | None, bias: Tensor | None, kind: Activation, packed: bool
 ) -> tuple[Tensor, Tensor | None]:
     (rows, cols), grad_y = g.shape, g.to(kernel_dtype(g.dtype))
-    grad, grad_up = empty_gradients(grad_y, kind.gated, packed)
+    grad, grad_up = fused.empty_gradients(grad_y, kind.gated, packed)
     saved: Any = None, None, None, first, second
     if not kind.save_fp8:
         saved = *_given(first, second, bias, kind.gated), None, None

@@ -18,7 +18,7 @@ from octavo.core.cast import Cast
 from octavo.core.operand_plan import OperandSpec, codes_spec
 from octavo.kernels.common.grouped import GroupedGemm, GroupedOperand, Groups
 from octavo.kernels.common.operands import Dense, ceil_div, round_up
-from octavo.kernels.cuda import gpu
+from octavo.kernels.cuda import gpu, triton_gemm
 from octavo.kernels.cuda.dequantize import widened, widening
 from octavo.kernels.cuda.elements import Tensor, align_up, magnitude_bits
 from octavo.kernels.cuda.launch import launcher
@@ -26,16 +26,7 @@ from octavo.kernels.cuda.layout import PROMOTED_BLOCK, GemmOperand, Layout, Rout
 from octavo.kernels.cuda.output_spec import output_spec
 from octavo.kernels.cuda.scales import block_scales, scale_values
 from octavo.kernels.cuda.tiles import load_tile, tile_corner
-from octavo.kernels.cuda.triton_gemm import (
-    LONGEST_INT32_SUM,
-    Config,
-    block_scale,
-    block_scaled_configs,
-    configs,
-    output_tile,
-    promotes,
-    swizzled_scales,
-)
+from octavo.kernels.cuda.triton_gemm import Config, block_scale, output_tile, swizzled_scales
 from octavo.kernels.runtime.registry import Kernel
 
 _SIZES_AT_ONCE = tl.constexpr(128)
@@ -348,7 +339,7 @@ def _promotes(gemm: GroupedGemm, arch: int) -> bool:
         return False
     # A group's number of rows is not known here, and could overflow an int32 sum.
     unbounded = gemm.role == "grad_weight" and product.lhs is not None and product.lhs.format == "int8"
-    return unbounded or promotes(product, arch)
+    return unbounded or triton_gemm.promotes(product, arch)
 
 
 def _wide_dtype(gemm: GroupedGemm, arch: int) -> torch.dtype:
@@ -360,11 +351,13 @@ def _matmul_kernels(gemm: GroupedGemm, device: torch.device) -> dict[str, Kernel
     arch = gpu.architecture(device)
     route = route_for(gemm.specs[0].product, arch)
     if route is Route.BLOCK_SCALED:
-        offered = block_scaled_configs(arch)
+        offered = triton_gemm.block_scaled_configs(arch)
     elif route is not Route.SCALED and _wide_dtype(gemm, arch) == torch.float32:
         offered = [Config(64, 64, 8, 2)]
     else:  # a wider tile could span two groups' weights
-        offered = [config for config in configs(_promotes(gemm, arch), arch) if config.cols <= 128]
+        offered = [
+            config for config in triton_gemm.configs(_promotes(gemm, arch), arch) if config.cols <= 128
+        ]
     return {str(config): _Kernel(functools.partial(_plan_matmul, config)) for config in offered}
 
 
@@ -405,8 +398,8 @@ def _plan_matmul(config: Config, gemm: GroupedGemm, lhs: GroupedOperand, rhs: Gr
     # Cast operands are padded with zeros, and a depth that is a multiple of 16 keeps the loads wide.
     depth = round_up(a.summed, 16) if a_layout and b_layout else a.summed
     promote = _promotes(gemm, arch)
-    if a.dtype == torch.int8 and depth > LONGEST_INT32_SUM and not promote:
-        promote, config = True, configs(True, arch)[0]
+    if a.dtype == torch.int8 and depth > triton_gemm.LONGEST_INT32_SUM and not promote:
+        promote, config = True, triton_gemm.configs(True, arch)[0]
     formats = None
     if a_layout and b_layout and route_for(product, arch) is Route.BLOCK_SCALED:
         formats = tuple(

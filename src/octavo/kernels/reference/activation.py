@@ -9,16 +9,8 @@ import torch
 from torch import Tensor
 
 from octavo.core.operand_plan import codes_spec
-from octavo.kernels.common.fused import (
-    GELU_TANH_CUBIC,
-    GELU_TANH_SLOPE,
-    SAVED_CAST,
-    Activation,
-    ActivationResult,
-    ConsumerCast,
-    halves,
-    wide,
-)
+from octavo.kernels.common import fused
+from octavo.kernels.common.fused import Activation, ActivationResult, ConsumerCast, halves, wide
 from octavo.kernels.common.operands import CastState, Quantized
 from octavo.kernels.reference.dequantize import dequantize
 from octavo.kernels.reference.quantize import quantize
@@ -35,8 +27,8 @@ def value_and_derivative(x: Tensor, function: str) -> tuple[Tensor, Tensor]:
         return x * cdf, cdf + x * (x.square() / -2).exp() / math.sqrt(2 * math.pi)
     inner, inner_derivative = x, torch.ones_like(x)
     if function == "gelu_tanh":
-        inner = GELU_TANH_SLOPE * x * (1 + GELU_TANH_CUBIC * x.square())
-        inner_derivative = GELU_TANH_SLOPE * (1 + 3 * GELU_TANH_CUBIC * x.square())
+        inner = fused.GELU_TANH_SLOPE * x * (1 + fused.GELU_TANH_CUBIC * x.square())
+        inner_derivative = fused.GELU_TANH_SLOPE * (1 + 3 * fused.GELU_TANH_CUBIC * x.square())
     cdf = inner.sigmoid()
     return x * cdf, cdf + x * (cdf * (1 - cdf)) * inner_derivative
 
@@ -56,7 +48,7 @@ def forward(
     y = (y * parts[1] if kind.gated else y).to(x.dtype)
     if not kind.save_fp8:
         return ActivationResult(y, None, None)
-    saved = quantize(torch.cat(parts).float(), codes_spec(SAVED_CAST, 1), CastState())
+    saved = quantize(torch.cat(parts).float(), codes_spec(fused.SAVED_CAST, 1), CastState())
     assert saved.scales is not None
     codes, scales = (part.unflatten(0, (len(parts), len(x))) for part in (saved.codes, saved.scales))
     return ActivationResult(y, codes, scales)
@@ -69,7 +61,7 @@ def backward(
     if kind.save_fp8:
         assert second is not None
         codes = first.flatten(0, 1)
-        saved = Quantized(codes, second.flatten(0, 1), None, SAVED_CAST, tuple(codes.shape), 1)
+        saved = Quantized(codes, second.flatten(0, 1), None, fused.SAVED_CAST, tuple(codes.shape), 1)
         parts = list(dequantize(saved).view(first.shape))
     else:
         parts = _inputs(first, second, bias, kind.gated)
