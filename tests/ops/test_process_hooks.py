@@ -7,6 +7,7 @@ import torch
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from octavo.ops.process_hooks import ProcessHook
+from tests.support.checks import run_python
 
 LIFETIMES = """
 import copy, gc, sys, torch, octavo
@@ -46,6 +47,26 @@ assert history_after_a_step(converted()) == [1, 0], "a later model brings the ho
 def test_the_hooks_go_with_the_last_converted_model_and_come_back_with_the_next():
     done = subprocess.run([sys.executable, "-c", LIFETIMES], capture_output=True, text=True, check=False)
     assert done.returncode == 0, done.stderr
+
+
+def test_the_last_model_may_be_collected_during_a_compilation():
+    run_python("""
+        import gc, torch, octavo
+        models = [octavo.nn.Linear(4, 4, recipe="fp8-delayed")]
+        parent, child = torch.nn.Module(), torch.nn.ReLU()
+
+        def collect(graph, inputs):
+            models.clear()
+            gc.collect()
+            return graph
+
+        @torch.compile(backend=collect)
+        def set_a_submodule(x):
+            parent.child = child
+            return parent.child(x)
+
+        assert set_a_submodule(-torch.ones(1)) == 0
+    """)
 
 
 def test_the_last_listener_may_be_collected_during_another_librarys_hook():

@@ -10,6 +10,7 @@ import weakref
 from collections.abc import Callable
 from typing import Any
 
+import torch
 from torch.nn.modules.module import register_module_module_registration_hook
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
@@ -46,6 +47,8 @@ class ProcessHook:
     def _forget(self, key: int) -> None:
         with _lock:
             del self._listeners[key]
+            if torch.compiler.is_compiling():  # Dynamo may have read the entry, and fails if it then goes
+                return
             # A walk over a table with one entry cannot notice a change. Beside other libraries' hooks the
             # idle entry stays, or a garbage collection during one of them would make the caller's step fail.
             if not self._listeners and len(self._handle.hooks_dict_ref()) <= 1:
