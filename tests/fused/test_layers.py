@@ -200,7 +200,11 @@ def test_checkpointing_changes_no_bit(recipe, reentrant):
 
 @pytest.mark.parametrize(
     ("recipe", "compiler"),
-    [("fp8-delayed", "inductor"), ("mxfp8", "aot_eager"), ("fp8-rowwise", "aot_eager")],
+    [
+        ("fp8-delayed", "inductor"),
+        ("mxfp8", "aot_eager"),
+        pytest.param("fp8-rowwise", "aot_eager", marks=pytest.mark.exhaustive),
+    ],
 )
 def test_compiled_blocks_agree_with_no_break_and_no_recompile(recipe, compiler):
     torch._dynamo.reset()
