@@ -61,6 +61,16 @@ class ProcessHook:
                 listener.function(*arguments)
 
 
+def _register_for_eager_code(hook: ProcessHook) -> Any:
+    """Dynamo would guard on the listeners, and fail if one were garbage-collected while it compiles."""
+
+    def unless_traced(*arguments: Any) -> None:
+        if not torch.compiler.is_dynamo_compiling():
+            hook(*arguments)
+
+    return register_module_module_registration_hook(unless_traced)
+
+
 before_step = ProcessHook(register_optimizer_step_pre_hook)
 after_step = ProcessHook(register_optimizer_step_post_hook)
-before_setting_submodule = ProcessHook(register_module_module_registration_hook)
+before_setting_submodule = ProcessHook(_register_for_eager_code)
