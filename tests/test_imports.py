@@ -28,6 +28,16 @@ torch.testing.assert_close(torch.compile(project, backend="aot_eager", fullgraph
 """)
 
 
+def test_threads_may_first_use_different_names_at_once():
+    run_python("""
+import octavo, sys, torch
+from concurrent.futures import ThreadPoolExecutor
+sys.setswitchinterval(1e-5)
+with ThreadPoolExecutor(len(octavo.__all__)) as pool:
+    list(pool.map(lambda name: getattr(octavo, name), octavo.__all__))
+""")
+
+
 def test_an_unknown_name_is_an_attribute_error():
     with pytest.raises(AttributeError, match="no attribute 'covnert'"):
         _ = octavo.covnert

@@ -5,6 +5,7 @@ Each name is imported at its first use, so that `octavo --help` does not wait fo
 
 import importlib
 import sys
+import threading
 from typing import TYPE_CHECKING, Any
 
 from octavo._pickled_names import register_moved_modules
@@ -78,18 +79,19 @@ _MODULES = {
     "validate": "insight.validation.validate",
 }
 _SUBPACKAGES = ("core", "kernels", "ops", "nn", "optim", "conversion", "tuning", "integrations")
+# Two threads that enter a package through different modules can each find the other's half imported.
+_importing = threading.RLock()
 
 
 if not TYPE_CHECKING:  # type checkers go by the imports above, and would otherwise accept any name
     __all__ = sorted([*_MODULES, "integrations", "nn", "optim"])
 
     def __getattr__(name: str) -> Any:
-        if name in _SUBPACKAGES:
-            return importlib.import_module(f"octavo.{name}")
-        if name not in _MODULES:
+        if name not in _MODULES and name not in _SUBPACKAGES:
             raise AttributeError(f"module 'octavo' has no attribute {name!r}")
-        value = globals()[name] = getattr(importlib.import_module(f"octavo.{_MODULES[name]}"), name)
-        return value
+        with _importing:
+            module = importlib.import_module(f"octavo.{_MODULES.get(name, name)}")
+        return globals().setdefault(name, getattr(module, name)) if name in _MODULES else module
 
 
 def __dir__() -> list[str]:
