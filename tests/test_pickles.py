@@ -1,5 +1,7 @@
 """Whole models that an earlier release pickled."""
 
+import pickle
+
 import pytest
 import torch
 from safetensors.torch import load_file
@@ -40,3 +42,11 @@ def test_a_pickled_quantized_tensor_keeps_its_values():
     quantized, stored = opened("quantized")
     assert type(quantized) is octavo.Quantized
     assert torch.equal(quantized.dequantize(), stored["quantized.output"])
+
+
+def test_a_pickled_summary_of_a_fused_model_loads():
+    summary = octavo.summary(opened("fused")[0])
+    stored = pickle.dumps(summary, protocol=0)
+    as_released = stored.replace(b"fusion.fusion_plan", b"fusion.plan")
+    assert as_released != stored
+    assert pickle.loads(as_released).fused == summary.fused

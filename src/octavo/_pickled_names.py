@@ -11,6 +11,7 @@ from typing import Any
 
 # The path in pickles: the present path, and the classes that pickles name.
 _MOVED = {
+    "conversion.fusion.plan": ("conversion.fusion.fusion_plan", {"FusedSummary"}),
     "core.plan": ("core.operand_plan", {"Slot"}),
     "kernels.operands": ("kernels.common.operands", {"Quantized"}),
     "nn.decoding": ("nn.inference.decoding", {"DecodingLayer"}),
