@@ -6,7 +6,11 @@ from collections.abc import Collection
 
 
 class OctavoError(Exception):
-    """The base of every error that Octavo raises. The message is one line: the cause and the way out."""
+    """The base of every error that Octavo raises. The message is one line: the cause and the way out.
+
+    Docstrings also name two subclasses. A `UsageError` is a `ValueError` too, and a `TensorError` is a
+    `TypeError` and a `RuntimeError`. Catch either of them as `octavo.OctavoError`.
+    """
 
 
 class UsageError(OctavoError, ValueError):

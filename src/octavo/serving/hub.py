@@ -1,4 +1,4 @@
-"""Finds a Hugging Face model's files, tokenizer and classes. No other module looks anything up on the Hub."""
+"""Finds a Hugging Face model's files, tokenizer and classes. Other modules load theirs inside `loading`."""
 
 import contextlib
 import copy

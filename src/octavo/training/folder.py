@@ -134,9 +134,8 @@ class RunFolder:
     def _publish(self, name: str, write: Callable[[Path], object]) -> None:
         """Has `write` create a file or a folder, which then atomically takes the place of `name`."""
         with self._explaining_faults():
-            shutil.rmtree(
-                self.path / STAGING, ignore_errors=True
-            )  # a kill may have left another name's draft
+            # A kill may have left the draft of another name.
+            shutil.rmtree(self.path / STAGING, ignore_errors=True)
             with atomic_write(self.path / name, self.path / STAGING) as draft:
                 write(draft.path)
 

@@ -57,7 +57,8 @@ def backward(
         g_hat = g · weight
         grad = (g_hat − x_hat · mean(g_hat · x_hat) − mean(g_hat)) · rstd + g_total
 
-    `g_total` is the gradient of `x + residual` as an output. `saved_input` is that sum, or x_hat in E4M3.
+    RMSNorm has no mean(g_hat). `g_total` is the gradient of `x + residual` as an output. `saved_input` is
+    that sum, or x_hat in E4M3.
     """
     if norm.save_fp8:
         normalised = saved_input.view(torch.float8_e4m3fn).to(moments.dtype) / normalised_scale(g.shape[1])
