@@ -41,24 +41,14 @@ def temporary_state(model: nn.Module) -> Iterator[None]:
     modules = list(model.modules())
     _require_ordinary(modules)
     # The step hook's records are set aside, since they describe the real weights.
-    registered = {
-        own: step_hook._registrations.pop(own) for own in modules if own in step_hook._registrations
-    }
-    snapshot = Snapshot(modules)
-    try:
+    with step_hook.set_aside(modules), contextlib.ExitStack() as stack:
+        stack.callback(Snapshot(modules).restore)
         copies = {id(own): nn.Parameter(own.data, own.requires_grad) for own in _only_read(modules)}
         for module in modules:
-            vars(module).update(
-                {name: _temporary_copy(value, copies) for name, value in vars(module).items()}
-            )
+            vars(module).update({name: _temporary_copy(own, copies) for name, own in vars(module).items()})
             if isinstance(module, RecipeLayer):
                 module._attach(*copy.deepcopy(module._scalings))
         yield
-    finally:
-        snapshot.restore()
-        for module in modules:
-            step_hook.unregister(module)
-        step_hook._registrations.update(registered)
 
 
 @contextlib.contextmanager

@@ -40,9 +40,13 @@ class Entry:
     size: str = "any size"
 
     @property
+    def subject(self) -> str:
+        """The op and variant as tuning plans, cached timings and `doctor` store them: a GEMM is "product"."""
+        return f"{self.op.replace('GEMM', 'product')}: {self.variant}"
+
+    @property
     def key(self) -> str:
-        """The name under which tuning plans and cached timings store a choice. They call a GEMM "product"."""
-        return f"{self.op.replace('GEMM', 'product')}: {self.variant}: {self.size}"
+        return f"{self.subject}: {self.size}"
 
 
 @dataclass(frozen=True)
@@ -220,10 +224,10 @@ def _is_verified(entry: Entry, name: str) -> bool:
         return True
     subject = (entry.op, entry.variant, entry.device, name)
     if subject not in _verdicts:
-        verdict = Verdict(f"{entry.op}: {entry.variant}", name, _problem(entry, name))
+        verdict = Verdict(entry.subject, name, _problem(entry, name))
         if verdict.problem:
             warnings.warn(
-                f"Octavo refuses the kernel {name!r} for {verdict.op} on {entry.device}, "
+                f"Octavo refuses the kernel {name!r} for {entry.op}: {entry.variant} on {entry.device}, "
                 f"and uses the next one or plain PyTorch: {verdict.problem}",
                 stacklevel=1,
             )

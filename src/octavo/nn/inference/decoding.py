@@ -18,7 +18,7 @@ from torch.nn.modules import module as module_globals
 from octavo.kernels.runtime import registry
 from octavo.kernels.runtime.backends import backend_name
 from octavo.nn.inference.packed import PackedLinear
-from octavo.nn.transformers_internals import is_output_hook
+from octavo.nn.transformers_internals import defining_module, is_output_hook
 
 STEPS_ATTRIBUTE = "_octavo_steps"
 _FAMILIES = ("Llama", "Mistral", "Qwen2", "Qwen3")
@@ -118,8 +118,8 @@ def _is_patch(function: object) -> bool:
     It looks at the function's globals, which `functools.wraps` does not hide. Other callables are left to the
     self-check.
     """
-    home = getattr(function, "__globals__", {}).get("__name__")
-    return home is not None and not home.startswith(_STOCK_SOURCES)
+    home = defining_module(function)
+    return bool(home) and not home.startswith(_STOCK_SOURCES)
 
 
 class _Step:

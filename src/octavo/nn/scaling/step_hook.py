@@ -3,10 +3,11 @@
 It also notices weights that change in any other way, since the amax history then no longer fits them.
 """
 
+import contextlib
 import itertools
 import threading
 import weakref
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -56,6 +57,20 @@ def register(layer: nn.Module) -> None:
 def unregister(layer: nn.Module) -> None:
     with _registry_lock:
         _registrations.pop(layer, None)
+
+
+@contextlib.contextmanager
+def set_aside(modules: Sequence[nn.Module]) -> Iterator[None]:
+    """Unregister some layers for a `with` block, and then restore what the step hook knew of them."""
+    with _registry_lock:
+        before = {module: _registrations.pop(module) for module in modules if module in _registrations}
+    try:
+        yield
+    finally:
+        with _registry_lock:
+            for module in modules:
+                _registrations.pop(module, None)
+            _registrations.update(before)
 
 
 def own_weights(layer: Any) -> list[Tensor | None]:
