@@ -51,8 +51,9 @@ def value_and_derivative(x: Tensor, PROLOGUE: tl.constexpr) -> tuple[Tensor, Ten
         cdf = 0.5 + 0.5 * tl.erf(x * 0.7071067811865476)
         value, derivative = x * cdf, cdf + x * tl.exp(x * x * -0.5) * 0.3989422804014327
     elif PROLOGUE.function == "gelu_tanh":
-        cdf = sigmoid(_SLOPE * x * (1 + _CUBIC * x * x))
-        value, derivative = x * cdf, cdf + x * cdf * (1 - cdf) * (_SLOPE * (1 + 3 * _CUBIC * x * x))
+        # Constants go on the right, as Triton 3.9's interpreter takes `constant * tensor` for a constant.
+        cdf = sigmoid(x * _SLOPE * (1 + x * _CUBIC * x))
+        value, derivative = x * cdf, cdf + x * cdf * (1 - cdf) * ((1 + x * (3 * _CUBIC) * x) * _SLOPE)
     else:
         cdf = sigmoid(x)
         value, derivative = x * cdf, tl.fma(x * cdf, 1 - cdf, cdf)

@@ -89,16 +89,16 @@ def read_tile(x: Tensor, pitch: Tensor, at: tl.tuple, ALIGNED: tl.constexpr) -> 
 def _stacked(source: tl.tuple, at: tl.tuple, ALIGNED: tl.constexpr) -> Tensor:
     """Load a tile of matrices that are stacked row-wise, such as the weights of q, k and v.
 
-    Each row picks its own matrix's address, so the matrices are never copied together.
+    Each row picks its own matrix's address, so the matrices are never copied together. The choice is between
+    whole addresses, column included: otherwise Triton 3.9 loses their alignment and loads 16 bits at a time.
     """
     matrices, tops = source
-    row, _, _, cols = at
-    origin = matrices[0] + row * 0
+    row, col, rows, cols = at
+    pointers = matrices[0] + row * cols + col
     for index in tl.static_range(len(tops)):
-        origin = tl.where(
-            row >= tops[index], matrices[index + 1] - tl.cast(tops[index], tl.int64) * cols, origin
-        )
-    return _load(origin, cols, at, ALIGNED).to(tl.float32)
+        below = matrices[index + 1] + (row - tops[index]) * cols + col
+        pointers = tl.where(row >= tops[index], below, pointers)
+    return load_inside(pointers, (row < rows) & (col < cols), ALIGNED).to(tl.float32)
 
 
 @triton.jit

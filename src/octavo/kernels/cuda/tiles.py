@@ -32,7 +32,8 @@ def _hadamard(tile: Tensor) -> Tensor:
     It uses the reference's butterflies in the same order, and not a tensor core, so the bits are the same.
     """
     RUNS: tl.constexpr = tile.numel // 16
-    sixteenth = tl.where((_NEGATIVE_SIGNS >> tl.arange(0, 16)) & 1 == 1, -0.0625, 0.0625)
+    negative = (tl.full((16,), _NEGATIVE_SIGNS, tl.int32) >> tl.arange(0, 16)) & 1
+    sixteenth = tl.where(negative == 1, -0.0625, 0.0625)
     mixed = tile.reshape(RUNS, 16) * sixteenth[None, :]
     for _ in tl.static_range(4):
         # Combining the lowest index bit and moving it to the top brings all four home in the end.
