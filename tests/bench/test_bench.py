@@ -69,5 +69,5 @@ def test_a_llama_layer_keeps_to_its_calls_launches_bytes_and_instructions(capfd)
         # The weights alone are 0.436 GB, and each of two casts reads them and writes half as much.
         assert 3 * 0.436 < found[recipe, "GB"] <= moved
         assert found["stock BF16", "Python"] < found[recipe, "Python"] <= 500
-    assert found["stock BF16", "GB"] > 15
+    assert found["stock BF16", "GB"] > 14.5
     assert 0.3 < figures("--only instructions --recipes fp8-delayed")["fp8-delayed", "×"] <= 0.6

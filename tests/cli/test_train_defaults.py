@@ -49,7 +49,9 @@ def test_the_simulated_gpu_learns_real_text_as_the_cpu_does_and_multiplies_nothi
 ):
     monkeypatch.setitem(SIZES, "narrow", Size(width=32, layers=1, ffn=64, heads=2))
     monkeypatch.setattr(BuiltIn, "validation_tokens", 32)
-    monkeypatch.setattr("octavo.ops.fused.ALIGNED_ROWS", 2)  # the interpreter is slow at checking many rows
+    monkeypatch.setattr(
+        "octavo.ops.self_check.ALIGNED_ROWS", 2
+    )  # the interpreter is slow at checking many rows
     # The fused kernels face their self-checks. Plain casts and GEMMs do so in their own tests.
     verified = registry._is_verified
     monkeypatch.setattr(

@@ -62,7 +62,7 @@ def test_the_triton_cast_computes_its_own_tiles(anywhere, name):
 
 @pytest.mark.parametrize("anywhere", ["hopper"], indirect=True)
 def test_the_triton_kernels_pass_their_own_checks(anywhere, monkeypatch):
-    monkeypatch.setattr("octavo.ops.fused.ALIGNED_ROWS", 64)
+    monkeypatch.setattr("octavo.ops.self_check.ALIGNED_ROWS", 64)
     real = registry._problem
     monkeypatch.setattr(
         registry,
