@@ -102,8 +102,38 @@ def test_dropout_is_on_while_training(train):
 
 def test_a_base_model_that_changed_shape_is_refused_on_resume(octavo, train):
     train("--model base --steps 1 --out run")
+    record = json.loads(Path("run/run.json").read_text())
+    del record["model_config"]  # as in a run from before that was stored
+    Path("run/run.json").write_text(json.dumps(record))
     save_model(transformers.LlamaConfig(**SHAPE, intermediate_size=48))
     assert "layers have changed" in octavo("train --resume --out run --steps 2").refusal
+
+
+def test_a_changed_config_is_refused_on_resume_until_it_is_restored(octavo, train, contents):
+    train("--model base --steps 1 --out run")
+    before = contents("run")
+    configure(hidden_act="relu", transformers_version="5.0.0")
+    assert "has changed in hidden_act since" in octavo("train --resume --out run --steps 2").refusal
+    assert contents("run") == before
+    configure(hidden_act="silu")
+    assert octavo("train --resume --out run --steps 2").status == 0
+
+
+@pytest.mark.parametrize("name", ["model.safetensors", "config.json", "tokenizer.json"])
+def test_resuming_a_finished_run_restores_a_lost_file_of_its_model(octavo, train, contents, name):
+    train("--model base --steps 1 --out run")
+    before = contents("run")
+    Path("run/model", name).unlink()
+    assert octavo("train --resume --out run").status == 0
+    assert contents("run") == before
+
+
+@pytest.mark.parametrize(
+    "line", ["plan base", "train --model base --data text.txt", "validate base --data text.txt --seq-len 16"]
+)
+def test_a_config_with_a_million_layers_is_refused(octavo, line):
+    configure(num_hidden_layers=10**6)
+    assert "num_hidden_layers = 1,000,000" in octavo(line).refusal
 
 
 def test_gpt2_trains_converted(train):

@@ -101,6 +101,22 @@ def test_more_steps_extend_a_run_from_another_directory(octavo, train, contents,
     assert "--steps 9" in octavo("train --resume --out run --steps 6").refusal
 
 
+def test_more_steps_keep_the_users_files_in_the_models_folder_and_drop_stale_weights(octavo, train):
+    train("--steps 1 --out run")
+    model = Path("run/model")
+    (model / "notes").mkdir()
+    for name in ("README.md", "notes/todo.txt", "my.safetensors", "model-00001-of-00002.safetensors"):
+        (model / name).write_text(name)
+    (model / "README.md").chmod(0o500)
+    (model / "data").symlink_to("../../text.txt")
+    assert octavo("train --resume --out run --steps 2").status == 0
+    kept = ["README.md", "my.safetensors", "notes/todo.txt"]
+    assert [(model / name).read_text() for name in kept] == kept
+    assert (model / "README.md").stat().st_mode & 0o777 == 0o500
+    assert (model / "data").readlink() == Path("../../text.txt")
+    assert [path.name for path in model.glob("model*")] == ["model.safetensors"]
+
+
 def test_conflicting_flags_and_changed_data_are_refused(octavo, train, contents):
     train("--steps 2 --out run")
     before = contents("run")

@@ -5,6 +5,7 @@ import copy
 import importlib
 import logging
 import os
+import re
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -15,6 +16,8 @@ from torch import nn
 from octavo.core.errors import OctavoError, UsageError, reason
 
 CONFIG = "config.json"
+MAX_LAYERS = 1024
+_LAYER_COUNT = re.compile(r"(n|num)_(hidden_|encoder_|decoder_)?(layers?|blocks)|(en|de)coder_layers|depth")
 _FILE_ENDINGS = (".safetensors", ".json", ".bin", ".pt", ".pth", ".ckpt")
 
 
@@ -53,6 +56,29 @@ def loading(name: str, advice: str = "Give a Hugging Face model with no code of 
         raise
     except Exception as error:  # transformers and the libraries under it share no base error
         raise UsageError(f"Cannot load the model {name}: {reason(error)}. {advice}") from error
+
+
+def config_fields(name: str | Path) -> dict[str, Any]:
+    """Returns the fields of a model's `config.json` as they are stored, without a version's defaults."""
+    return library().PretrainedConfig.get_config_dict(name)[0]
+
+
+def read_config(name: str | Path) -> Any:
+    """Returns the transformers config of a folder, file or Hub name, after checking its depth."""
+    require_usual_depth(config_fields(name))
+    return library().AutoConfig.from_pretrained(name, trust_remote_code=False)
+
+
+def require_usual_depth(fields: dict[str, Any]) -> None:
+    """Raises UsageError if a config, or one inside it, has so many layers that building it would hang."""
+    for key, value in fields.items():
+        if isinstance(value, dict):
+            require_usual_depth(value)
+        elif isinstance(value, int) and value > MAX_LAYERS and _LAYER_COUNT.fullmatch(str(key)):
+            raise UsageError(
+                f"The model's config has {key} = {value:,}, and Octavo takes at most {MAX_LAYERS:,} layers; "
+                "check that field."
+            )
 
 
 def looks_like_path(name: str) -> bool:
@@ -109,7 +135,7 @@ def empty_model(folder: Path, fields: dict[str, Any], dtype: torch.dtype | None,
         raise UsageError("Its config.json describes no Hugging Face model, so pass model= to load it into")
     transformers, accelerate = library(), library("accelerate")
     try:
-        config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
+        config = read_config(folder)
         del config.quantization_config
         for own in (config, config.get_text_config()) if tied else ():
             own.tie_word_embeddings = True

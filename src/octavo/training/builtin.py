@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
@@ -27,6 +28,8 @@ class BuiltIn:
     sample_tokens = 160
     heads_with_dropout = 0
     takes_labels = False
+    files_beside_weights: tuple[str, ...] = ()
+    config_fields: dict[str, Any] | None = None
 
     def __init__(self, size: Size) -> None:
         self.size = size

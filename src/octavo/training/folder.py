@@ -13,6 +13,7 @@ from octavo.core.errors import UsageError, reason
 from octavo.core.files import atomic_write
 from octavo.training.checkpoint import Checkpoint, read_checkpoint, write_checkpoint
 from octavo.training.metrics import Metrics, MetricsLog
+from octavo.training.model_folder import is_whole, keep_other_files
 from octavo.training.record import Record, read_record
 from octavo.training.state import capture, restore
 from octavo.training.trainer import Trainer
@@ -125,10 +126,15 @@ class RunFolder:
         with self._explaining_faults():
             self._metrics.sync()
 
-    def finish(self, export: Callable[[Path], None], result: str) -> None:
-        """Writes the model and then the result, whose presence so marks a complete run."""
-        if not (self.path / RESULT).exists() or not (self.path / MODEL).exists():
+    def finish(self, export: Callable[[Path], None], beside_weights: tuple[str, ...], result: str) -> None:
+        """Writes the model and then the result, whose presence so marks a complete run.
+
+        A complete run keeps its result, and gets its model again only if that has lost a file.
+        """
+        was_complete = (self.path / RESULT).exists()
+        if not (was_complete and is_whole(self.path / MODEL, beside_weights)):
             self._publish(MODEL, export)
+        if not was_complete:
             self._publish(RESULT, lambda path: path.write_text(result + "\n"))
 
     def _publish(self, name: str, write: Callable[[Path], object]) -> None:
@@ -136,7 +142,10 @@ class RunFolder:
         with self._explaining_faults():
             # A kill may have left the draft of another name.
             shutil.rmtree(self.path / STAGING, ignore_errors=True)
-            with atomic_write(self.path / name, self.path / STAGING) as draft:
+            # The user's files are copied last, so that they keep their modes.
+            with atomic_write(
+                self.path / name, self.path / STAGING, check=lambda old: keep_other_files(old, draft.path)
+            ) as draft:
                 write(draft.path)
 
     @contextmanager

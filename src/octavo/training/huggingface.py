@@ -39,7 +39,8 @@ class HuggingFace:
         except UsageError as error:
             raise UsageError(f"{name} is not a built-in size, and {error}") from error
         with self._loading():
-            self.config = self.library.AutoConfig.from_pretrained(name, trust_remote_code=False)
+            self.config = hub.read_config(name)
+            self.config_fields: dict[str, Any] | None = hub.config_fields(name)
             self._require_trainable()
             self.tokenizer = self.library.AutoTokenizer.from_pretrained(name, trust_remote_code=False)
             text = self.config.get_text_config()
@@ -47,6 +48,9 @@ class HuggingFace:
         # Without tokenizer files, transformers makes an empty tokenizer rather than fail.
         if len(self.tokenizer) <= len(self.tokenizer.all_special_ids):
             raise UsageError(f"{name} has no tokenizer; save one there with tokenizer.save_pretrained().")
+        self.files_beside_weights: tuple[str, ...] = (hub.CONFIG, "tokenizer_config.json")
+        if getattr(self.tokenizer, "is_fast", False):
+            self.files_beside_weights += ("tokenizer.json",)
         self.max_seq_len: int | None = getattr(text, "max_position_embeddings", None)
         dropout = any(getattr(text, option, 0) for option in ("attention_dropout", "attn_pdrop"))
         heads = getattr(text, "num_attention_heads", 0) * getattr(text, "num_hidden_layers", 0)

@@ -13,16 +13,19 @@ from octavo.training.options import SWITCHES, Options
 from octavo.tuning.tuning_plan import TuningPlan, plan_fields, plan_from_fields
 
 VERSION = 2
+# The fields of a model's config that do not affect training.
+_WITHOUT_EFFECT = {"_commit_hash", "_name_or_path", "transformers_version", "use_cache"}
 
 
 @dataclass(frozen=True)
 class Record:
-    """A run's options, its expanded recipe, the checksum of its tokens and any tuning plan."""
+    """A run's options, expanded recipe and tokens' checksum, and any tuning plan and model config."""
 
     options: Options
     recipe: Recipe
     tokens_sha256: str
     plan: TuningPlan | None = None
+    model_config: dict[str, Any] | None = None
 
     def identity(self) -> dict[str, Any]:
         """Returns what a checkpoint must share with this run, including the expanded recipe and plan."""
@@ -31,10 +34,28 @@ class Record:
             identity["plan"] = hashlib.sha256(json.dumps(plan_fields(self.plan)).encode()).hexdigest()
         return identity
 
+    def require_same_model(self, stored: "Record") -> None:
+        """Raises UsageError if the model's `config.json` has changed since the `stored` run began."""
+        then, now = stored.model_config, self.model_config or {}
+        if then is None:  # a built-in model, or a record from before the config was stored
+            return
+        changed = [
+            name
+            for name in sorted((then.keys() | now.keys()) - _WITHOUT_EFFECT)
+            if json.dumps(then.get(name), sort_keys=True) != json.dumps(now.get(name), sort_keys=True)
+        ]
+        if changed:
+            raise UsageError(
+                f"The config.json of {self.options.model} has changed in {', '.join(changed)} since this run "
+                "began. Restore it from model_config in run.json, or start a new run in another --out."
+            )
+
     def to_json(self) -> str:
         fields = {"version": VERSION, "options": asdict(self.options), **self._beside_options()}
         if self.plan:
             fields["plan"] = plan_fields(self.plan)
+        if self.model_config:
+            fields["model_config"] = self.model_config
         return json.dumps(fields, indent=2) + "\n"
 
     def _beside_options(self) -> dict[str, Any]:
@@ -49,7 +70,9 @@ def read_record(path: Path) -> Record:
             recipe = Recipe.from_json(json.dumps(fields["recipe"]))
             options = _stored_options(fields["options"], version)
             plan = plan_from_fields(fields["plan"]) if options.tune else None
-            return Record(options, recipe, fields["tokens_sha256"], plan)
+            return Record(
+                options, recipe, fields["tokens_sha256"], plan, dict(fields.get("model_config", ())) or None
+            )
     except (ValueError, TypeError, KeyError, RecursionError) as error:
         raise UsageError(
             f"{path} is damaged or not Octavo's ({type(error).__name__}: {reason(error)}); "

@@ -68,6 +68,7 @@ def resume(out: Path, changes: dict[str, Any], observer: Observer) -> Result:
                 f"The data ({describe_data(options.data)}) is not what this run was started with; "
                 "give the original files with --data, or start a new run in another --out."
             )
+        record.require_same_model(stored)
         if stored.plan:
             trainer.apply_plan(stored.plan)
             record = replace(record, plan=stored.plan)
@@ -109,7 +110,7 @@ def _prepare(
     resolved = replace(
         options, lr=trainer.peak_lr, data=tuple(str(Path(path).absolute()) for path in options.data)
     )
-    record = Record(resolved, recipe, corpus.digest())
+    record = Record(resolved, recipe, corpus.digest(), model_config=source.config_fields)
     flags = {flag(name): value for name, value in asdict(resolved).items() if name not in ("data", "device")}
     group.require_same(flags | {"the data's digest": record.tokens_sha256, "the kind of device": device.type})
     return trainer, record
@@ -167,7 +168,7 @@ def _complete(trainer: Trainer, record: Record, folder: RunFolder | None, observ
         if trainer.group.is_first and (loss is not None or not (folder.path / RESULT).exists()):
             _write_report(folder.path, options, result, observer)
         observer.working("Saving the model")
-        folder.finish(trainer.exporter(), result.to_json())
+        folder.finish(trainer.exporter(), trainer.source.files_beside_weights, result.to_json())
     return result
 
 

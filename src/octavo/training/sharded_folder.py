@@ -61,5 +61,5 @@ class ShardedFolder(RunFolder):
         save_checkpoint(self.checkpoint_path, trainer.model, trainer.optimizer, extra=extra)
         self.saved_step = trainer.step
 
-    def finish(self, export: Callable[[Path], None], result: str) -> None:
-        self._group.run_on_first(partial(super().finish, export, result))
+    def finish(self, export: Callable[[Path], None], beside_weights: tuple[str, ...], result: str) -> None:
+        self._group.run_on_first(partial(super().finish, export, beside_weights, result))

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from contextlib import AbstractContextManager
 from pathlib import Path
-from typing import Protocol
+from typing import Any, Protocol
 
 import numpy as np
 import torch
@@ -24,6 +24,10 @@ class ModelSource(Protocol):
     heads_with_dropout: int
     # Whether the model computes a loss from labels, which `fuse_loss` can then take over.
     takes_labels: bool
+    # The files that `export` writes beside the weights, without which the model would not load.
+    files_beside_weights: tuple[str, ...]
+    # The fields of the model's `config.json`, if it has one.
+    config_fields: dict[str, Any] | None
 
     def encode(self, text: str) -> np.ndarray: ...
 

@@ -13,7 +13,7 @@ from torch import nn
 from octavo.conversion.survey import LayerInfo, survey
 from octavo.core.errors import UsageError
 from octavo.insight.operands import weight_matrix
-from octavo.serving.hub import loading, require_name
+from octavo.serving.hub import loading, read_config, require_name, require_usual_depth
 
 _ATTENTION = re.compile(r"attn|attention", re.IGNORECASE)
 _CONTRACTING = re.compile(r"(o_proj|out_proj|c_proj|down_proj|fc2|dense|4h_to_h|wo|w2|linear2)$")
@@ -95,7 +95,8 @@ def meta_model(model: Any) -> nn.Module:
     name = os.fspath(model) if is_name else model.model_type
     require_name(name)
     with loading(name) as library:
-        config = library.AutoConfig.from_pretrained(name, trust_remote_code=False) if is_name else model
+        config = read_config(name) if is_name else model
+        require_usual_depth(config.to_dict())
         with torch.device("meta"):
             return library.AutoModelForCausalLM.from_config(copy.deepcopy(config), trust_remote_code=False)
 

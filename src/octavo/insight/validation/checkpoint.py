@@ -13,7 +13,7 @@ from torch import Tensor, nn
 
 from octavo.conversion.survey import _role
 from octavo.core.errors import UsageError, reason
-from octavo.serving.hub import CONFIG, fetch, loading, require_name
+from octavo.serving.hub import CONFIG, fetch, loading, require_name, require_usual_depth
 from octavo.serving.shards import INDEX, SINGLE, read_json, shards_beside
 
 _PICKLES = (".bin", ".pt", ".pth", ".ckpt", ".pkl", ".pickle")
@@ -78,6 +78,7 @@ class Checkpoint:
     def build(self) -> nn.Module:
         """Loads the whole model in float32, for running batches."""
         self.require_runnable()
+        require_usual_depth(self.config)
         with loading(self.name) as library:
             named = (self.config.get("architectures") or [""])[0]
             architecture = getattr(library, named, None)
