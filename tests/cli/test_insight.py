@@ -37,8 +37,8 @@ def test_validate_gates_a_pipeline(octavo):
     save_file(weights, "good.safetensors")
     weights["2.weight"][0, 0] = math.nan
     save_file(weights, "bad.safetensors")
-    Path("own.json").write_text(Recipe(name="own").to_json())
-    assert octavo("validate good.safetensors --recipe own.json --json").json["recipe"] == "own"
+    Path("own.JSON").write_text(Recipe(name="own").to_json(), "utf-16")
+    assert octavo("validate good.safetensors --recipe own.JSON --json").json["recipe"] == "own"
     assert octavo("validate good.safetensors --min-snr 60").status == 1
     failed = octavo("validate bad.safetensors --reference good.safetensors")
     assert (failed.status, failed.stdout.splitlines()[1][:6]) == (1, "1. 2: ")

@@ -76,7 +76,7 @@ def _recipe(name: str) -> Any:
     """Returns the preset of that name, or the recipe in that JSON file."""
     import octavo
 
-    if not name.endswith(".json"):
+    if not name.lower().endswith(".json"):
         return octavo.recipe(name)
     try:
         with open_text(Path(name)) as file:
