@@ -14,6 +14,8 @@ from octavo.nn.layer import RecipeLayer
 
 _WAS_FROZEN = "_octavo_was_frozen"
 _TRAINED = "_octavo_trained"
+# Marks a layer that was unpacked beneath an adapter, so that its weight lies on a format's grid.
+UNPACKED_FOR_MERGE = "_octavo_unpacked_for_merge"
 
 
 @dataclass(frozen=True)
@@ -39,6 +41,7 @@ def commit_packings(model: nn.Module, packings: list[Packing]) -> None:
         vars(module)[_WAS_FROZEN] = not any(weight is not None and weight.requires_grad for weight in weights)
         set_class(module, class_with(module, packing.mixin))
         vars(module).pop(REASON_ATTRIBUTE, None)
+        vars(module).pop(UNPACKED_FOR_MERGE, None)
         # A tied embedding's codes are a child of the output head. They must not be moved, saved or counted
         # twice, so the embedding holds them as a plain attribute.
         (vars(module) if packing.mixin is PackedEmbedding else module._modules)["packed"] = packing.packed
@@ -83,6 +86,8 @@ def unpack(model: nn.Module) -> None:
     pretrained.unguard(model)
     for module in model.modules():
         vars(module).pop(_TRAINED, None)
+        if isinstance(base := module._modules.get("base_layer"), PackedLayer):
+            vars(base)[UNPACKED_FOR_MERGE] = True
         if isinstance(module, DecodingLayer) and (stock := class_without(module)):
             vars(module).pop(STEPS_ATTRIBUTE, None)
             set_class(module, stock)

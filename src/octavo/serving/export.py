@@ -30,6 +30,8 @@ from octavo.serving.tensor_names import Piece, is_pretrained, own_tensors, piece
 EXPERTS = r"re:.*\.experts\.\d+\..*"
 # The layouts that transformers can decode when it stacks a checkpoint's experts.
 _STOCK_EXPERTS = (schemes.WORDS, "mxfp4-pack-quantized", "mxfp6-pack-quantized")
+# PEFT's layers have one of these children: an adapter's, a `modules_to_save` wrapper's or prompt tuning's.
+_PEFT_CHILDREN = {"base_layer", "original_module", "token_adapter", "prompt_encoder"}
 
 
 @dataclass
@@ -62,7 +64,7 @@ def export(model: nn.Module, folder: str | os.PathLike[str], *, tokenizer: Any =
 
     Raises:
         OctavoError: The folder holds other files, is the current one or cannot be written; the model has no
-            packed or converted layer, has LoRA adapters, or is sharded or on the meta device; or
+            packed or converted layer, has PEFT's adapters, or is sharded or on the meta device; or
             compressed-tensors has no scheme for one of its casts.
     """
     target = as_folder(folder)
@@ -120,9 +122,10 @@ def export(model: nn.Module, folder: str | os.PathLike[str], *, tokenizer: Any =
 
 
 def _require_plain_structure(model: nn.Module) -> None:
-    if any("lora_A" in module._modules for module in model.modules()):
+    if any(_PEFT_CHILDREN & module._modules.keys() for module in model.modules()):
         raise UsageError(
-            "This model has LoRA adapters; merge them (after octavo.revert, if it is packed) and pack it."
+            "This model has LoRA adapters or other PEFT layers, which an export cannot hold. Merge them into "
+            "the original full-precision model, then pack and export that."
         )
     if any(tensor.is_meta or hasattr(tensor, "placements") for tensor in model.parameters()):
         raise UsageError(

@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor, nn
 
-from octavo.conversion.packing import Packing, commit_packings
+from octavo.conversion.packing import UNPACKED_FOR_MERGE, Packing, commit_packings
 from octavo.conversion.patterns import checked_patterns, matches
 from octavo.conversion.summary import REASON_ATTRIBUTE
 from octavo.conversion.survey import LayerInfo, survey
@@ -103,6 +103,7 @@ def plan_packings(
     choices, reasons = _choose(survey(model), format, _mode(activations), head, overrides)
     for target in choices:
         layers.require_finite(target)
+    _warn_of_lost_adapters(choices)
     shared = _shared_tensor_scales(choices)
     refined = {target for target, choice in choices.items() if choice.uses_scale_search}
     for group in calibration.passes(list(choices), refined if listed else set()):
@@ -112,6 +113,22 @@ def plan_packings(
             _fill(target, choices[target], shared.get(target), input_stats)
     packings = [target.packing() for target in choices]
     return [*packings, *layers.tied_embeddings(model, packings)], reasons
+
+
+def _warn_of_lost_adapters(targets: Iterable[Target]) -> None:
+    """Warns of unpacked weights with a merged adapter, whose change is mostly under half a rounding step."""
+    merged = [
+        target.layer.name
+        for target in targets
+        if UNPACKED_FOR_MERGE in vars(target.layer.module) and not target.layer.name.endswith(".base_layer")
+    ]
+    if merged:
+        warnings.warn(
+            f"{len(merged)} layers, such as {merged[0]}, were unpacked beneath an adapter. If it was merged "
+            "into them, packing can round them back to their old codes and so erase the fine-tune. Merge the "
+            "adapter into the original full-precision model instead, and pack that.",
+            stacklevel=5,
+        )
 
 
 def _mode(activations: object) -> str | None:
