@@ -14,6 +14,8 @@ import torch
 from torch.nn.modules.module import register_module_module_registration_hook
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
+from octavo.kernels.runtime.torch_internals import compile_context
+
 _lock = threading.RLock()  # re-entrant, since the garbage collector may remove a listener at any point
 _keys = itertools.count()
 
@@ -47,8 +49,8 @@ class ProcessHook:
     def _forget(self, key: int) -> None:
         with _lock:
             del self._listeners[key]
-            if torch.compiler.is_compiling():  # Dynamo may have read the entry, and fails if it then goes
-                return
+            if torch.compiler.is_compiling() or compile_context():
+                return  # Dynamo may have read the entry, and fails if it then goes
             # A walk over a table with one entry cannot notice a change. Beside other libraries' hooks the
             # idle entry stays, or a garbage collection during one of them would make the caller's step fail.
             if not self._listeners and len(self._handle.hooks_dict_ref()) <= 1:

@@ -182,3 +182,12 @@ sdpa_order, set_sdpa_order = _checked(
     lambda: (torch._C._get_sdp_priority_order, torch._C._set_sdp_priority_order),
     (list, lambda order: None),
 )
+
+# Returns a true value while this thread compiles. On torch 2.11 the public `is_compiling` is false in the
+# compiler's own code, such as a back end.
+compile_context = _checked(
+    "Dynamo's compile context",
+    "a compilation may fail if the last converted model is garbage-collected during it",
+    lambda: torch._guards.CompileContext.try_get,
+    lambda: None,
+)
