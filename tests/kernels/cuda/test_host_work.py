@@ -105,6 +105,26 @@ def test_a_grouped_layer_is_planned_once_for_each_number_of_rows(recipe, python_
     assert new <= 400
 
 
+@pytest.mark.parametrize("recipe", ["fp8", "fp8-delayed"])
+@pytest.mark.parametrize("freed", ["input", "gradient", "weight", "weight after forward"])
+@pytest.mark.parametrize("kind", ["Linear", "RMSNorm"])
+def test_no_kernel_is_given_a_freed_tensor(kind, freed, recipe, python_calls):
+    layer = octavo.nn.Linear(128, 128, False, recipe=recipe) if kind == "Linear" else octavo.nn.RMSNorm(128)
+    x, g = torch.zeros(16, 128, requires_grad=True), torch.zeros(16, 128)
+
+    def step():
+        if freed in ("input", "weight"):
+            (x if freed == "input" else layer.weight).untyped_storage().resize_(0)
+            layer(x)
+        else:
+            y = layer(x)
+            (g if freed == "gradient" else layer.weight).untyped_storage().resize_(0)
+            y.backward(g)
+
+    with pytest.raises(octavo.OctavoError, match="memory was freed"):
+        step()
+
+
 def test_an_adamw_step_takes_two_calls_a_parameter(python_calls):
     def calls(count):
         weights = [torch.zeros(64, requires_grad=True) for _ in range(count)]

@@ -7,7 +7,7 @@ On an untested version of Triton it warns, and always goes through Triton.
 
 import functools
 import inspect
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 import torch
@@ -50,15 +50,28 @@ def _constant_names(function: Callable[..., None]) -> list[str]:
     return [parameter.name for parameter in parameters if parameter.annotation is tl.constexpr]
 
 
+def require_memory(arguments: Sequence[Any], device: torch.device) -> None:
+    """Raise if a tensor, even in a nested tuple, has a null address. Triton would let that through."""
+    for own in arguments:
+        if own is None or (kind := type(own)) is int:
+            continue
+        if kind is Tensor or isinstance(own, Tensor):
+            if not own.data_ptr() and own.numel() and device.type != "meta":
+                raise TensorError(NO_MEMORY)
+        elif isinstance(own, tuple):
+            require_memory(own, device)
+
+
 class Launcher:
     """A kernel bound to its device, constants and options. A call gives the grid size and the arguments.
 
-    With `checks_memory=False`, the caller answers for it that every tensor has memory.
+    With `checks_memory=False`, the caller answers for it that every tensor has memory. Casts and norms do
+    so: most of their arguments were just allocated, so they `require_memory` only of their inputs.
     """
 
     def __init__(self, kernel: Any, device: torch.device, *constants: Any, **options: Any) -> None:
         named = [options.pop(name) for name in _constant_names(kernel.fn)[len(constants) :]]
-        self._checks_memory = options.pop("checks_memory", True)
+        self._device, self._checks_memory = device, options.pop("checks_memory", True)
         self.kernel, self.constants = kernel, (*constants, *named)
         # Whether a multiply and an add fuse changes the rounding, and Triton's default differs by version.
         self.options = {"enable_fp_fusion": True} | options
@@ -72,16 +85,8 @@ class Launcher:
     def __call__(self, programs: int, *arguments: Any) -> None:
         if self._is_meta:
             return
-        # Triton refuses an address that the GPU cannot reach, but lets a null one through.
-        waiting = [*arguments] if self._checks_memory else []
-        for own in waiting:
-            if (kind := type(own)) is int or own is None:
-                continue
-            if kind is Tensor or isinstance(own, Tensor):
-                if not own.data_ptr() and own.numel():
-                    raise TensorError(NO_MEMORY)
-            elif isinstance(own, tuple):
-                waiting += own
+        if self._checks_memory:
+            require_memory(arguments, self._device)
         if self._index is None:  # Triton's interpreter
             self.kernel.run(*arguments, *self.constants, grid=(programs,), warmup=False, **self.options)
         elif self._index != torch_internals.current_device():

@@ -31,7 +31,7 @@ from octavo.kernels.cuda.elements import (
     round_to,
     store_inside,
 )
-from octavo.kernels.cuda.launch import launcher
+from octavo.kernels.cuda.launch import launcher, require_memory
 from octavo.kernels.cuda.prologues import prologue_for, read_tile
 from octavo.kernels.cuda.quantize import fused_cast
 from octavo.kernels.cuda.quantize_kernels import cast_tile
@@ -345,7 +345,7 @@ class Forward(_Plan):
         per_thread = 16 if row_options(problem.shape[1], 32)["LONG"] else 32  # the loops need registers too
         super().__init__(problem, problem.options, problem.options.dtype, per_thread)
         constants = self._prologue, self._spec, self._aligned
-        self._launch = launcher(norm_kernel, problem.device, *constants, **self._options)
+        self._launch = launcher(norm_kernel, problem.device, *constants, checks_memory=False, **self._options)
         self._saved_scale = normalised_scale(problem.shape[1])
         shape, device, dtypes, norm, _, materialize = problem
         self._new_y = allocator(shape, norm.dtype, device) if materialize or self._cast is None else None
@@ -354,6 +354,7 @@ class Forward(_Plan):
         self._new_moments = allocator((shape[0], 3), torch.float32, device)
 
     def __call__(self, tensors: tuple[Any, ...], states: tuple[CastState, ...]) -> FusedResult:
+        require_memory(tensors, self._problem.device)
         (x, residual, weight, bias), norm, cast = tensors, self._norm, self._cast
         y, total = self._new_y and self._new_y(), self._new_total and self._new_total()
         saved = self._new_saved and self._new_saved()
@@ -374,8 +375,10 @@ class Backward(_Plan):
         (rows, cols), device, _, (norm, *dtypes, rounds_first), request, _ = problem
         super().__init__(problem, norm, request.source_dtype if request else norm.dtype, per_thread=8)
         constants = self._prologue, self._spec, rounds_first, self._aligned
-        self._launch = launcher(norm_backward_kernel, device, *constants, **self._options)
-        self._add_up = launcher(column_sums_kernel, device, _SUMMED_COLS, num_warps=4)
+        self._launch = launcher(
+            norm_backward_kernel, device, *constants, checks_memory=False, **self._options
+        )
+        self._add_up = launcher(column_sums_kernel, device, _SUMMED_COLS, checks_memory=False, num_warps=4)
         # Enough programs to fill the GPU, but few enough that their partial sums stay small.
         self._programs = min(rows, _BACKWARD_PROGRAMS, max(128, 2**21 // cols))
         self._unscale, partials = 1 / normalised_scale(cols), (self._programs, cols)
@@ -386,6 +389,7 @@ class Backward(_Plan):
             self._new_sums = functools.partial(torch.zeros, partials, dtype=torch.float32, device=device)
 
     def __call__(self, tensors: tuple[Any, ...], states: tuple[CastState, ...]) -> FusedResult:
+        require_memory(tensors, self._problem.device)
         (g_total, saved, moments, weight), (rows, cols) = tensors[:4], self._problem.shape
         grad, programs = self._new_grad(), self._programs
         weight_sums, bias_sums = self._new_weight and self._new_sums(), self._new_bias and self._new_sums()

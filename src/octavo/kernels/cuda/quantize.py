@@ -26,7 +26,7 @@ from octavo.kernels.common.operands import (
 from octavo.kernels.cuda import gpu
 from octavo.kernels.cuda.amax import FIRST_BLOCK, amax_kernel
 from octavo.kernels.cuda.counters import zeroed_counters
-from octavo.kernels.cuda.launch import Launcher, launcher, masked_or_not
+from octavo.kernels.cuda.launch import Launcher, launcher, masked_or_not, require_memory
 from octavo.kernels.cuda.layout import GemmOperand, gemm_shape, layout_for
 from octavo.kernels.cuda.output_spec import OutputSpec, Tile, output_spec
 from octavo.kernels.cuda.prologues import Prologue, prologue_for
@@ -249,6 +249,7 @@ class CastPlan:
 
     def __call__(self, source: Any, state: CastState, amax: Tensor | None = None) -> CastResult:
         """Cast `source`. If the plan `takes_amax`, `amax` may be a workspace that holds its amax already."""
+        require_memory(source if type(source) is tuple else (source,), self.device)
         if self.tops:
             source = source, self.tops
         launches = self._steady if not self._delayed_slots or self.is_steady(state) else self._guarded
@@ -266,6 +267,7 @@ class CastPlan:
 
     def cast_pair(self, source: Any, states: Sequence[CastState]) -> list[CastResult]:
         """Cast the two matrices that one prologue computes, each for its own layer."""
+        require_memory(source, self.device)
         steady = not self._delayed_slots or all(map(self.is_steady, states))
         launches, workspaces = self._steady if steady else self._guarded, [(None, None)] * 2
         if launches.workspace_lengths:
@@ -277,6 +279,7 @@ class CastPlan:
 
     def find_amax(self, source: Any) -> Tensor:
         """Run only the amax pass, for a matrix that is cast more than once. Return the workspace."""
+        require_memory((source,), self.device)
         return self._amax_pass(self._steady, (source, self.tops) if self.tops else source, (NO_STATE,))[0][0]
 
     def is_steady(self, state: CastState) -> bool:
@@ -372,9 +375,8 @@ class CastPlan:
         options = {"num_warps": tile.warps, "maxnreg": registers, "enable_fp_fusion": False}
 
         def make(aligned: bool) -> Launcher:
-            return launcher(
-                kernel, self.device, *constants, dataclasses.replace(tile, aligned=aligned), **options
-            )
+            variant = dataclasses.replace(tile, aligned=aligned)
+            return launcher(kernel, self.device, *constants, variant, checks_memory=False, **options)
 
         columns_fit = self._extent[1] == self._width and not any(own % tile.cols for own in self._widths)
         rows_fit = self._extent[0] == self._rows and self._rows % tile.rows == 0
