@@ -10,6 +10,7 @@ from types import SimpleNamespace
 from octavo.te import recipe
 from octavo.te.attention import DotProductAttention
 from octavo.te.context import autocast, checkpoint, fp8_autocast
+from octavo.te.graph import make_graphed_callables
 from octavo.te.linear import GroupedLinear, LayerNormLinear, LayerNormMLP, Linear
 from octavo.te.multihead import MultiheadAttention
 from octavo.te.norm import LayerNorm, RMSNorm
@@ -32,5 +33,6 @@ __all__ = [
     "autocast",
     "checkpoint",
     "fp8_autocast",
+    "make_graphed_callables",
     "recipe",
 ]
