@@ -7,7 +7,7 @@ unless they have their default value.
 
 from types import SimpleNamespace
 
-from octavo.te import recipe
+from octavo.te import optimizers, recipe
 from octavo.te.attention import DotProductAttention
 from octavo.te.context import autocast, checkpoint, fp8_autocast
 from octavo.te.graph import make_graphed_callables
@@ -34,5 +34,6 @@ __all__ = [
     "checkpoint",
     "fp8_autocast",
     "make_graphed_callables",
+    "optimizers",
     "recipe",
 ]
