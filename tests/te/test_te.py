@@ -25,11 +25,6 @@ PRESETS = {
 }
 
 
-@pytest.fixture(autouse=True)
-def built_on_the_cpu(monkeypatch):
-    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
-
-
 def shaken(module):
     with torch.no_grad():
         for weight in module.parameters():
@@ -314,12 +309,13 @@ def test_positional_arguments_follow_the_documented_order():
 @pytest.mark.parametrize(
     ("call", "words"),
     [
-        (lambda: te.Linear(4, 4, tp_size=2), "does not support tp_size=2"),
-        (lambda: te.Linear(4, 4, fuse_wgrad_accumulation=True), "fuse_wgrad_accumulation"),
+        (lambda: te.Linear(4, 4, delay_wgrad_compute=True), "does not support delay_wgrad_compute=True"),
+        (lambda: te.ops.Sequential(), "does not implement te.ops.Sequential"),
+        (lambda: te.get_cpu_offload_context(enabled=True), "save_on_cpu"),
         (lambda: te.Linear(4, 4, dtype=torch.half), "no argument 'dtype'"),
         (lambda: te.Linear(4, 5, parameters_split=("a", "b")), "does not divide"),
         (lambda: te.Linear(4, 4)(torch.ones(1, 4), fp8_output=True), "fp8_output"),
-        (lambda: te.LayerNormMLP(4, 4, activation="qgelu"), "Choose from"),
+        (lambda: te.LayerNormMLP(4, 4, activation="mish"), "Choose from"),
         (lambda: te.DotProductAttention(2, 4, qkv_format="thd"), "sbhd, bshd"),
         (
             lambda: te.TransformerLayer(4, 4, 2)(torch.ones(1, 1, 4), cu_seqlens_q=torch.ones(2)),
@@ -331,7 +327,7 @@ def test_positional_arguments_follow_the_documented_order():
         ),
         (lambda: recipes.DelayedScaling(fp8_format=recipes.Format.E5M2), "E4M3 or"),
         (lambda: recipes.MXFP8BlockScaling(fp8_mha=True), "fp8_mha"),
-        (lambda: te.autocast(amax_reduction_group=object()), "all ranks or none"),
+        (lambda: te.autocast(amax_reduction_group=object()), "process group"),
         (lambda: te.checkpoint(abs, 1, distribute_saved_activations=True), "distribute_saved"),
     ],
 )

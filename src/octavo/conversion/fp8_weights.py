@@ -16,9 +16,8 @@ from octavo.kernels.common.adamw import BLOCK
 from octavo.nn.fp8_parameter import can_swap, swap_in
 from octavo.nn.linear import LinearForward
 from octavo.nn.shards import is_dtensor
-from octavo.ops.fp8_weight import BY_ROW, BY_TILE, Fp8Weight, held_as_fp8
+from octavo.ops.fp8_weight import BY_ROW, BY_TILE, RECIPE_SUFFIX, Fp8Weight, held_as_fp8
 
-_SUFFIX = "+fp8-weights"
 _FLOAT_SCALES = ("float32", "pow2")
 
 
@@ -44,14 +43,10 @@ def with_fp8_weights(recipe: Recipe) -> Recipe:
     stored = turned = BY_TILE
     if w.block != BY_TILE.block:
         stored, turned = BY_ROW, Cast("e4m3", None if g.block is None else ROW, "pow2")
-    name = recipe.name.removesuffix(_SUFFIX) + _SUFFIX
+    name = recipe.name.removesuffix(RECIPE_SUFFIX) + RECIPE_SUFFIX
     return replace(
         recipe, forward=replace(forward, rhs=stored), grad_input=replace(backward, rhs=turned), name=name
     )
-
-
-def reads_fp8_weights(recipe: Recipe) -> bool:
-    return recipe.name.endswith(_SUFFIX)
 
 
 def choose(

@@ -12,7 +12,6 @@ from safetensors import SafetensorError
 from torch import Tensor, nn
 
 from octavo.conversion import convert, revert
-from octavo.conversion.fp8_weights import reads_fp8_weights
 from octavo.conversion.fusion.fusion_plan import FusionOptions, fusion_options_of
 from octavo.conversion.fusion.module import FusedModule
 from octavo.conversion.survey import survey
@@ -21,6 +20,7 @@ from octavo.core.errors import OctavoError, UsageError, require_choice
 from octavo.core.recipe import Recipe
 from octavo.nn.module_names import named_modules
 from octavo.nn.scaling.model_state import load_scaling_state, recipe_layers, scaling_state
+from octavo.ops.fp8_weight import reads_fp8_weights
 
 FORMAT, VERSION = "octavo recipe state", 2
 # Version 1 of the format lacks these options.

@@ -40,7 +40,7 @@ class _LinearFunction(torch.autograd.Function):
         dtypes = (x.dtype, weights[0].dtype, None if bias is None else bias.dtype)
         keeps = needs_grad[1] and keeps_codes, needs_grad[0] and scaling.keeps_weight_cast
         state = backward_state = NO_STATE
-        if scaling.tensors and not x.is_meta:
+        if (scaling.tensors or scaling.wide_grads is not None) and not x.is_meta:
             state = scaling.cast_state("forward", training, siblings, True)
             backward_state = scaling.cast_state("backward", training, siblings, True)
         if shared_amax is not None:

@@ -2,11 +2,14 @@
 
 import weakref
 from collections.abc import Callable
+from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
 
-from octavo.ops.fp8_weight import Fp8Weight
+from octavo.nn.layer import RecipeLayer
+from octavo.nn.scaling import step_hook
+from octavo.ops.fp8_weight import Fp8Weight, held_as_fp8
 
 _OWN_ATTRIBUTES = ("codes", "scales", "is_tiled", "_guard", "last_copy", "_is_param")
 
@@ -60,3 +63,43 @@ def moved(weight: Fp8Weight, move: Callable[[Tensor], Tensor]) -> Fp8Weight | No
     if codes is weight.codes and scales is bits and dtype == weight.dtype:
         return None
     return Fp8Weight(codes, scales.view(torch.float32), weight.is_tiled, dtype)
+
+
+class Fp8WeightLayer(RecipeLayer):
+    """A layer that can move, save and load weights that are held as FP8."""
+
+    def _held_weights(self) -> dict[str, Fp8Weight]:
+        parameters: dict[str, Any] = self._parameters
+        return {name: own for name, own in parameters.items() if isinstance(own, Fp8Weight)}
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], *args: Any, **kwargs: Any) -> Self:
+        if not (held := self._held_weights()):
+            return super()._apply(fn, *args, **kwargs)
+        accounted_for = not step_hook.own_weights_changed(self)
+        for weight in held.values():
+            if (replacement := moved(weight, fn)) is not None:
+                move_in(weight, replacement)
+        self._parameters.update(dict.fromkeys(held))  # PyTorch would decode them
+        try:
+            nn.Module._apply(self, fn, *args, **kwargs)
+        finally:
+            self._parameters.update(held)  # type: ignore[arg-type]
+        self._follow_weights()
+        if accounted_for:
+            step_hook.accept_weight(self)
+        return self
+
+    def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
+        super()._save_to_state_dict(destination, prefix, keep_vars)
+        for name, weight in () if keep_vars else self._held_weights().items():
+            destination[prefix + name] = weight.watched_copy()
+
+    def _load_from_state_dict(self, *args: Any, **kwargs: Any) -> None:
+        state_dict, prefix, metadata, *rest = args
+        for name, own in self._held_weights().items():
+            if getattr(state_dict.get(key := prefix + name), "shape", None) == own.shape:
+                own.last_copy = None
+                # `copy_` would refuse values near the present ones, and `assign` would keep floats.
+                device = None if metadata.get("assign_to_params_buffers") else own.device
+                state_dict = state_dict | {key: held_as_fp8(state_dict[key], own.is_tiled, device)}
+        super()._load_from_state_dict(state_dict, prefix, metadata, *rest, **kwargs)

@@ -2,8 +2,7 @@
 
 import itertools
 import zlib
-from collections.abc import Callable
-from typing import Any, Self
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -11,17 +10,14 @@ from torch import Tensor, nn
 from octavo.core import presets
 from octavo.core.recipe import Recipe
 from octavo.nn.autograd import linear
-from octavo.nn.fp8_parameter import move_in, moved
-from octavo.nn.layer import RecipeLayer
+from octavo.nn.fp8_parameter import Fp8WeightLayer
 from octavo.nn.prequantized_input import take_output
-from octavo.nn.scaling import step_hook
 from octavo.nn.scaling.state import Scaling
-from octavo.ops.fp8_weight import Fp8Weight, held_as_fp8
 
 _meta_layers = itertools.count()
 
 
-class LinearForward(RecipeLayer):
+class LinearForward(Fp8WeightLayer):
     """`torch.nn.Linear`'s forward pass under a recipe; `convert` mixes it into existing layers."""
 
     bias: Any  # None, or a Parameter; typed loosely to agree with nn.Linear
@@ -36,38 +32,6 @@ class LinearForward(RecipeLayer):
             return y
         weight = self.weight
         return linear(input, weight, self.bias, self._scaling_for(weight), self.training)
-
-    def _apply(self, fn: Callable[[Tensor], Tensor], *args: Any, **kwargs: Any) -> Self:
-        weight = self._parameters.get("weight")
-        if not isinstance(weight, Fp8Weight):
-            return super()._apply(fn, *args, **kwargs)
-        accounted_for = not step_hook.own_weights_changed(self)
-        if (replacement := moved(weight, fn)) is not None:
-            move_in(weight, replacement)
-        self._parameters["weight"] = None  # PyTorch would decode it
-        try:
-            nn.Module._apply(self, fn, *args, **kwargs)
-        finally:
-            self._parameters["weight"] = weight
-        self._follow_weights()
-        if accounted_for:
-            step_hook.accept_weight(self)
-        return self
-
-    def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
-        super()._save_to_state_dict(destination, prefix, keep_vars)
-        if not keep_vars and isinstance(weight := self._parameters.get("weight"), Fp8Weight):
-            destination[prefix + "weight"] = weight.watched_copy()
-
-    def _load_from_state_dict(self, *args: Any, **kwargs: Any) -> None:
-        state_dict, prefix, metadata, *rest = args
-        own, key = self._parameters.get("weight"), prefix + "weight"
-        if isinstance(own, Fp8Weight) and getattr(state_dict.get(key), "shape", None) == own.shape:
-            own.last_copy = None
-            # `copy_` would refuse values that are close to the present ones, and `assign` would keep floats.
-            device = None if metadata.get("assign_to_params_buffers") else own.device
-            state_dict = state_dict | {key: held_as_fp8(state_dict[key], own.is_tiled, device)}
-        super()._load_from_state_dict(state_dict, prefix, metadata, *rest, **kwargs)
 
 
 class Linear(LinearForward, nn.Linear):

@@ -48,7 +48,8 @@ def source_dtype(dtype: torch.dtype) -> torch.dtype:
 
 def cast_state(scales: Tensor | None, amax: Tensor | None, rng: Tensor | None, *siblings: Any) -> CastState:
     """Build the state from a registered op's arguments. `siblings` is their amaxes and their scales."""
-    return CastState(scales, amax, rng, 0 if rng is None else process_rank(), *map(tuple, siblings))
+    of_siblings: Any = map(tuple, siblings)
+    return CastState(scales, amax, rng, 0 if rng is None else process_rank(), *of_siblings)
 
 
 def count_backward(state: CastState, passes: int = 1) -> None:

@@ -15,6 +15,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 from octavo.core.cast import Cast
 from octavo.core.errors import UsageError
 from octavo.core.presets import ROW
+from octavo.core.recipe import Recipe
 from octavo.kernels.common.adamw_matrix import LEAST_SCALE, TILE
 from octavo.kernels.common.operands import Quantized, ceil_div, round_up, rows_of
 from octavo.kernels.reference.adamw_matrix import spread
@@ -23,6 +24,7 @@ from octavo.ops.process_hooks import Listener, before_step
 from octavo.ops.quantize import dequantize_matrix, quantize
 
 BY_ROW, BY_TILE = Cast("e4m3", ROW, "pow2"), Cast("e4m3", (TILE, TILE), "pow2")
+RECIPE_SUFFIX = "+fp8-weights"
 _STRIP_ELEMENTS = {"cpu": 1 << 20, "cuda": 1 << 24}
 _ONLY_ADAMW = (
     "A weight that is held as FP8 would round small changes away, so only octavo.optim.AdamW can make them; "
@@ -224,6 +226,11 @@ def _on_values(op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     args, kwargs = tree_map_only(kinds, lambda own: own.decoded(), (args, kwargs))
     result = op(*args, **kwargs)
     return tree_map_only(lambda own: type(own) is Tensor, _DecodedView, result) if op.is_view else result
+
+
+def reads_fp8_weights(recipe: Recipe) -> bool:
+    """Whether the recipe's weight casts give just what the held codes are."""
+    return recipe.name.endswith(RECIPE_SUFFIX)
 
 
 def held_as_fp8(values: Tensor, is_tiled: bool, device: torch.device | None = None) -> Fp8Weight:

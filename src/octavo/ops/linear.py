@@ -19,6 +19,7 @@ import torch
 from torch import Tensor
 
 from octavo.core.operand_plan import OperandSpec, as_saved_spec, plan_for
+from octavo.core.recipe import Recipe
 from octavo.kernels.common.operands import CastRequest, CastState, Operand, Restorer
 from octavo.kernels.runtime import registry
 from octavo.kernels.runtime.backends import load_backend
@@ -33,7 +34,7 @@ from octavo.ops.casts import (
     source_dtype,
 )
 from octavo.ops.fp8_operands import plan_operand
-from octavo.ops.fp8_weight import Fp8Weight
+from octavo.ops.fp8_weight import Fp8Weight, reads_fp8_weights
 from octavo.ops.library import Arguments, register
 from octavo.ops.matmul import plan_gemm
 from octavo.ops.quantize import plan_cast
@@ -102,9 +103,12 @@ class LinearPlan:
             (operand,) = self.cast_weight_again(w, state, amax)
         return self.grad_input_gemm(g, operand, None)  # [tokens, out] · [out, in]
 
-    def grad_weight(self, g: Operand, x: Saved, state: CastState, amax: Any = None) -> Tensor:
+    def grad_weight(self, g: Operand, x: Saved, state: CastState, amax: Any = None) -> Any:
         # [tokens, out]ᵀ · [tokens, in]
-        return self._grad_weight_gemm(g, self.columnwise_input(x, state, amax), None)
+        if state.wide_grads is None:
+            return self._grad_weight_gemm(g, self.columnwise_input(x, state, amax), None)
+        state.wide_grads[:] = [self._wide_grad_weight_gemm(g, self.columnwise_input(x, state, amax), None)]
+        return None
 
     def columnwise_input(self, x: Saved, state: CastState, amax: Any = None) -> Operand:
         """Return x as the weight gradient's operand, from its saved codes or by casting it now."""
@@ -195,6 +199,10 @@ class LinearPlan:
     def _grad_weight_gemm(self) -> Kernel:
         return self.plan_grad_weight_gemm(self.problem.w_dtype)
 
+    @cached_property
+    def _wide_grad_weight_gemm(self) -> Kernel:
+        return self.plan_grad_weight_gemm(torch.float32)
+
     def plan_grad_weight_gemm(self, dtype: torch.dtype) -> Kernel:
         return self._gemm(
             (self.specs.g_for_weight, self.specs.x_for_weight), (self._g_shape, self._x_shape), dtype
@@ -226,14 +234,16 @@ class _WeightCast:
 class _HeldWeight(_WeightCast):
     """Hands a GEMM the codes of a weight that is held as FP8.
 
-    Where the GEMM cannot read them, or a saved-tensor hook has decoded them, the values are cast. The recipe
-    makes that cast give the same values again.
+    Where the GEMM cannot read them, or a saved-tensor hook has decoded them, the values are cast. A recipe
+    that `reads_fp8_weights` makes that cast give the same values again. Any other always casts them.
     """
 
     def __init__(self, plan: LinearPlan, specs: tuple[OperandSpec, ...]) -> None:
         problem, (spec,), self.takes_amax = plan.problem, specs, False
         shape = problem.heights[0], problem.in_features
-        self._operand = plan_operand(problem.backend, spec, shape, plan.plain, problem.device)
+        self._operand = None
+        if reads_fp8_weights(Recipe.from_json(problem.recipe)):
+            self._operand = plan_operand(problem.backend, spec, shape, plan.plain, problem.device)
         self._plan_cast = cache(partial(_WeightCast, plan, specs))
 
     def __call__(self, weights: Sequence[Tensor], state: CastState, amax: Any = None) -> list[Operand]:

@@ -1,11 +1,14 @@
-"""The scope in which a weight is cast once for all micro-batches."""
+"""Casts a weight once for all micro-batches: inside a scope, or for as long as its layer asks."""
 
 import contextlib
+import itertools
 import threading
+import weakref
 from collections import Counter
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any, TypeVar
 
+import torch
 from torch import Tensor
 
 from octavo.kernels.common.operands import CastRequest, CastState
@@ -17,6 +20,10 @@ _casts: dict[Hashable, tuple[Any, object]] | None = None
 Made = TypeVar("Made")
 _open_scopes = Counter[int]()  # by thread
 _scopes_lock = threading.Lock()
+# The table of each `KeptCasts`, with one entry for each purpose, and whose table each weight's casts go to.
+_kept_tables: dict[int, dict[Hashable, tuple[Any, ...]]] = {}
+_keeper_of: weakref.WeakKeyDictionary[torch.UntypedStorage, int] = weakref.WeakKeyDictionary()
+_keepers = itertools.count()
 
 
 @contextlib.contextmanager
@@ -43,22 +50,43 @@ def reuse_weight_casts() -> Iterator[None]:
                 _casts = {} if _open_scopes else None
 
 
+class KeptCasts:
+    """Keeps the casts of some weights until it is cleared or freed, or an optimizer steps."""
+
+    def __init__(self) -> None:
+        self._number = next(_keepers)
+        table = _kept_tables[self._number] = {}
+        self.clear = table.clear
+        self._listener = after_step.add(torch.compiler.disable(lambda *_: table.clear()))
+        weakref.finalize(self, _kept_tables.pop, self._number)
+
+    def keep(self, weight: Tensor) -> None:
+        _keeper_of[weight.untyped_storage()] = self._number
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Become None in a copy or a pickle."""
+        return type(None), ()
+
+
 def drop_weight_casts() -> None:
-    """Forget all kept casts. The table is replaced, not cleared, as another thread may be reading it."""
+    """Forget all kept casts. The scope's table is replaced, as another thread may be reading it."""
     global _casts
+    for table in [*_kept_tables.values()]:
+        table.clear()
     if _casts is not None:
         with _scopes_lock:
             _casts = None if _casts is None else {}
 
 
 def is_reusing() -> bool:
-    return _casts is not None
+    return _casts is not None or len(_kept_tables) > 0
 
 
 def reused(purpose: Hashable, weights: Sequence[Tensor], state: CastState, make: Callable[[], Made]) -> Made:
-    """Return `make()`, which derives something from `weights`. Inside the scope, it is called only once."""
+    """Return `make()`, which derives something from `weights`. It runs once while their casts are kept."""
     casts = _casts
-    if casts is None:
+    kept = _kept_tables.get(_keeper_of.get(weights[0].untyped_storage(), -1)) if _kept_tables else None
+    if casts is None and kept is None:
         return make()
     # Storages keep their identity through recomputation, FSDP's gathers and torch.compile; tensors do not.
     owners = [tensor.untyped_storage() for tensor in (*weights, state.scales) if tensor is not None]
@@ -66,6 +94,11 @@ def reused(purpose: Hashable, weights: Sequence[Tensor], state: CastState, make:
         (w.storage_offset(), w.shape, w.stride(), None if w.is_inference() else w._version) for w in weights
     ]
     key = (purpose, *map(id, owners), *views, state.amax is None, is_capturing(weights[0].device))
+    if kept is not None:  # nothing ends this table's life, so a new cast must replace the old
+        if (last := kept.get(place := (purpose, id(owners[0]), views[0][0]))) is None or last[2] != key:
+            last = kept[place] = make(), owners, key
+        return last[0]
+    assert casts is not None
     if (entry := casts.get(key)) is None:
         entry = casts[key] = make(), owners
     return entry[0]

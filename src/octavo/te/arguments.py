@@ -2,6 +2,8 @@
 
 import functools
 import inspect
+import itertools
+import operator
 from collections.abc import Callable
 from typing import Any, TypeVar, cast
 
@@ -22,6 +24,7 @@ _IGNORED = {
     **_all(None, "parallel_mode symmetric_ar_type rng_tracker_name"),
     **_all(False, "sequence_parallel set_parallel_mode return_layernorm_output_gathered bf16_backward"),
     **_all(False, "ub_overlap_ag ub_overlap_rs ub_overlap_rs_dgrad ub_bulk_dgrad ub_bulk_wgrad"),
+    "ub_tp_comm_overlap": False,
     "fast_zero_fill": True,
     "cp_comm_type": "p2p",
     "qk_norm_eps": 1e-6,
@@ -33,7 +36,7 @@ _REFUSED = {
     **_all(None, "inference_params alibi_slopes qk_norm_type qkv_layer kv_layer"),
     **_all(None, "score_mod score_mod_bprop score_mod_tensors score_mod_bprop_tensors"),
     **_all(None, "out dgrad_out activation_params scaling_factor_compute_algo"),
-    **_all(False, "fuse_wgrad_accumulation delay_wgrad_compute ub_tp_comm_overlap fp8_output fp8_grad"),
+    **_all(False, "fuse_wgrad_accumulation delay_wgrad_compute fp8_output fp8_grad"),
     **_all(False, "return_max_logit qk_norm_before_rope single_grouped_weight single_grouped_bias"),
     **_all(False, "distribute_saved_activations row_scaled_activation fp8_mha"),
     **_all(1, "tp_size num_splits"),
@@ -65,15 +68,23 @@ def ordered(names: str) -> Callable[[Function], Function]:
         owner, own = method.__qualname__.partition(".")[0], inspect.signature(method).parameters
         used, kind = frozenset(own), inspect.Parameter.POSITIONAL_OR_KEYWORD
 
+        in_place = sum(1 for _ in itertools.takewhile(bool, map(operator.eq, order, list(own)[1:])))
+
         @functools.wraps(method)
         def accepting(self: object, *args: Any, **kwargs: Any) -> Any:
+            if (
+                len(args) <= in_place
+                and used.issuperset(kwargs)
+                and kwargs.keys().isdisjoint(order[: len(args)])
+            ):
+                return method(self, *args, **kwargs)
             given = dict(zip(order, args, strict=False)) | kwargs
             if len(given) < len(args) + len(kwargs):
                 raise UsageError(f"octavo.te's {owner} got too many arguments, or one of them twice.")
             for name, value in given.items():
                 if name not in order:
                     raise UsageError(
-                        f"octavo.te's {owner} has no argument {name!r}; it follows version 2.20."
+                        f"octavo.te's {owner} has no argument {name!r}; it follows version 2.21."
                     )
                 if name not in used and name not in _IGNORED:
                     refuse_unless_default(owner, name, value)

@@ -1,6 +1,7 @@
 """Implements `autocast`, inside which `octavo.te`'s layers quantise, and `checkpoint`, which remembers it."""
 
 import contextlib
+import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -10,9 +11,9 @@ import torch.utils.checkpoint
 from octavo.core import presets
 from octavo.core import recipe as core
 from octavo.core.errors import UsageError
-from octavo.kernels.runtime.backends import is_distributed
 from octavo.te.arguments import refuse_unless_default
-from octavo.te.recipe import DelayedScaling, Recipe
+from octavo.te.availability import default_recipe_class
+from octavo.te.recipe import Recipe
 
 
 class Region(NamedTuple):
@@ -20,16 +21,29 @@ class Region(NamedTuple):
 
     recipe: core.Recipe | None = None  # None is full precision
     fp8_attention: bool = False
+    amax_group: Any = None  # None is all ranks
 
 
 # This is a plain global and not thread-local, since autograd recomputes on threads of its own.
 _region = Region()
-_DEFAULT = DelayedScaling()
 
 
 def region() -> Region:
     """Return the settings of the innermost `autocast` region."""
     return _region
+
+
+@functools.cache
+def _default_region(kind: Callable[[], Recipe]) -> Region:
+    return Region(kind().to_octavo())
+
+
+def region_for(recipe: Recipe | core.Recipe | str | None) -> Region:
+    if recipe is None:
+        return _default_region(default_recipe_class())
+    if isinstance(recipe, Recipe):
+        return Region(recipe.to_octavo(), recipe.fp8_dpa)
+    return Region(presets.recipe(recipe))
 
 
 class _InRegion(contextlib.ContextDecorator):
@@ -58,13 +72,13 @@ class autocast(_InRegion):
         enabled: With False, the layers run in full precision.
         calibrating: Ignored, since a cast with no amax history uses the current amax.
         recipe: One of `te.recipe`'s, an `octavo.Recipe` or a preset's name. The default is
-            `DelayedScaling()`.
-        amax_reduction_group: None, or a process group of all ranks. The recipe's `reduce_amax` decides
-            whether amaxes are reduced.
+            `get_default_recipe()`.
+        amax_reduction_group: The process group over which delayed amaxes are reduced, if the recipe has
+            `reduce_amax`. The default is all ranks.
         _graph: Ignored.
 
     Raises:
-        UsageError: If the recipe is invalid, or the group has only some of the ranks.
+        UsageError: If the recipe is invalid, or the group is not a process group.
     """
 
     def __init__(
@@ -75,18 +89,14 @@ class autocast(_InRegion):
         amax_reduction_group: object = None,
         _graph: bool = False,
     ) -> None:
-        ranks = amax_reduction_group.size() if hasattr(amax_reduction_group, "size") else None
-        if amax_reduction_group is not None and not (
-            is_distributed() and ranks == torch.distributed.get_world_size()
-        ):
-            raise UsageError(
-                "octavo.te reduces amax over all ranks or none; leave amax_reduction_group at None."
-            )
-        recipe = _DEFAULT if recipe is None else recipe
-        if isinstance(recipe, Recipe):
-            chosen = Region(recipe.to_octavo(), recipe.fp8_dpa)
-        else:
-            chosen = Region(presets.recipe(recipe))
+        chosen = region_for(recipe)
+        if amax_reduction_group is not None:
+            if not isinstance(amax_reduction_group, torch.distributed.ProcessGroup):
+                raise UsageError(
+                    f"amax_reduction_group must be None or a process group that this rank belongs to, not "
+                    f"{amax_reduction_group!r}."
+                )
+            chosen = chosen._replace(amax_group=amax_reduction_group)
         super().__init__(chosen if enabled else Region())
 
 
@@ -110,6 +120,10 @@ def fp8_autocast(
     return autocast(enabled, calibrating, fp8_recipe, fp8_group)
 
 
+def _frozen(state: Any) -> Any:
+    return state.clone_state() if isinstance(state, torch.Generator) else state
+
+
 def checkpoint(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     """Run `function` with activation checkpointing. The recomputation runs under the same recipe.
 
@@ -117,8 +131,9 @@ def checkpoint(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         function: The module or function to run.
         *args: Its positional arguments.
         **kwargs: Its keywords, apart from these: `use_reentrant` (True by default), `context_fn`,
-            `determinism_check` and `debug` go to `torch.utils.checkpoint`. `distribute_saved_activations`,
-            `get_rng_state_tracker` and `tp_group` are refused unless they have their default value.
+            `determinism_check` and `debug` go to `torch.utils.checkpoint`. The tracker that
+            `get_rng_state_tracker` returns is rewound for the recomputation. `distribute_saved_activations`
+            is refused unless it is False, and so `tp_group` is ignored.
 
     Returns:
         What `function` returns.
@@ -126,16 +141,26 @@ def checkpoint(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     Raises:
         UsageError: If an argument is refused.
     """
-    for name in ("distribute_saved_activations", "get_rng_state_tracker", "tp_group"):
-        if name in kwargs:
-            refuse_unless_default("checkpoint", name, kwargs.pop(name))
+    refuse_unless_default(
+        "checkpoint", "distribute_saved_activations", kwargs.pop("distribute_saved_activations", False)
+    )
+    kwargs.pop("tp_group", None)
+    tracker = (kwargs.pop("get_rng_state_tracker", None) or (lambda: None))()
+    first_states: list[Any] = []
     options: Any = {
         name: kwargs.pop(name) for name in ("context_fn", "determinism_check", "debug") if name in kwargs
     }
     options["use_reentrant"], chosen = kwargs.pop("use_reentrant", True), _region
 
     def again(*inputs: Any) -> Any:
-        with _InRegion(chosen):
+        with _InRegion(chosen), contextlib.ExitStack() as undo:
+            if first_states:
+                undo.callback(tracker.set_states, tracker.get_states())  # type: ignore[union-attr]
+                tracker.set_states(dict(first_states[0]))  # type: ignore[union-attr]
+            elif tracker is not None:
+                # Another library's tracker may hold generators, which advance in place.
+                states = tracker.get_states().items()
+                first_states.append({name: _frozen(state) for name, state in states})
             return function(*inputs[: len(args)], **kwargs)
 
     # A reentrant checkpoint reaches the weights only if some input has a gradient.

@@ -9,13 +9,14 @@ from torch import Tensor
 import octavo.nn
 from octavo.core.errors import UsageError
 from octavo.nn.autograd import autocast_dtype
-from octavo.te.module import Module, place
+from octavo.te.module import Module, materialise, place
 
 
 class _Norm(Module):
     """Gives one of Octavo's norms the arguments and the output dtype of Transformer Engine's."""
 
     weight: Any
+    sequence_parallel: bool | None = None
 
     def __init__(
         self,
@@ -34,6 +35,17 @@ class _Norm(Module):
             raise UsageError(f"{type(self).__name__} takes one of normalized_shape and hidden_size.")
         shape, base = hidden_size if normalized_shape is None else normalized_shape, super().__init__
         base(shape, eps, zero_centered=zero_centered_gamma, **place(device, dtype or params_dtype))
+        self.sequence_parallel, self._is_built = sequence_parallel, True
+        self.reset_parameters(defer_init=True)
+
+    def reset_parameters(self, defer_init: bool = False) -> None:
+        """Initialise the parameters again, unless `defer_init`. Those on the meta device first get memory."""
+        if not defer_init:
+            if "_is_built" in vars(self):
+                materialise(self)
+            super().reset_parameters()  # type: ignore[misc]
+        for own in () if self.sequence_parallel is None else self.parameters():
+            vars(own)["sequence_parallel"] = self.sequence_parallel
 
     def forward(self, input: Tensor) -> Tensor:
         """Normalise `input` over its last axes. The result has the weight's dtype, or that of autocast."""
@@ -47,7 +59,7 @@ class LayerNorm(_Norm, octavo.nn.LayerNorm):  # type: ignore[misc]
     Args:
         normalized_shape: The size of the last axis, or the sizes of the last axes.
         eps: The number that is added to the variance.
-        sequence_parallel: Ignored.
+        sequence_parallel: Set as an attribute on the parameters, for a trainer that sums their gradients.
         params_dtype: The older name of `dtype`.
         zero_centered_gamma: Whether the norm multiplies by 1 + weight, with a weight that starts at zero.
         hidden_size: The older name of `normalized_shape`.
@@ -66,9 +78,9 @@ class RMSNorm(_Norm, octavo.nn.RMSNorm):  # type: ignore[misc]
     """Root-mean-square normalisation, with a weight and no bias.
 
     Args:
-        normalized_shape, eps, params_dtype, zero_centered_gamma, hidden_size, device, dtype: As in
-            `LayerNorm`.
-        sequence_parallel, sm_margin: Ignored.
+        normalized_shape, eps, params_dtype, zero_centered_gamma, hidden_size, device, dtype,
+            sequence_parallel: As in `LayerNorm`.
+        sm_margin: Ignored.
 
     Raises:
         UsageError: Unless exactly one of `normalized_shape` and `hidden_size` is given.

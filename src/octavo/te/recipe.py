@@ -2,7 +2,7 @@
 
 import enum
 from collections.abc import Callable
-from dataclasses import dataclass, fields, replace
+from dataclasses import dataclass, field, fields, replace
 from typing import Any, NamedTuple
 
 import torch
@@ -10,7 +10,7 @@ import torch
 from octavo.core import presets
 from octavo.core import recipe as core
 from octavo.core.cast import register_amax_algorithm
-from octavo.core.errors import UsageError
+from octavo.core.errors import UsageError, require_flag
 from octavo.core.recipe import Product
 from octavo.te.arguments import refuse_unless_default
 
@@ -19,6 +19,7 @@ __all__ = [
     "Float8BlockScaling",
     "Float8CurrentScaling",
     "Format",
+    "MMParams",
     "MXFP8BlockScaling",
     "NVFP4BlockScaling",
     "Recipe",
@@ -26,6 +27,8 @@ __all__ = [
 
 
 Fields = dict[str, Any]  # some fields of a `Cast`, with their new values
+# These are keyword-only, since programs pass the fields after them by position.
+_GEMM_FIELDS = ("fp8_gemm_fprop", "fp8_gemm_dgrad", "fp8_gemm_wgrad")
 
 
 class _Ranges(NamedTuple):
@@ -46,6 +49,20 @@ class Format(enum.Enum):
     HYBRID = _Ranges(448, 57344)
 
 
+@dataclass(frozen=True)
+class MMParams:
+    """The options of one of a layer's three GEMMs.
+
+    Args:
+        use_split_accumulator: With False, FP8 tensor cores may accumulate in reduced precision.
+    """
+
+    use_split_accumulator: bool = True
+
+
+_FAST, _EXACT = MMParams(False), MMParams(True)
+
+
 class Recipe:
     """The base class of the recipes, which documents the arguments that they share.
 
@@ -53,7 +70,8 @@ class Recipe:
         fp8_format: `Format.E4M3`, or `Format.HYBRID` for gradients in E5M2.
         fp8_dpa: Whether `DotProductAttention` runs in FP8.
         fp8_mha: Refused unless it is False.
-        backward_override: None, or "high_precision" to leave both backward GEMMs unquantised.
+        backward_override: None, or how both backward GEMMs run unquantised: on the original operands with
+            "high_precision", or on the values that forward rounded them to with "dequantized".
     """
 
     fp8_format: Format
@@ -63,13 +81,53 @@ class Recipe:
     def __post_init__(self) -> None:
         self.to_octavo()
 
+    def __setattr__(self, name: str, value: object) -> None:
+        if name.startswith(("fp8_quant_", "fp4_quant_")):
+            raise UsageError(f"octavo.te does not support setting {name}; use the constructor's arguments.")
+        super().__setattr__(name, value)
+
+    @classmethod
+    def delayed(cls) -> bool:
+        """Whether this is `DelayedScaling`."""
+        return issubclass(cls, DelayedScaling)
+
+    @classmethod
+    def float8_current_scaling(cls) -> bool:
+        """Whether this is `Float8CurrentScaling`."""
+        return issubclass(cls, Float8CurrentScaling)
+
+    @classmethod
+    def float8_per_tensor_scaling(cls) -> bool:
+        """Whether this is `DelayedScaling` or `Float8CurrentScaling`."""
+        return issubclass(cls, DelayedScaling | Float8CurrentScaling)
+
+    @classmethod
+    def float8_block_scaling(cls) -> bool:
+        """Whether this is `Float8BlockScaling`."""
+        return issubclass(cls, Float8BlockScaling)
+
+    @classmethod
+    def mxfp8(cls) -> bool:
+        """Whether this is `MXFP8BlockScaling`."""
+        return issubclass(cls, MXFP8BlockScaling)
+
+    @classmethod
+    def nvfp4(cls) -> bool:
+        """Whether this is `NVFP4BlockScaling`."""
+        return issubclass(cls, NVFP4BlockScaling)
+
+    @classmethod
+    def custom(cls) -> bool:
+        """Whether this is Transformer Engine's `CustomRecipe`, which Octavo does not have."""
+        return False
+
     def to_octavo(self) -> core.Recipe:
         """Return the `octavo.Recipe` that runs for this recipe's present fields.
 
         Raises:
             UsageError: If a field is invalid or refused. The constructor checks this too.
         """
-        settings = tuple(getattr(self, field.name) for field in fields(self))  # type: ignore[arg-type]
+        settings = tuple(getattr(self, own.name) for own in fields(self))  # type: ignore[arg-type]
         if (
             self.__dict__.get("_cached", (None,))[0] != settings
         ):  # scripts may change a field after construction
@@ -84,12 +142,23 @@ class Recipe:
                 refuse_unless_default(owner, name, getattr(self, name))
         if self.fp8_format not in (Format.E4M3, Format.HYBRID):
             raise UsageError(f"{owner} takes Format.E4M3 or Format.HYBRID, not {self.fp8_format!r}.")
+        if isinstance(self.fp8_dpa, MMParams):
+            raise UsageError(f"{owner} takes its fp8_gemm_* arguments, and those after them, by keyword.")
         built = self._build()
+        for gemm, name in zip(core.GEMMS, _GEMM_FIELDS, strict=True):
+            if (options := getattr(self, name, None)) is not None:
+                require_flag(
+                    f"{name}.use_split_accumulator", split := getattr(options, "use_split_accumulator", None)
+                )
+                built = replace(built, **{gemm: replace(getattr(built, gemm), fast_accumulate=not split)})
         if self.backward_override == "high_precision":
             built = replace(built, grad_input=Product(), grad_weight=Product())
+        elif self.backward_override == "dequantized":
+            built = replace(built, grad_input=Product(requantize=True), grad_weight=Product(requantize=True))
         elif self.backward_override is not None:
             raise UsageError(
-                f'octavo.te supports backward_override="high_precision", not {self.backward_override!r}.'
+                f'backward_override={self.backward_override!r} is unknown; use "high_precision" or '
+                '"dequantized".'
             )
         return replace(built, name=owner)
 
@@ -159,6 +228,8 @@ class Float8CurrentScaling(Recipe):
 
     Args:
         use_power_2_scales: Whether scales are rounded to powers of two.
+        fp8_gemm_fprop, fp8_gemm_dgrad, fp8_gemm_wgrad: The `MMParams` of each GEMM. By default only the
+            forward one accumulates in reduced precision.
         fp8_format, fp8_dpa, fp8_mha, backward_override: See `Recipe`.
 
     Raises:
@@ -167,6 +238,9 @@ class Float8CurrentScaling(Recipe):
 
     use_power_2_scales: bool = False
     fp8_format: Format = Format.HYBRID
+    fp8_gemm_fprop: MMParams | None = field(default=_FAST, kw_only=True)
+    fp8_gemm_dgrad: MMParams | None = field(default=_EXACT, kw_only=True)
+    fp8_gemm_wgrad: MMParams | None = field(default=_EXACT, kw_only=True)
     fp8_dpa: bool = False
     fp8_mha: bool = False
     backward_override: str | None = None
@@ -210,6 +284,8 @@ class Float8BlockScaling(Recipe):
         x_block_scaling_dim: 1 for blocks of 1×128 in activations, or 2 for tiles of 128×128.
         w_block_scaling_dim: The same for weights.
         grad_block_scaling_dim: The same for gradients.
+        fp8_gemm_fprop, fp8_gemm_dgrad, fp8_gemm_wgrad: The `MMParams` of each GEMM, which must keep
+            `use_split_accumulator`.
         fp8_format, fp8_dpa, fp8_mha, backward_override: See `Recipe`.
 
     Raises:
@@ -221,6 +297,9 @@ class Float8BlockScaling(Recipe):
     x_block_scaling_dim: int = 1
     w_block_scaling_dim: int = 2
     grad_block_scaling_dim: int = 1
+    fp8_gemm_fprop: MMParams | None = field(default=_EXACT, kw_only=True)
+    fp8_gemm_dgrad: MMParams | None = field(default=_EXACT, kw_only=True)
+    fp8_gemm_wgrad: MMParams | None = field(default=_EXACT, kw_only=True)
     fp8_dpa: bool = False
     fp8_mha: bool = False
     backward_override: str | None = None
@@ -229,6 +308,8 @@ class Float8BlockScaling(Recipe):
         dims = (self.x_block_scaling_dim, self.w_block_scaling_dim, self.grad_block_scaling_dim)
         if not set(dims) <= {1, 2}:
             raise UsageError(f"A block's scaling dimension is 1 or 2; got {dims}.")
+        if not all(getattr(getattr(self, name), "use_split_accumulator", True) for name in _GEMM_FIELDS):
+            raise UsageError("Float8BlockScaling needs use_split_accumulator=True in each of its GEMMs.")
         scale = "float32" if self.use_f32_scales else "pow2"
         x, w, g = ({"block": (128 if dim == 2 else 1, 128), "scale": scale} for dim in dims)
         return _changed("fp8-block", x, w, g | self._gradients)

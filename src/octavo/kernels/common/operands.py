@@ -128,6 +128,7 @@ class CastState(NamedTuple):
     rank: int = 0
     sibling_amaxes: tuple[Tensor, ...] = ()  # of the layers that share this cast; recorded like `amax`
     sibling_scales: tuple[Tensor, ...] = ()  # of the layers merged with this one
+    wide_grads: list[Tensor] | None = None  # receives the weight's gradient in float32, in autograd's place
 
     @property
     def amaxes(self) -> tuple[Tensor, ...]:

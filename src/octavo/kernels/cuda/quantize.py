@@ -314,7 +314,7 @@ class CastPlan:
             bands = ceil_div(self._rows, self._tile.rows)
             partial = empty((bands, self._width), dtype=torch.float32, device=device)
             sums = partial, total, self._counters()
-        scales, amax, rng, _, sibling_amaxes, sibling_scales = state
+        scales, amax, rng, _, sibling_amaxes, sibling_scales, _ = state
         known = None if scales is None else (scales, *sibling_scales)
         records = None if amax is None else (amax, *sibling_amaxes)
         return (*outputs, (known, records, rng), sums), (operands, total)

@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -18,7 +19,9 @@ def advance(layers: Sequence[Scaling]) -> None:
     """Push the recorded amaxes into the histories, set the scales and advance forward's RNG state."""
     by_device = _by_device(layers)
     if is_distributed():
-        _reduce_across_ranks([layer for group in by_device.values() for layer in group])
+        for ranks in dict.fromkeys(layer.amax_group for layer in layers if layer.slots):
+            own = [layer.delayed_scales() for layer in layers if layer.slots and layer.amax_group is ranks]
+            _reduce_across_ranks(own, ranks)
     for device, group in by_device.items():
         advance_scales(group, device)
     for layer in layers:
@@ -27,8 +30,8 @@ def advance(layers: Sequence[Scaling]) -> None:
     drop_weight_casts()
 
 
-def _reduce_across_ranks(layers: Sequence[DelayedScales]) -> None:
-    """Take the largest amax over all ranks, in one all-reduce for all casts with `reduce_amax`."""
+def _reduce_across_ranks(layers: Sequence[DelayedScales], ranks: Any) -> None:
+    """Take the largest amax over the ranks, in one all-reduce for all casts with `reduce_amax`."""
     shared = []
     for layer in layers:
         delayed = [slot.cast.delayed for slot in layer.slots]
@@ -37,7 +40,7 @@ def _reduce_across_ranks(layers: Sequence[DelayedScales]) -> None:
             shared += [amax] if len(asked) == len(amax) else [amax[index : index + 1] for index in asked]
     if shared:
         joined = torch.cat([amax.to(shared[0].device) for amax in shared])
-        torch.distributed.all_reduce(joined, torch.distributed.ReduceOp.MAX)
+        torch.distributed.all_reduce(joined, torch.distributed.ReduceOp.MAX, ranks)
         torch._foreach_copy_(shared, joined.split([len(amax) for amax in shared]))
 
 

@@ -3,6 +3,7 @@
 import copy
 import importlib
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -30,6 +31,9 @@ class Scaling:
     resets = 0  # counts the times that the scales were replaced other than by a step
     keeps_weight_cast = False  # backward reads codes that forward made, and not the weight
     ran = False  # an eager training pass has run since the last `octavo.step`, which then reads no weight
+    # `octavo.te` sets these two before each pass, so copies and pickles leave them out.
+    amax_group: Any = None  # the ranks over which amaxes are reduced, if not all
+    wide_grads: list[Tensor] | None = None  # see `CastState`
 
     def __init__(self, recipe: Recipe, seed: int, device: torch.device) -> None:
         self.recipe, self.recipe_json = recipe, recipe.to_json()
@@ -40,6 +44,9 @@ class Scaling:
         with torch.inference_mode(False):
             self.tensors = self._initial_tensors(plan.random_forward, plan.random_backward, seed)
         self.move_to(device)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: own for name, own in vars(self).items() if name not in ("amax_group", "wide_grads")}
 
     def _initial_tensors(self, random_forward: bool, random_backward: bool, seed: int) -> dict[str, Tensor]:
         # Zero stands for "nothing yet": no scale, no amax this step, no entry in the history.
@@ -78,7 +85,7 @@ class Scaling:
         """
         tensors, (amax_name, rng_name) = self.tensors, _NAMES[direction]
         if not tensors:
-            return NO_STATE
+            return NO_STATE if self.wide_grads is None else CastState(wide_grads=self.wide_grads)
         scales, rng = tensors.get("scales"), tensors.get(rng_name)
         amax = tensors.get(amax_name) if training else None
         amaxes: tuple[Tensor, ...] = ()
@@ -89,7 +96,9 @@ class Scaling:
             others = tuple([sibling.tensors["scales"] for sibling in siblings if "scales" in sibling.tensors])
             if len(others) < len(siblings):  # one is evaluated with a borrowed weight
                 scales, others = None, ()
-        return CastState(scales, amax, rng, 0 if rng is None else process_rank(), amaxes, others)
+        return CastState(
+            scales, amax, rng, 0 if rng is None else process_rank(), amaxes, others, self.wide_grads
+        )
 
     def note_filled_slots(self, scales: Sequence[float]) -> None:
         """Mark the scales that are set for good, so a GPU can skip their amax pass.
