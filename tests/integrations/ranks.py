@@ -60,6 +60,8 @@ from tests.support import layers
 from tests.support.chats import save_chat_model, sums, write_lines
 from tests.support.checks import ROOT, assert_all_same, relative_error
 from tests.support.process_group import PASSED, run_checks
+from tests.te.test_cross_entropy import cross_entropy_spans_a_split_vocabulary
+from tests.te.test_optimizers import fused_adam_resumes_from_sharded_checkpoints
 from tests.tuning.fake_timer import install
 
 # Six heads split among two ranks or three; a shard of the MLP ends inside a tile.
@@ -617,6 +619,8 @@ CHECKS = [
     an_overflow_in_one_shard_skips_the_step_on_all,
     ranks_that_disagree_all_raise,
     checkpoints_resume_exactly_and_on_another_number_of_ranks,
+    fused_adam_resumes_from_sharded_checkpoints,
+    cross_entropy_spans_a_split_vocabulary,
     the_example_trains_and_resumes,
     the_trainer_matches_one_process_and_resumes,
     chats_train_as_in_one_process,
@@ -624,6 +628,7 @@ CHECKS = [
     a_rank_that_dies_ends_the_others_with_an_error,
 ]
 TWO_RANKS_SUFFICE = (
+    fused_adam_resumes_from_sharded_checkpoints,
     chats_train_as_in_one_process,
     adapters_train_over_sharded_codes_as_in_one_process,
     fused_models_spread_too,

@@ -5,8 +5,17 @@ import json
 
 import pytest
 import torch
+import torch.distributed as dist
+import torch.distributed.checkpoint as dcp
 from safetensors import safe_open
 from torch import nn
+from torch.distributed.checkpoint.state_dict import (
+    StateDictOptions,
+    get_optimizer_state_dict,
+    set_optimizer_state_dict,
+)
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import fully_shard
 
 import octavo
 import octavo.te as te
@@ -167,6 +176,56 @@ def test_a_step_advances_the_delayed_scales_and_keeps_their_history():
         optimizer.step()
     (history,) = [own for name, own in octavo.scaling_state(layer).items() if "input_history" in name]
     assert history[:3].tolist() == [2, 3, 0]
+
+
+def fused_adam_resumes_from_sharded_checkpoints(folder):
+    """A check for `tests/integrations/ranks.py`. The last layer has one row, so some shards are empty."""
+    mesh, x = init_device_mesh("cpu", (dist.get_world_size(),)), parameter(BF16, (4, 8)).detach()
+
+    def build(options, is_sharded=True):
+        torch.manual_seed(0)
+        model = nn.Sequential(nn.Linear(8, 5), nn.Linear(5, 1)).bfloat16()
+        model = fully_shard(model, mesh=mesh) if is_sharded else model
+        return model, FusedAdam(model.parameters(), **SETTINGS, **MASTERS, **options)
+
+    def step(model, optimizer):
+        model(x).sum().backward()
+        grads = [own.grad.full_tensor() for own in model.parameters()]
+        optimizer.step()
+        optimizer.zero_grad()
+        return grads
+
+    flat = StateDictOptions(flatten_optimizer_state_dict=True)
+    for number, options in enumerate(
+        [{}, {"store_param_remainders": True}, moments(F16, F16), moments(U8, U8)]
+    ):
+        (model, optimizer), path = build(options), folder / f"fused-adam-{dist.get_world_size()}-{number}"
+        grads = [step(model, optimizer) for _ in range(2)]
+        saved = {
+            "plain": optimizer.state_dict(),
+            "flat": get_optimizer_state_dict(model, optimizer, options=flat),
+        }
+        dcp.save(saved, checkpoint_id=path)
+        (first, by_itself), (second, by_helpers) = build(options), build(options)
+        loaded = {
+            "plain": by_itself.state_dict(),
+            "flat": get_optimizer_state_dict(second, by_helpers, options=flat),
+        }
+        dcp.load(loaded, checkpoint_id=path)
+        by_itself.load_state_dict(loaded["plain"])
+        set_optimizer_state_dict(second, by_helpers, loaded["flat"], options=flat)
+        for resumed in (first, second):
+            resumed.load_state_dict(model.state_dict())
+        results = []
+        for pair in ((model, optimizer), (first, by_itself), (second, by_helpers)):
+            last = step(*pair)
+            states = pair[1].state_dict()["state"].values()
+            results.append([own.to_local() for state in states for own in state.values()])
+            assert_all_same(results[-1], results[0])
+        if not options:
+            starts = build({}, False)[0].parameters()
+            for state, start, *own in zip(states, starts, *grads, last, strict=True):
+                assert relative_error(state["master_param"].full_tensor(), adam(start, own)[0]) < 1e-6
 
 
 def sample_optimizer():

@@ -20,12 +20,22 @@ from octavo.te.availability import (
 )
 from octavo.te.context import autocast, checkpoint, fp8_autocast
 from octavo.te.cpu_offload import get_cpu_offload_context
+from octavo.te.cross_entropy import parallel_cross_entropy
 from octavo.te.distributed import CudaRNGStatesTracker
 from octavo.te.graph import make_graphed_callables
 from octavo.te.linear import GroupedLinear, LayerNormLinear, LayerNormMLP, Linear
 from octavo.te.module import GemmModule
 from octavo.te.multihead import MultiheadAttention
 from octavo.te.norm import LayerNorm, RMSNorm
+from octavo.te.padding import Fp8Padding, Fp8Unpadding
+from octavo.te.permutation import (
+    moe_permute,
+    moe_permute_and_pad_with_probs,
+    moe_permute_with_probs,
+    moe_sort_chunks_by_index,
+    moe_sort_chunks_by_index_with_probs,
+    moe_unpermute,
+)
 from octavo.te.quantization import fp8_model_init, quantized_model_init
 from octavo.te.rotary import RotaryPositionEmbedding
 from octavo.te.transformer import TransformerLayer
@@ -34,6 +44,8 @@ from octavo.te.userbuffers import UserBufferQuantizationMode, destroy_ub, initia
 __all__ = [
     "CudaRNGStatesTracker",
     "DotProductAttention",
+    "Fp8Padding",
+    "Fp8Unpadding",
     "GroupedLinear",
     "LayerNorm",
     "LayerNormLinear",
@@ -58,8 +70,15 @@ __all__ = [
     "is_mxfp8_available",
     "is_nvfp4_available",
     "make_graphed_callables",
+    "moe_permute",
+    "moe_permute_and_pad_with_probs",
+    "moe_permute_with_probs",
+    "moe_sort_chunks_by_index",
+    "moe_sort_chunks_by_index_with_probs",
+    "moe_unpermute",
     "ops",
     "optimizers",
+    "parallel_cross_entropy",
     "quantized_model_init",
     "recipe",
 ]

@@ -1,8 +1,9 @@
 """Reads and writes one parameter's state in `FusedAdam`, however it is stored.
 
-A float16 tensor has a scale under `<name>_scale`. A uint8 moment is in the flat format of
-`octavo.optim.AdamW`. An int16 master is what must be added to the bits of its BF16 weight. A float32 weight
-is its own master. `weight` is always this rank's part of the parameter.
+A float16 tensor has its scale as an attribute, since torch.distributed.checkpoint expects every key of the
+live state in a saved one. A uint8 moment is in the flat format of `octavo.optim.AdamW`. An int16 master is
+what must be added to the bits of its BF16 weight. A float32 weight is its own master. `weight` is always this
+rank's part of the parameter.
 """
 
 import torch
@@ -43,7 +44,7 @@ def initial_state(parameter: Tensor, dtypes: dict[str, torch.dtype], remainders:
         zeros = torch.zeros(_shape(weight, dtype), dtype=dtype, device=weight.device)
         state[name] = zeros if dtype == torch.uint8 else laid_out_as(zeros, parameter)
         if dtype == torch.float16:
-            state[f"{name}_scale"] = zeros.new_ones((), dtype=torch.float32)
+            vars(state[name])["scale"] = zeros.new_ones((), dtype=torch.float32)
         if name == MASTER and dtype != torch.int16:
             write(state, name, weight, weight.detach().float())
     return state
@@ -87,7 +88,7 @@ def read(state: State, name: str, weight: Tensor) -> Tensor:
     if own.dtype == torch.uint8:
         return _CODECS[name][0](own, weight.numel()).view(weight.shape)
     if own.dtype == torch.float16:
-        return own.float().mul_(state[f"{name}_scale"])
+        return own.float().mul_(vars(state[name])["scale"])
     return own if own.dtype == torch.int16 else own.float()
 
 
@@ -102,7 +103,7 @@ def write(state: State, name: str, weight: Tensor, values: Tensor) -> None:
         # A power of two, so that values which are read and written again keep their bits.
         amax = torch.linalg.vector_norm(values.float(), torch.inf)
         exponent = (amax / _FLOAT16_TARGET).log2().ceil().clamp(min=-126)
-        values = values.float() / state[f"{name}_scale"].copy_(exponent.exp2())
+        values = values.float() / vars(state[name])["scale"].copy_(exponent.exp2())
     own.copy_(values)
 
 
