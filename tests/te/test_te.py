@@ -316,11 +316,6 @@ def test_positional_arguments_follow_the_documented_order():
         (lambda: te.Linear(4, 5, parameters_split=("a", "b")), "does not divide"),
         (lambda: te.Linear(4, 4)(torch.ones(1, 4), fp8_output=True), "fp8_output"),
         (lambda: te.LayerNormMLP(4, 4, activation="mish"), "Choose from"),
-        (lambda: te.DotProductAttention(2, 4, qkv_format="thd"), "sbhd, bshd"),
-        (
-            lambda: te.TransformerLayer(4, 4, 2)(torch.ones(1, 1, 4), cu_seqlens_q=torch.ones(2)),
-            "cu_seqlens_q",
-        ),
         (
             lambda: te.TransformerLayer(4, 4, 2, self_attn_mask_type="padding")(torch.ones(1, 1, 4)),
             "bool attention_mask",

@@ -8,8 +8,18 @@ unless they have their default value.
 import sys
 
 from octavo.ops.fp8_weight import Fp8Weight as QuantizedTensor
-from octavo.te import distributed, import_paths, ops, optimizers, quantization, recipe, userbuffers
-from octavo.te.attention import DotProductAttention
+from octavo.te import (
+    distributed,
+    import_paths,
+    inference,
+    ops,
+    optimizers,
+    quantization,
+    recipe,
+    rotary,
+    userbuffers,
+)
+from octavo.te.attention import DotProductAttention, InferenceParams
 from octavo.te.availability import (
     get_default_recipe,
     is_bf16_available,
@@ -47,6 +57,7 @@ __all__ = [
     "Fp8Padding",
     "Fp8Unpadding",
     "GroupedLinear",
+    "InferenceParams",
     "LayerNorm",
     "LayerNormLinear",
     "LayerNormMLP",
@@ -86,6 +97,8 @@ __all__ = [
 import_paths.register(
     sys.modules[__name__],
     {
+        "attention.inference": inference,
+        "attention.rope": rotary,
         "common": {},
         "common.recipe": recipe,
         "cpp_extensions": {"device_supports_multicast": userbuffers.device_supports_multicast},

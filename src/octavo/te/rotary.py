@@ -3,9 +3,10 @@
 import torch
 from torch import Tensor, nn
 
-from octavo.core.errors import TensorError
+from octavo.core.errors import TensorError, UsageError, require_choice
 from octavo.nn.fused.rotary import apply_rope
 from octavo.te.module import place
+from octavo.te.sequences import LAYOUTS, as_bshd, from_bshd, packing
 
 
 class RotaryPositionEmbedding(nn.Module):
@@ -54,20 +55,73 @@ class RotaryPositionEmbedding(nn.Module):
         return (angles.repeat_interleave(2, 1) if self.interleaved else angles.repeat(1, 2))[:, None, None]
 
 
-def apply_angles(x: Tensor, angles: Tensor, interleaved: bool) -> Tensor:
-    """Apply RoPE to `x`, of shape [batch, heads, tokens, width].
+def apply_angles(
+    x: Tensor, angles: Tensor, interleaved: bool, positions: Tensor | None = None, longest: int = 0
+) -> Tensor:
+    """Apply RoPE to a `bshd` tensor.
 
-    Interleaved features come out regrouped into two halves. Queries and keys are regrouped alike, so the
-    scores do not change.
+    `positions` is [batch or 1, tokens], and counts from 0 by default. `longest` is what the host knows of the
+    number of angles that they need.
     """
-    tokens, width = x.shape[2], angles.shape[-1]
-    if angles.ndim != 4 or len(angles) < tokens or width > x.shape[3] or width % 2 or angles.requires_grad:
+    needed, width = x.shape[1] if positions is None else longest, angles.shape[-1]
+    fits = angles.shape[1:-1] == (1, 1) and len(angles) >= needed and width <= x.shape[3]
+    if not fits or width % 2 or angles.requires_grad:
         raise TensorError(
-            f"rotary_pos_emb must be fixed angles of shape [at least {tokens}, 1, 1, an even width up to "
+            f"rotary_pos_emb must be fixed angles of shape [at least {needed}, 1, 1, an even width up to "
             f"{x.shape[3]}], not {tuple(angles.shape)}."
         )
-    part, table = x[..., :width], angles[:tokens].float().reshape(1, tokens, width).to(x.device)
-    if interleaved:
+    table = angles[None, :needed, 0, 0] if positions is None else angles[:, 0, 0].to(x.device)[positions]
+    part, table = x[..., :width], table.float().to(x.device)
+    if interleaved:  # the kernel pairs the two halves of a head
         part, table = (torch.cat([own[..., ::2], own[..., 1::2]], -1) for own in (part, table))
-    y = apply_rope(part, table.cos(), table.sin())
+    y = apply_rope(part.transpose(1, 2), table.cos(), table.sin()).transpose(1, 2)
+    if interleaved:
+        y = torch.stack(y.chunk(2, -1), -1).flatten(-2)
     return y if width == x.shape[3] else torch.cat([y, x[..., width:]], -1)
+
+
+def apply_rotary_pos_emb(
+    t: Tensor,
+    freqs: Tensor,
+    tensor_format: str = "sbhd",
+    start_positions: Tensor | None = None,
+    interleaved: bool = False,
+    fused: bool = False,
+    cu_seqlens: Tensor | None = None,
+    cp_size: int = 1,
+    cp_rank: int = 0,
+) -> Tensor:
+    """Apply RoPE to queries or keys.
+
+    Args:
+        t: The queries or keys.
+        freqs: The angles from `RotaryPositionEmbedding`.
+        tensor_format: The layout of `t`: "sbhd", "bshd" or "thd".
+        start_positions: The position of each sequence's first token. The default is 0.
+        interleaved: Whether neighbouring features form a pair, and not the two halves of a head.
+        fused: Ignored, since the fused kernel always runs.
+        cu_seqlens: For "thd", where each sequence begins, and where the last one ends.
+        cp_size, cp_rank: Refused unless left at the default.
+
+    Returns:
+        A tensor like `t`.
+
+    Raises:
+        UsageError: If an argument is refused.
+        TensorError: If the angles or `cu_seqlens` do not fit `t`.
+    """
+    require_choice("tensor_format", tensor_format, LAYOUTS)
+    if (cp_size, cp_rank) != (1, 0):
+        raise UsageError("octavo.te has no context parallelism; leave cp_size at 1 and cp_rank at 0.")
+    if t.ndim != len(tensor_format):
+        raise TensorError(f"A tensor of shape {tuple(t.shape)} is not in the {tensor_format!r} layout.")
+    x, positions, longest = as_bshd(t, tensor_format), None, 0
+    if tensor_format == "thd":
+        packed = packing(t, cu_seqlens)
+        sequence, position, real = packed.tokens
+        start = 0 if start_positions is None else start_positions.to(t.device)[sequence] * real
+        positions, longest = (position + start)[None], max(packed.lengths.on_host or [0])
+    elif start_positions is not None:
+        longest = x.shape[1]
+        positions = start_positions.to(t.device)[: len(x), None] + torch.arange(longest, device=t.device)
+    return from_bshd(apply_angles(x, freqs, interleaved, positions, longest), tensor_format)

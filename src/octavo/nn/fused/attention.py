@@ -22,6 +22,8 @@ class AttentionOptions(NamedTuple):
     dropout: float = 0.0
     fp8: bool = False
     probabilities: bool = False
+    softcap: float = 0.0  # if positive, scaled scores s become softcap · tanh(s / softcap) before the mask
+    capped_bias: Tensor | None = None  # joins the scaled scores before the softcap
 
 
 class _Fp8Function(torch.autograd.Function):
@@ -63,7 +65,13 @@ def _with_probabilities(
     # A group's heads stand one under another, so keys and values are not repeated.
     stacked = (batch, shared, heads // shared * queries)
     scores = (q.reshape(*stacked, q.shape[3]) @ k.transpose(2, 3)).view(batch, heads, queries, keys)
-    weights = F.dropout(softmax(scores, mask, options.scale, options.causal, scores.dtype), options.dropout)
+    scale, dtype = options.scale, scores.dtype
+    if options.softcap:
+        scores = scores.to(torch.promote_types(dtype, torch.float32)) * (scale / options.softcap)
+        if options.capped_bias is not None:
+            scores = scores + options.capped_bias / options.softcap
+        scores, scale = scores.tanh(), options.softcap
+    weights = F.dropout(softmax(scores, mask, scale, options.causal, dtype), options.dropout)
     if options.fp8:
         weights = _rounded(weights, True)
     return (weights.reshape(*stacked, keys) @ v).view(batch, heads, queries, width), weights
@@ -87,9 +95,8 @@ def attend(
     if mask is not None:
         mask = mask[(None,) * (4 - mask.ndim)]
     learned_mask = mask is not None and mask.requires_grad
-    if options.probabilities or (
-        options.fp8 and (options.dropout > 0 or learned_mask or q.dtype == torch.float64)
-    ):
+    beyond_fp8_kernel = options.dropout > 0 or learned_mask or q.dtype == torch.float64
+    if options.probabilities or options.softcap or (options.fp8 and beyond_fp8_kernel):
         out, weights = _with_probabilities(q, k, v, mask, options)
         return out, weights if options.probabilities else None
     if options.fp8:
