@@ -10,6 +10,7 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
+import octavo
 from octavo.ops.fp8_weight import Fp8Weight
 
 
@@ -39,7 +40,10 @@ class Graph(TorchDispatchMode):
                         old.copy_(new)
 
 
-def simulate_graphs(monkeypatch):
+@contextlib.contextmanager
+def simulated_graphs(monkeypatch):
+    # Layers take the direct route, as in a real capture. Only the reference's work is then visible as ops.
+    monkeypatch.setattr("octavo.ops.library.in_dispatch_mode", lambda: False)
     monkeypatch.setattr("octavo.te.graph._on_gpu", lambda tensor: True)
     monkeypatch.setattr(torch.cuda.graphs, "graph_pool_handle", lambda: None)
     monkeypatch.setattr(torch.cuda, "CUDAGraph", Graph)
@@ -56,3 +60,5 @@ def simulate_graphs(monkeypatch):
             return real(*args)
 
     monkeypatch.setattr(torch.cuda, "make_graphed_callables", with_dirty_memory)
+    with octavo.backend("reference"):
+        yield

@@ -11,7 +11,7 @@ from torch import nn
 import octavo
 import octavo.te as te
 from tests.support.checks import assert_all_same, relative_error
-from tests.support.simulated_graphs import simulate_graphs
+from tests.support.simulated_graphs import simulated_graphs
 
 DELAYED = te.recipe.DelayedScaling(amax_history_len=4)
 pytestmark = pytest.mark.filterwarnings("ignore:These modules are not on a GPU")
@@ -19,13 +19,14 @@ pytestmark = pytest.mark.filterwarnings("ignore:These modules are not on a GPU")
 
 @pytest.fixture
 def simulated(monkeypatch):
-    simulate_graphs(monkeypatch)
+    with simulated_graphs(monkeypatch):
+        yield
 
 
 @pytest.fixture(params=["eager", "simulated", pytest.param("cuda", marks=pytest.mark.gpu)])
-def place(request, monkeypatch):
+def place(request):
     if request.param == "simulated":
-        simulate_graphs(monkeypatch)
+        request.getfixturevalue("simulated")
     return "cuda" if request.param == "cuda" else "cpu"
 
 
@@ -80,6 +81,40 @@ def test_a_replay_runs_no_python_and_follows_new_weights_and_evaluations(simulat
         results[-1] += train(each.train(), DELAYED, [2, 3])
     assert_all_same(*results)
     assert len(calls) == 4  # two warm-up passes, the capture and the evaluation
+
+
+@pytest.mark.parametrize("is_held", [False, True], ids=["bf16", "codes"])
+def test_a_replay_adds_to_main_grad_as_in_eager_code(place, is_held):
+    with te.quantized_model_init(is_held, DELAYED):
+        layer = te.LayerNormMLP(
+            32, 64, fuse_wgrad_accumulation=True, params_dtype=torch.bfloat16, device=place
+        )
+    inputs, results = [batch(seed, place).detach().bfloat16() for seed in range(5)], []
+    for each in (copy.deepcopy(layer), layer):
+        optimizer = te.optimizers.FusedAdam(each.parameters(), master_weights=True, use_decoupled_grad=True)
+        for own in each.parameters():
+            own.decoupled_grad = own.main_grad = torch.ones(own.shape, device=place)
+        if each is layer:
+            keywords = {"sample_kwargs": {"is_first_microbatch": True}, "cache_quantized_params": True}
+            te.make_graphed_callables(layer, (inputs[4],), enabled=True, recipe=DELAYED, **keywords)
+        for step, x in enumerate(inputs[:4]):
+            with te.autocast(recipe=DELAYED):
+                each(x, is_first_microbatch=step % 2 == 0 if each is layer else None).sum().backward()
+            if step % 2:
+                optimizer.step()
+        results.append([own.main_grad if own.grad is None else own.grad for own in each.parameters()])
+    assert_all_same(*results)
+
+
+def test_a_new_main_grad_or_a_different_first_microbatch_raises(simulated):
+    layer = te.Linear(32, 32, fuse_wgrad_accumulation=True, device="cpu")
+    layer.weight.main_grad = torch.zeros(32, 32)
+    te.make_graphed_callables(layer, (batch(9),), sample_kwargs={"is_first_microbatch": False})
+    with pytest.raises(octavo.OctavoError, match="with False and is called with True"):
+        layer(batch(0), is_first_microbatch=True)
+    layer.weight.main_grad = torch.zeros(32, 32)
+    with pytest.raises(octavo.OctavoError, match="main_grad was moved"):
+        layer(batch(0), is_first_microbatch=False)
 
 
 def test_warm_up_draws_no_random_numbers(simulated):

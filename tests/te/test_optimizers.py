@@ -22,6 +22,7 @@ import octavo.te as te
 from octavo.ops.fp8_weight import held_as_fp8
 from octavo.te.optimizers import FusedAdam, FusedSGD
 from tests.support.checks import SAMPLES, assert_all_same, assert_same_bits, relative_error
+from tests.support.simulated_graphs import Graph
 
 F32, BF16, F16, U8 = torch.float32, torch.bfloat16, torch.float16, torch.uint8
 MASTERS = {"master_weights": True}
@@ -303,6 +304,24 @@ def test_a_step_that_raises_changes_nothing(bad, grad, message):
 def test_refusals(options):
     with pytest.raises(octavo.OctavoError):
         FusedAdam([parameter(F32)], **options)
+
+
+def test_only_a_capturable_step_may_be_captured_and_its_replays_count(monkeypatch):
+    monkeypatch.setattr("octavo.te.optimizers.is_capturing", lambda device: True)
+    own, graph = parameter(BF16), Graph()
+    own.grad = gradient(own, 0)
+    expected = adam(own, [own.grad] * 3)[0]
+    with pytest.raises(octavo.OctavoError, match="capturable=True"):
+        FusedAdam([own]).step()
+    optimizer = FusedAdam([own], **SETTINGS, **MASTERS, capturable=True)
+    optimizer.initialize_state(own, False)
+    first = copy.deepcopy(optimizer.state_dict())
+    with octavo.backend("reference"), graph:
+        optimizer.step()
+    optimizer.load_state_dict(first)
+    for _ in range(3):
+        graph.replay()
+    assert relative_error(master_of(optimizer, own), expected) < 1e-6
 
 
 def test_sgd_follows_float64():

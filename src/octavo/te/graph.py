@@ -28,6 +28,10 @@ def _on_gpu(tensor: Tensor) -> bool:
     return tensor.is_cuda
 
 
+def _fuses_wgrad(module: nn.Module) -> bool:
+    return isinstance(module, GemmModule) and module.fuse_wgrad_accumulation
+
+
 def _tensors(leaves: Sequence[Any]) -> tuple[Tensor, ...]:
     return tuple([leaf for leaf in leaves if isinstance(leaf, Tensor)])
 
@@ -91,7 +95,7 @@ class _Graphed:
                 if isinstance(layer, RecipeLayer)
                 and (not isinstance(layer, GemmModule) or layer._follow_region())
             }
-        self.tables = [own._parameters for own in modules if own._parameters]
+        self.tables = [(own._parameters, _fuses_wgrad(own)) for own in modules if own._parameters]
         self.addresses: list[tuple[int, int, bool]] | None = None  # None while there is no graph
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -102,10 +106,10 @@ class _Graphed:
         return [
             (
                 getattr(own, "codes", own).data_ptr(),
-                own.main_grad.data_ptr() if hasattr(own, "main_grad") else 0,
+                own.main_grad.data_ptr() if fuses and hasattr(own, "main_grad") else 0,
                 own.requires_grad and self.training,
             )
-            for table in self.tables
+            for table, fuses in self.tables
             for own in table.values()
             if own is not None
         ]
@@ -254,8 +258,8 @@ def make_graphed_callables(
         allow_unused_input, pool: As in `torch.cuda.make_graphed_callables`.
         enabled: Whether to quantise, for all modules or as a tuple. The default is False.
         calibrating, recipe, amax_reduction_group: As in `autocast`.
-        cache_quantized_params: Lets calls differ in `is_first_microbatch` even with a `main_grad`, to which
-            they all add. Every replay casts the weights.
+        cache_quantized_params: Lets calls differ in `is_first_microbatch` even with
+            `fuse_wgrad_accumulation`, and then they all add to `main_grad`. Every replay casts the weights.
         clone_param_grads_on_return: With False, a gradient is the graph's own buffer until the next replay.
         fp8_enabled, fp8_calibrating, fp8_recipe, fp8_group, fp8_weight_caching: The older names of
             `enabled`, `calibrating`, `recipe`, `amax_reduction_group` and `cache_quantized_params`.
@@ -318,7 +322,7 @@ def make_graphed_callables(
         seen.add(sample.data_ptr())
         return sample
 
-    graphs, has_main_grad = [], any(hasattr(own, "main_grad") for one in group for own in one.parameters())
+    graphs, has_main_grad = [], any(_fuses_wgrad(own) for one in group for own in one.modules())
     # Without weight casts to keep, this keyword only decides whether `main_grad` is overwritten.
     ignored = ("is_first_microbatch",) if caches or not has_main_grad else ()
     for module, positional, keywords, flag in zip(group, args, kwargs, flags, strict=True):

@@ -11,6 +11,7 @@ from torch.optim.optimizer import ParamsT
 
 from octavo.core.errors import TensorError, UsageError, require_choice
 from octavo.kernels.common.adamw import BLOCK, STATE_DTYPES, Formats, Hyperparameters, ParameterState
+from octavo.kernels.runtime.backends import is_capturing
 from octavo.nn.shards import laid_out_as, local_part
 from octavo.ops.adamw import update
 from octavo.ops.fp8_weight import Fp8Weight
@@ -216,7 +217,8 @@ class FusedAdam(_Optimizer):
         if (grad := self._grad(parameter)) is None:
             return None
         weight, grad = local(parameter), local_part(grad, parameter)
-        held = isinstance(weight, Fp8Weight)
+        if not self.capturable and is_capturing(weight.device):
+            raise UsageError("A CUDA graph would repeat this step's count and lr; pass capturable=True.")
         if weight.dtype not in _FLOATS or grad.dtype not in _FLOATS or grad.layout != torch.strided:
             raise TensorError(
                 f"FusedAdam takes dense float32, bfloat16 and float16 tensors, not a {weight.dtype} "
@@ -239,7 +241,7 @@ class FusedAdam(_Optimizer):
                 "A parameter's shape, type or device no longer fits its state; build FusedAdam after moving "
                 "the model, and set its state with set_scaled_state or load_state_dict."
             )
-        if held and not self.master_weights and weight.shape[1] % BLOCK:
+        if isinstance(weight, Fp8Weight) and not self.master_weights and weight.shape[1] % BLOCK:
             raise UsageError(
                 f"A weight held as codes whose width is not a multiple of {BLOCK} needs master_weights=True."
             )
@@ -303,7 +305,7 @@ class FusedAdam(_Optimizer):
     ) -> None:
         """Update a group's parameters on one device. Each comes with its gradient and its position."""
         device, decay, lr = items[0][1].device, float(group["weight_decay"]), group["lr"]
-        lr = lr.to(device, torch.float32) if isinstance(lr, Tensor) and not lr.is_cpu else float(lr)
+        lr = lr.float() if isinstance(lr, Tensor) and lr.device == device else float(lr)
         numbers = *map(float, (*group["betas"], group["eps"])), decay if self.adam_w_mode else 0.0
         settings = Hyperparameters._make((lr, *numbers, False, scale, found_inf))
         # The kernel counts each parameter's steps, so each gets a copy of the group's count.
