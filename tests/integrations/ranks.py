@@ -60,6 +60,10 @@ from tests.support import layers
 from tests.support.chats import save_chat_model, sums, write_lines
 from tests.support.checks import ROOT, assert_all_same, relative_error
 from tests.support.process_group import PASSED, run_checks
+from tests.te.tensor_parallel import (
+    te_ranks_gather_norm_outputs_reduce_amaxes_and_refuse_uneven_rows,
+    te_tensor_parallel_layers_equal_whole_ones,
+)
 from tests.te.test_cross_entropy import cross_entropy_spans_a_split_vocabulary
 from tests.te.test_optimizers import fused_adam_resumes_from_sharded_checkpoints
 from tests.tuning.fake_timer import install
@@ -621,6 +625,8 @@ CHECKS = [
     checkpoints_resume_exactly_and_on_another_number_of_ranks,
     fused_adam_resumes_from_sharded_checkpoints,
     cross_entropy_spans_a_split_vocabulary,
+    te_tensor_parallel_layers_equal_whole_ones,
+    te_ranks_gather_norm_outputs_reduce_amaxes_and_refuse_uneven_rows,
     the_example_trains_and_resumes,
     the_trainer_matches_one_process_and_resumes,
     chats_train_as_in_one_process,
@@ -628,6 +634,8 @@ CHECKS = [
     a_rank_that_dies_ends_the_others_with_an_error,
 ]
 TWO_RANKS_SUFFICE = (
+    te_tensor_parallel_layers_equal_whole_ones,
+    te_ranks_gather_norm_outputs_reduce_amaxes_and_refuse_uneven_rows,
     fused_adam_resumes_from_sharded_checkpoints,
     chats_train_as_in_one_process,
     adapters_train_over_sharded_codes_as_in_one_process,

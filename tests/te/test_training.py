@@ -280,3 +280,19 @@ def test_the_tracker_keeps_its_stream_apart_and_checkpoint_rewinds_it():
         assert torch.equal(x.grad, torch.rand(5, generator=stream))
     with pytest.raises(octavo.OctavoError, match="no stream named 'other'"), tracker.fork("other"):
         pass
+
+
+def test_shards_have_transformer_engines_shapes_and_need_their_group():
+    def shapes(layer):
+        return {name: tuple(own.shape) for name, own in layer.named_parameters()}
+
+    split = te.Linear(8, 12, tp_size=2, parallel_mode="column", parameters_split={"a": 4, "b": 8}, bias=False)
+    assert shapes(split) == {"a_weight": (2, 8), "b_weight": (4, 8)}
+    assert shapes(te.Linear(8, 12, tp_size=2, parallel_mode="row")) == {"weight": (12, 4), "bias": (12,)}
+    assert shapes(te.GroupedLinear(1, 8, 12, tp_size=4, parallel_mode="column", bias=False)) == {
+        "weight0": (3, 8)
+    }
+    with pytest.raises(octavo.OctavoError, match="set_tensor_parallel_group"):
+        split(torch.ones(2, 8))
+    with pytest.raises(octavo.OctavoError, match="out_features=5 cannot be split among 2"):
+        te.Linear(8, 5, tp_size=2, parallel_mode="column")

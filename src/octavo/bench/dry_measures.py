@@ -51,6 +51,9 @@ def host(setting: Setting) -> Iterator[Row]:
     def layers(recipe: str | None, count: int = _TINY.layers) -> Work:
         return dry_run.llama_step(recipe, replace(_TINY, layers=count), 1, 1, 16)
 
+    def te_layers(recipe: str | None, count: int = _TINY.layers) -> Work:
+        return dry_run.te_step(recipe, replace(_TINY, layers=count), 1, 1, 16) if recipe else layers(None)
+
     def linears(recipe: str | None) -> Work:
         chain = nn.ModuleList(nn.Linear(16, 16, bias=False, dtype=torch.bfloat16) for _ in range(_LINEARS))
         dry_run.in_steady_state(chain, recipe)
@@ -60,17 +63,21 @@ def host(setting: Setting) -> Iterator[Row]:
     torch.backends.mkldnn.enabled = False  # type: ignore[assignment]  # its set-up would slow the stock GEMMs
     for name, baseline, work, target in (
         ("layer", "stock BF16", layers, 1.0),
+        ("TransformerLayer", "stock BF16", te_layers, 1.0),
         ("Linear", "nn.Linear", linears, 2.0),
     ):
         candidates = {f"{recipe}, {name}": functools.partial(work, recipe) for recipe in setting.recipes}
         for row in ratio_rows(setting, (baseline, work(None)), candidates, dict.fromkeys(candidates, target)):
-            count = _TINY.layers if work is layers else _LINEARS
+            count = _LINEARS if work is linears else _TINY.layers
             yield replace(row, seconds=row.seconds and row.seconds / count)
     for recipe in (None, *setting.recipes):
         calls = _python_calls(layers(recipe, 2)) - _python_calls(layers(recipe, 1))
         yield Row(
             f"{recipe or 'stock BF16'}, layer", float(calls), "Python calls", target=700 if recipe else None
         )
+    for recipe in setting.recipes:
+        calls = _python_calls(te_layers(recipe, 2)) - _python_calls(te_layers(recipe, 1))
+        yield Row(f"{recipe}, TransformerLayer", float(calls), "Python calls", target=700)
 
 
 def _launches_of(recipe: str | None) -> list[dry_run.Launch]:
@@ -87,11 +94,15 @@ def _recorded(step: Work) -> list[dry_run.Launch]:
 
 def launches(setting: Setting) -> Iterator[Row]:
     """Counts the launches of a Llama 3 8B layer, and the bytes that they move outside GEMMs and attention."""
-    for recipe in (None, *setting.recipes):
-        recorded, name = _launches_of(recipe), recipe or "stock BF16"
-        yield Row(name, float(len(recorded)), "launches", target=_LAUNCH_TARGETS.get(name))
+    cases = [(recipe or "stock BF16", recipe, _launches_of(recipe)) for recipe in (None, *setting.recipes)]
+    for own in setting.recipes:
+        cases.append(
+            (f"{own}, TransformerLayer", own, _recorded(dry_run.te_step(own, _LLAMA_8B, 8, 2, 4096)))
+        )
+    for name, recipe, recorded in cases:
+        yield Row(name, float(len(recorded)), "launches", target=_LAUNCH_TARGETS.get(recipe or ""))
         moved = sum(launch.nbytes for launch in recorded if not launch.is_gemm_or_attention)
-        yield Row(name, moved / 1e9, "GB outside GEMMs and attention", target=_GB_TARGETS.get(name))
+        yield Row(name, moved / 1e9, "GB outside GEMMs and attention", target=_GB_TARGETS.get(recipe or ""))
 
 
 def lora(setting: Setting) -> Iterator[Row]:

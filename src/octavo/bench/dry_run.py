@@ -14,6 +14,7 @@ from torch import Tensor, nn
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
+from octavo import te
 from octavo.bench.llama import llama_config
 from octavo.conversion import convert
 from octavo.conversion.packing import Packing, commit_packings
@@ -27,6 +28,7 @@ from octavo.nn.inference.packed import PackedLinear
 from octavo.nn.inference.packed_weight import PackedWeight
 from octavo.nn.scaling.model_state import load_scaling_state, scaling_state
 from octavo.serving.formats import FORMATS
+from octavo.te.module import GemmModule
 from octavo.training.model import Size
 
 compile_or_launch = triton.JITFunction.run
@@ -137,11 +139,13 @@ def in_steady_state(model: nn.Module, recipe: str | None, **options: Any) -> nn.
     if recipe is not None:
         with backend("reference"):
             convert(model, recipe, **options)
-        state = scaling_state(model)
-        load_scaling_state(
-            model, state | {key: own + 1 for key, own in state.items() if key.endswith("scales")}
-        )
+        _fill_scales(model)
     return model
+
+
+def _fill_scales(model: nn.Module) -> None:
+    state = scaling_state(model)
+    load_scaling_state(model, state | {key: own + 1 for key, own in state.items() if key.endswith("scales")})
 
 
 def llama_step(recipe: str | None, size: Size, kv_heads: int, batch: int, length: int) -> Work:
@@ -151,6 +155,26 @@ def llama_step(recipe: str | None, size: Size, kv_heads: int, batch: int, length
     """
     layers = in_steady_state(_llama_layers(size, kv_heads), recipe, fuse=True, merge_projections=True)
     return _llama_step(layers, size, batch, length)
+
+
+def te_step(recipe: str, size: Size, kv_heads: int, batch: int, length: int, **options: Any) -> Work:
+    """Returns that pass through `octavo.te`'s `TransformerLayer`, set up as a Llama's."""
+    options |= {
+        "activation": "swiglu",
+        "normalization": "RMSNorm",
+        "attn_input_format": "bshd",
+        "bias": False,
+    }
+    sizes = size.width, size.ffn, size.heads, kv_heads, 1e-5, 0.0, 0.0
+    layers = nn.ModuleList(te.TransformerLayer(*sizes, device="meta", **options) for _ in range(size.layers))
+    layers, region = layers.bfloat16().to_empty(device="cpu"), te.autocast(recipe=recipe)
+    with region:
+        for layer in layers.modules():
+            if isinstance(layer, GemmModule):
+                layer._follow_region()
+    _fill_scales(layers)
+    angles = torch.zeros(length, 1, 1, size.width // size.heads)
+    return region(step_through(layers, (batch, length, size.width), rotary_pos_emb=angles))
 
 
 def lora_step(base: str | None, rank: int, size: Size, kv_heads: int, batch: int, length: int) -> Work:

@@ -4,6 +4,9 @@
     h = x + attended · Woᵀ
     y = h + (f(norm(h) · Wgateᵀ) ⊙ (norm(h) · Wupᵀ)) · Wdownᵀ
 
+One weight may stand for Wq, Wk and Wv, and one for Wgate and Wup. The activation need have no gate, and
+dropout may precede each residual addition.
+
 The kernels and rounding points are those of the separate ops, so the bits are too. What changes is that each
 gradient is cast by the kernel that computes it, and that the norms' kernels add the residuals.
 
@@ -51,7 +54,8 @@ class Siblings:
     def __init__(self, plans: Sequence[LinearPlan]) -> None:
         self.plans, self.first = plans, plans[0]
         self.heights = tuple([height for plan in plans for height in plan.problem.heights])
-        self.merged = len(plans) < len(self.heights)
+        self.count = len(self.heights)  # of the weights
+        self.merged, self.is_one_gemm = len(plans) < self.count, len(plans) == 1
         # How many of the saved tensors belong to the input, and how many to each GEMM's weight.
         self.saved_input = 3 if self.first.keeps_codes else int(self.first.weight_grad)
         self._per_weight = 3 if self.first.keeps_weight_cast else len(self.first.problem.heights)
@@ -141,14 +145,20 @@ class BeforeAttention(_HalfBlock):
         qkv: Siblings,
         hidden_dtype: torch.dtype,
         rope: tuple[int, int, torch.dtype] | None,
+        widths: tuple[int, ...] | None = None,
     ) -> None:
-        """`rope` is the head size, and the width and type of the cosine and sine tables."""
+        """`rope` is the head size, and the width and type of the cosine and sine tables.
+
+        `widths` says how to split one GEMM's output, if not by its weights. One width leaves it whole.
+        """
         super().__init__(norm_problem, qkv, hidden_dtype)
         head_size, table_width, table_dtype = rope or (0, 0, None)
-        rope_count, widths = 2 * bool(rope), qkv.heights
+        rope_count, widths = 2 * bool(rope), widths or qkv.heights
+        self.widths = widths
         self._tables = table_dtype, table_dtype
         self._ropes = [Rope(widths, rope_count, head_size, table_width)]
-        if not qkv.merged:
+        self._joins = qkv.is_one_gemm and len(widths) > 1  # RoPE's backward kernel puts the parts together
+        if not self._joins:
             self._ropes = [Rope((width,), 1, head_size, table_width) for width in widths[:rope_count]]
 
     def forward(
@@ -156,34 +166,37 @@ class BeforeAttention(_HalfBlock):
     ) -> Tensors:
         """Return q, k and v, the norm's moments and saved codes, and the codes that the GEMMs save.
 
-        `gain` and `shift` are the norm's parameters. `parameters` are the three weights and each GEMM's bias.
+        `gain` and `shift` are the norm's parameters. `parameters` are the weights and each GEMM's bias.
         """
         normed = self._norm((x, None, gain, shift), (run.input_state,))
         operands = normed.casts[0][0]  # type: ignore[index]
+        count = self.consumers.count
         outputs, weight_codes = self.consumers.forward(
-            operands[0], parameters[:3], parameters[3:], run.states, run.amaxes
+            operands[0], parameters[:count], parameters[count:], run.states, run.amaxes
         )
-        if cos is None and self.consumers.merged:  # views would keep q and k alive beside their copies
-            outputs = [part.contiguous() for part in outputs[0].split_with_sizes(self.consumers.heights, 1)]
+        if cos is None and self._joins:  # views would keep q and k alive beside their copies
+            outputs = [part.contiguous() for part in outputs[0].split_with_sizes(self.widths, 1)]
         elif cos is not None:
             pairs = zip(self._rope, outputs, strict=False)
             with_rope = [part for plan, y in pairs for part in plan((cos, sin, y)).outputs]
             outputs = with_rope + outputs[len(with_rope) :]
         return *outputs, *normed.extras[1:], *_columnwise(operands), *weight_codes
 
-    def backward(self, run: Pass, g_skip: Tensor, dq: Tensor, dk: Tensor, dv: Tensor, *saved: Any) -> Tensors:
-        """Return the gradients of x, the norm's weight and bias, the three weights and each GEMM's bias.
+    def backward(self, run: Pass, g_skip: Tensor, *tensors: Any) -> Tensors:
+        """Return the gradients of x, the norm's weight and bias, the weights and each GEMM's bias.
 
-        `g_skip` is the gradient along the residual path. `saved` is the norm's input or codes, its moments
-        and weight, the two RoPE tables, and then what the GEMMs saved.
+        `g_skip` is the gradient along the residual path. `tensors` are the gradients of q, k and v, the
+        norm's input or codes, its moments and weight, the two RoPE tables, and then what the GEMMs saved.
         """
-        qkv, tables, grads = self.consumers, saved[3:5], (dq.contiguous(), dk.contiguous(), dv.contiguous())
-        if qkv.merged:
+        qkv, count = self.consumers, len(self.widths)
+        grads, saved = [*map(Tensor.contiguous, tensors[:count])], tensors[count:]
+        tables = saved[3:5]
+        if self._joins:
             casts = self._rope_backward[0]((*tables, *grads), (run.states[0],)).casts
         else:
             with_rope = zip(self._rope_backward, grads, run.states, strict=False)
             casts = [plan((*tables, g), (state,)).casts[0] for plan, g, state in with_rope]  # type: ignore[index]
-            for index in range(len(casts), 3):
+            for index in range(len(casts), count):
                 casts.append(qkv.plans[index].cast_gradient(grads[index], run.states[index]))
         incoming, for_parameters = qkv.backward(casts, saved[5:], run.states, run.amaxes)  # type: ignore[arg-type]
         del casts
@@ -222,10 +235,11 @@ class AfterAttention(_HalfBlock):
         gemms: tuple[Siblings, Siblings, Siblings],
         hidden_dtype: torch.dtype,
         kind: Activation,
+        dropout: float = 0.0,
     ) -> None:
         self.o, gate_up, self.down = gemms
         super().__init__(norm_problem, gate_up, hidden_dtype)
-        self.kind, self._ffn = kind, gate_up.heights[0]
+        self.kind, self._ffn, self._dropout = kind, self.down.first.problem.in_features, dropout
 
     def forward(
         self,
@@ -240,46 +254,54 @@ class AfterAttention(_HalfBlock):
         """Return the layer's output in `shape`, and then what backward needs.
 
         That is the amax workspace of `attended`, the norm's input or codes and its moments, the activation's
-        two saved tensors, and the codes that the GEMMs save. `parameters` are the four weights and each
-        GEMM's bias.
+        two saved tensors, the two dropout masks, and the codes that the GEMMs save. `parameters` are the
+        weights and each GEMM's bias.
         """
         o, gate_up, down, states, amaxes = self.o, self.consumers, self.down, run.states, run.amaxes
-        cast = o.first.cast_input
+        cast, last, masks = o.first.cast_input, 1 + gate_up.count, [None, None]  # `last` is down's weight
         amax = cast.find_amax(attended) if self._casts_attended_twice else None  # type: ignore[attr-defined]
         operands, _ = cast(attended, states[0], amax)
-        (y,), weight_codes = o.forward(operands[0], parameters[:1], parameters[4:5], states, amaxes)
+        (y,), weight_codes = o.forward(operands[0], parameters[:1], parameters[last + 1 :], states, amaxes)
         codes = [*_columnwise(operands), *weight_codes]
+        if self._dropout:
+            y, masks[0] = self._dropped(y)
 
         normed = self._norm((x, y, gain, shift), (run.input_state,))
         (total, moments, saved), operands = normed.extras, normed.casts[0][0]  # type: ignore[index]
         outputs, weight_codes = gate_up.forward(
-            operands[0], parameters[1:3], parameters[5:], states[1:], amaxes[1:]
+            operands[0], parameters[1:last], parameters[last + 2 :], states[1:], amaxes[1:]
         )
         codes += *_columnwise(operands), *weight_codes
 
-        inputs = (outputs[0], None) if gate_up.merged else outputs
+        inputs = (outputs[0], None) if gate_up.is_one_gemm else outputs
         del y, normed, operands, outputs
         active = self._activation((*inputs, None), (states[-1],))
         for_activation, operands = active.extras if self.kind.save_fp8 else inputs, active.casts[0][0]  # type: ignore[index]
         del inputs, active
         (y,), weight_codes = down.forward(
-            operands[0], parameters[3:4], parameters[-1:], states[-1:], amaxes[-1:]
+            operands[0], parameters[last:], parameters[-1:], states[-1:], amaxes[-1:]
         )
         codes += *_columnwise(operands), *weight_codes
+        if self._dropout:
+            y, masks[1] = self._dropped(y)
         y = y.add_(total) if y.dtype == total.dtype else total + y
         y.resize_(*shape)  # a view that an autograd function makes could not be changed in place
-        return y, amax, saved if self.save_fp8 else total, moments, *for_activation, *codes
+        return y, amax, saved if self.save_fp8 else total, moments, *for_activation, *masks, *codes
 
     def backward(self, run: Pass, attended_amax: Any, g: Tensor, *saved: Any) -> Tensors:
-        """Return the gradients of `attended`, x, the norm's parameters, the four weights and the biases.
+        """Return the gradients of `attended`, x, the norm's parameters, the weights and the biases.
 
-        `saved` is the norm's input or codes, its moments and weight, the activation's two tensors, and then
-        what the GEMMs saved.
+        `saved` is the norm's input or codes, its moments and weight, the activation's two tensors, the two
+        dropout masks, and then what the GEMMs saved.
         """
         o, gate_up, down, states, amaxes = self.o, self.consumers, self.down, run.states, run.amaxes
-        middle, last = 5 + o.saved_input + o.saved_weights, -(down.saved_input + down.saved_weights)
+        middle, last = 7 + o.saved_input + o.saved_weights, -(down.saved_input + down.saved_weights)
         g = g.contiguous()
-        casts: Any = [self._cast_gradient(g, states[-1])]
+        casts: Any = [
+            self._through_dropout(down, g, saved[6], states[-1])
+            if self._dropout
+            else self._cast_gradient(g, states[-1])
+        ]
         incoming, for_down = down.backward(casts, saved[last:], states[-1:], amaxes[-1:])
 
         tensors = (*incoming, *made_contiguous(saved[3:5]), None)
@@ -289,11 +311,23 @@ class AfterAttention(_HalfBlock):
 
         del casts
         done = self._norm_backward((g, *made_contiguous(saved[:3]), *incoming), (states[0],))
-        incoming, for_o = o.backward(done.casts, saved[5:middle], states, amaxes, attended_amax)  # type: ignore[arg-type]
+        casts = (
+            [self._through_dropout(o, done.outputs[0], saved[5], states[0])] if self._dropout else done.casts
+        )
+        incoming, for_o = o.backward(casts, saved[7:middle], states, amaxes, attended_amax)
         _advance_rng(run)
-        for_weights = for_o[0], *for_gate_up[:2], for_down[0]
-        for_biases = for_o[1], *for_gate_up[2:], for_down[1]
+        for_weights = for_o[0], *for_gate_up[: gate_up.count], for_down[0]
+        for_biases = for_o[1], *for_gate_up[gate_up.count :], for_down[1]
         return *incoming, *done.outputs, *done.extras, *for_weights, *for_biases
+
+    def _dropped(self, y: Tensor) -> tuple[Tensor, Any]:
+        y, mask = torch.native_dropout(y, self._dropout, True)
+        return y, mask.view(torch.uint8)  # to `as_one_op`, a boolean result means None
+
+    def _through_dropout(self, gemm: Siblings, g: Tensor, mask: Tensor, state: CastState) -> CastResult:
+        """Cast the gradient of a GEMM's output, from that of the dropout after it."""
+        tensors, scale = (g.to(self._linear.dtype), mask.view(torch.bool)), 1 / (1 - self._dropout)
+        return gemm.first.cast_gradient(torch.ops.aten.native_dropout_backward(*tensors, scale), state)
 
     @cached_property
     def _casts_attended_twice(self) -> bool:
@@ -312,18 +346,19 @@ class AfterAttention(_HalfBlock):
 
     @cached_property
     def _norm_backward(self) -> FusedPlan:
-        return self._plan_norm_backward(self.o.first.gradient_request)
+        return self._plan_norm_backward(None if self._dropout else self.o.first.gradient_request)
 
     @cached_property
     def _activation(self) -> FusedPlan:
-        dtypes = (self._linear.dtype, None if self.consumers.merged else self._linear.dtype, None)
+        dtypes = (self._linear.dtype, None if self.consumers.is_one_gemm else self._linear.dtype, None)
         return self._plan(activation.FORWARD, self._ffn, dtypes, self.kind, self.down.first.input_request)
 
     @cached_property
     def _activation_backward(self) -> FusedPlan:
-        dtype, merged = self._linear.dtype, self.consumers.merged
-        saved = (torch.uint8,) * 2 if self.kind.save_fp8 else (dtype, None if merged else dtype)
-        options, request = ActivationGradient(self.kind, merged), self.consumers.first.gradient_request
+        dtype, is_one = self._linear.dtype, self.consumers.is_one_gemm
+        saved = (torch.uint8,) * 2 if self.kind.save_fp8 else (dtype, None if is_one else dtype)
+        options = ActivationGradient(self.kind, is_one and self.kind.gated)
+        request = self.consumers.first.gradient_request
         return self._plan(activation.BACKWARD, self._ffn, (dtype, *saved, None), options, request)
 
 

@@ -19,6 +19,10 @@ from octavo.te.rotary import apply_angles
 from octavo.te.sequences import as_bshd, from_bshd, packing
 
 
+class Projected(tuple[Tensor, ...]):
+    """The heads of q, k and v. Given these as its input, attention leaves out both of its projections."""
+
+
 class _L2Norm(nn.Module):
     """Scales the last axis to unit length."""
 
@@ -234,19 +238,23 @@ class MultiheadAttention(Module):
         core, reuse = self.core_attention, {"is_first_microbatch": is_first_microbatch}
         if self.cross and (encoder_output is None or inference_params is not None):
             raise UsageError("Cross-attention needs encoder_output, and takes no inference_params.")
-        if hidden_states.ndim != len(core.qkv_format) - 1:
+        normed: list[Tensor] = []
+        per_group = core.num_attention_heads // core.num_gqa_groups
+        if is_projected := isinstance(hidden_states, Projected):
+            q, k, v = hidden_states
+        elif hidden_states.ndim != len(core.qkv_format) - 1:
             raise TensorError(
                 f"In the {core.qkv_format!r} layout the input has {len(core.qkv_format) - 1} axes, but its "
                 f"shape is {tuple(hidden_states.shape)}."
             )
-        first = getattr(self, self._first)(hidden_states, **reuse)
-        mixed, *normed = first if self.return_layernorm_output else (first,)
-        per_group = core.num_attention_heads // core.num_gqa_groups
-        if self.cross:
-            (q,) = self._heads(mixed, (per_group,))
-            k, v = self._heads(self.key_value(encoder_output, **reuse), (1, 1))
         else:
-            q, k, v = self._heads(mixed, (per_group, 1, 1))
+            first = getattr(self, self._first)(hidden_states, **reuse)
+            mixed, *normed = first if self.return_layernorm_output else (first,)
+            if self.cross:
+                (q,) = self._heads(mixed, (per_group,))
+                k, v = self._heads(self.key_value(encoder_output, **reuse), (1, 1))
+            else:
+                q, k, v = self._heads(mixed, (per_group, 1, 1))
         if self.qk_norm_type and self.qk_norm_before_rope:
             q, k = self.q_norm(q), self.k_norm(k)
         if rotary_pos_emb is not None:
@@ -269,6 +277,8 @@ class MultiheadAttention(Module):
             inference_params=inference_params,
             pad_between_seqs=pad_between_seqs,
         )
+        if is_projected:
+            return context
         projected = self.proj(context, **reuse)
         results = (*(projected if self.proj.return_bias else (projected,)), *normed)
         return results if len(results) > 1 else results[0]

@@ -2,11 +2,16 @@
 
 import torch
 from torch import Tensor, nn
+from torch.utils.weak import WeakTensorKeyDictionary
 
 from octavo.core.errors import TensorError, UsageError, require_choice
+from octavo.kernels.runtime.backends import is_capturing
 from octavo.nn.fused.rotary import apply_rope
+from octavo.ops.library import runs_directly
 from octavo.te.module import place
 from octavo.te.sequences import LAYOUTS, as_bshd, from_bshd, packing
+
+_tables = WeakTensorKeyDictionary()  # the last cosines and sines of some angles, and what they were made for
 
 
 class RotaryPositionEmbedding(nn.Module):
@@ -55,6 +60,42 @@ class RotaryPositionEmbedding(nn.Module):
         return (angles.repeat_interleave(2, 1) if self.interleaved else angles.repeat(1, 2))[:, None, None]
 
 
+def _check_angles(angles: Tensor, tokens: int, head_size: int) -> None:
+    width = angles.shape[-1]
+    fits = angles.shape[1:-1] == (1, 1) and angles.shape[0] >= tokens and width <= head_size
+    if not fits or width % 2 or angles.requires_grad:
+        raise TensorError(
+            f"rotary_pos_emb must be fixed angles of shape [at least {tokens}, 1, 1, an even width up to "
+            f"{head_size}], not {tuple(angles.shape)}."
+        )
+
+
+def tables_for(angles: Tensor, tokens: int, batch: int, device: torch.device) -> tuple[Tensor, Tensor]:
+    """Return the cosines and sines as [tokens, batch, width], or as [1, tokens, width] for a batch of 0.
+
+    They are kept while the angles live, since every layer and step asks for the same ones.
+    """
+    # A CUDA graph must compute its own, as a replay may bring other angles.
+    may_keep = runs_directly(angles) and not angles.is_inference() and not is_capturing(device)
+    key = may_keep and (
+        angles._version,
+        angles.data_ptr(),
+        tokens,
+        batch,
+        device,
+        torch.is_inference_mode_enabled(),
+    )
+    if may_keep and (last := _tables.get(angles)) is not None and last[0] == key:
+        return last[1]
+    _check_angles(angles, tokens, angles.shape[-1])
+    table = angles[:tokens, 0].to(device, torch.float32)
+    table = (table.expand(-1, batch, -1) if batch else table.transpose(0, 1)).contiguous()
+    tables = table.cos(), table.sin()
+    if may_keep:
+        _tables[angles] = key, tables
+    return tables
+
+
 def apply_angles(
     x: Tensor, angles: Tensor, interleaved: bool, positions: Tensor | None = None, longest: int = 0
 ) -> Tensor:
@@ -64,17 +105,17 @@ def apply_angles(
     number of angles that they need.
     """
     needed, width = x.shape[1] if positions is None else longest, angles.shape[-1]
-    fits = angles.shape[1:-1] == (1, 1) and len(angles) >= needed and width <= x.shape[3]
-    if not fits or width % 2 or angles.requires_grad:
-        raise TensorError(
-            f"rotary_pos_emb must be fixed angles of shape [at least {needed}, 1, 1, an even width up to "
-            f"{x.shape[3]}], not {tuple(angles.shape)}."
-        )
-    table = angles[None, :needed, 0, 0] if positions is None else angles[:, 0, 0].to(x.device)[positions]
-    part, table = x[..., :width], table.float().to(x.device)
-    if interleaved:  # the kernel pairs the two halves of a head
-        part, table = (torch.cat([own[..., ::2], own[..., 1::2]], -1) for own in (part, table))
-    y = apply_rope(part.transpose(1, 2), table.cos(), table.sin()).transpose(1, 2)
+    _check_angles(angles, needed, x.shape[3])
+    part = x if width == x.shape[3] else x[..., :width]
+    if positions is None and not interleaved:
+        tables = tables_for(angles, needed, 0, x.device)
+    else:
+        table = angles[None, :needed, 0, 0] if positions is None else angles[:, 0, 0].to(x.device)[positions]
+        table = table.float().to(x.device)
+        if interleaved:  # the kernel pairs the two halves of a head
+            part, table = (torch.cat([own[..., ::2], own[..., 1::2]], -1) for own in (part, table))
+        tables = table.cos(), table.sin()
+    y = apply_rope(part.transpose(1, 2), *tables).transpose(1, 2)
     if interleaved:
         y = torch.stack(y.chunk(2, -1), -1).flatten(-2)
     return y if width == x.shape[3] else torch.cat([y, x[..., width:]], -1)

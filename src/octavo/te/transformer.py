@@ -11,6 +11,7 @@ from octavo.core.errors import UsageError, require_choice
 from octavo.nn.norm import Device
 from octavo.te.arguments import ordered
 from octavo.te.distributed import tensor_parallel_size
+from octavo.te.half_blocks import in_half_blocks
 from octavo.te.inference import InferenceParams
 from octavo.te.linear import LayerNormMLP
 from octavo.te.masks import Masks, Window
@@ -259,9 +260,12 @@ class TransformerLayer(Module):
             "pad_between_seqs": pad_between_seqs,
             **_sequences("q", cu_seqlens_q, cu_seqlens_q_padded, max_seqlen_q),
         }
-        own = (attention_mask, None, self_attn_mask_type, window_size, bottom_right_diagonal)
-        keys = _sequences("kv", cu_seqlens_q, cu_seqlens_q_padded, max_seqlen_q)
-        attended = self.self_attention(x, *own, **shared, **keys)
+        own = shared | _sequences("kv", cu_seqlens_q, cu_seqlens_q_padded, max_seqlen_q)
+        own |= {"attention_mask": attention_mask, "attn_mask_type": self_attn_mask_type}
+        own |= {"window_size": window_size, "bottom_right_diagonal": bottom_right_diagonal}
+        if (y := in_half_blocks(self, x, is_first_microbatch, own)) is not None:
+            return y
+        attended = self.self_attention(x, **own)
         if self.parallel_attention_mlp:
             return self._added(attended + self.layernorm_mlp(x, is_first_microbatch=is_first_microbatch), x)
         x = self._added(attended, x)

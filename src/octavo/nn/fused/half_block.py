@@ -14,7 +14,15 @@ from octavo.kernels.runtime.backends import backend_name
 from octavo.kernels.runtime.torch_internals import direct_apply, in_functorch_transform
 from octavo.nn.autograd import refuse_second_derivative
 from octavo.nn.fused.activation import GATED
-from octavo.nn.fused.layer_shapes import SIBLINGS, Options, TensorInfo, is_one_layer, norm_problem, tables_fit
+from octavo.nn.fused.layer_shapes import (
+    SIBLINGS,
+    Options,
+    TensorInfo,
+    grouped,
+    is_one_layer,
+    norm_problem,
+    tables_fit,
+)
 from octavo.nn.fused.norm import norm_dtype
 from octavo.nn.scaling.state import Scaling
 from octavo.ops.fp8_weight import Fp8Weight
@@ -32,15 +40,16 @@ class _BeforeFunction(torch.autograd.Function):
         if step.plan.takes_amaxes:
             step.amaxes = as_one_op(step.plan.weight_amaxes, (), *step.weights)
         forward = functools.partial(plan.forward, step.state_of(0, "forward"))
-        q, k, v, moments, normed, *codes = as_one_op(forward, (), rows, *tensors)
+        results, count = as_one_op(forward, (), rows, *tensors), len(plan.widths)
+        moments, normed, *codes = results[count:]
         if step.tracked:
-            weights = () if plan.consumers.first.keeps_weight_cast else tensors[4:7]
+            weights = () if plan.consumers.first.keeps_weight_cast else tensors[4 : 4 + plan.consumers.count]
             ctx.save_for_backward(
                 normed if plan.save_fp8 else rows, moments, tensors[0], *tensors[2:4], *codes, *weights
             )
             ctx.run = functools.partial(plan.backward, step.state_of(0, "backward"))
         batch, tokens, _ = x.shape
-        return x, q.view(batch, tokens, -1), k.view(batch, tokens, -1), v.view(batch, tokens, -1)
+        return x, *[part.view(batch, tokens, -1) for part in results[:count]]
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
@@ -57,15 +66,13 @@ class _AfterFunction(torch.autograd.Function):
     def forward(ctx: Any, step: "LayerStep", attended: Tensor, x: Tensor, *tensors: Any) -> Tensor:
         plan, rows = step.plan.after, attended.flatten(0, -2)
         forward = functools.partial(plan.forward, step.state_of(1, "forward"), x.shape)
-        y, amax, normed, moments, first, second, *codes = as_one_op(
-            forward, (), rows, x.view(*plan.shape), *tensors
-        )
+        y, amax, normed, moments, *rest = as_one_op(forward, (), rows, x.view(*plan.shape), *tensors)
         if step.tracked:
-            saved = [normed, moments, tensors[0], first, second]
+            saved, codes, last = [normed, moments, tensors[0], *rest[:4]], rest[4:], 3 + plan.consumers.count
             for gemms, weights in (
                 (plan.o, tensors[2:3]),
-                (plan.consumers, tensors[3:5]),
-                (plan.down, tensors[5:6]),
+                (plan.consumers, tensors[3:last]),
+                (plan.down, tensors[last : last + 1]),
             ):
                 keeps_cast = gemms.first.keeps_weight_cast
                 made = 3 * gemms.first.keeps_codes + gemms.saved_weights * keeps_cast
@@ -95,16 +102,17 @@ class LayerStep:
         training: bool,
         tensors: Sequence[Any],
     ) -> None:
-        """`tensors` are the weight and bias of each of the two norms, the seven weights, and their biases."""
-        self.plan, self._scalings, self._training = plan, scalings, training
-        self._norms, self.weights, self._biases = tensors[:4], tensors[4:11], tensors[11:18]
+        """`tensors` are three sequences: both norms' weight and bias, the weights, and their biases."""
+        self.plan, self.scalings, self._training = plan, scalings, training
+        self._norms, self.weights, self._biases = tensors
+        self._qkv = plan.before.consumers.count
         self.amaxes: Sequence[Tensor | None] = plan.no_amaxes
         self.tracked = plan.before.consumers.first.input_grad
 
     def before(self, x: Tensor, cos: Tensor | None, sin: Tensor | None) -> tuple[Tensor, ...]:
         """Return x, which `after` must be given, and q, k and v."""
-        biases = _gemm_biases(self.plan.before.consumers, self._biases[:3])
-        return _apply_before(self, x, *self._norms[:2], cos, sin, *self.weights[:3], *biases)
+        biases = _gemm_biases(self.plan.before.consumers, self._biases[: self._qkv])
+        return _apply_before(self, x, *self._norms[:2], cos, sin, *self.weights[: self._qkv], *biases)
 
     def fits(self, attended: Tensor, x: Tensor) -> bool:
         """Whether attention's output has the shape, type and device that `after` is planned for."""
@@ -114,15 +122,17 @@ class LayerStep:
 
     def after(self, attended: Tensor, x: Tensor) -> Tensor:
         """Return the layer's output, from that of attention and the x that `before` returned."""
-        o, *gate_up, down = self._biases[3:]
+        o, *gate_up, down = self._biases[self._qkv :]
         biases = o, *_gemm_biases(self.plan.after.consumers, gate_up), down
-        return _apply_after(self, attended.contiguous(), x, *self._norms[2:], *self.weights[3:], *biases)
+        return _apply_after(
+            self, attended.contiguous(), x, *self._norms[2:], *self.weights[self._qkv :], *biases
+        )
 
     def state_of(self, half: int, direction: str) -> Pass:
         """Return the scaling state of half block 0 or 1, for its "forward" or "backward" pass."""
         plan, training = self.plan.after if half else self.plan.before, self._training
-        o, down, count = self._scalings[3], self._scalings[6], len(self.plan.before.consumers.plans)
-        first, *others = self._scalings[4:6] if half else self._scalings[:3]
+        (o, *gate_up, down), count = self.scalings[self._qkv :], len(self.plan.before.consumers.plans)
+        first, *others = gate_up if half else self.scalings[: self._qkv]
         if plan.consumers.merged:
             states = [shared := first.cast_state(direction, training, others, True)]
         else:
@@ -151,13 +161,33 @@ def layer_step(
     `tables` are RoPE's cosines and sines, or Nones. `norms` is each norm's weight and bias.
     """
     weights = [layer._parameters.get("weight") for layer in layers]
-    tensors = (*norms, *weights, *[layer._parameters.get("bias") for layer in layers], *tables, x)
+    parameters = norms, weights, [layer._parameters.get("bias") for layer in layers]
+    if len({layer.training for layer in layers}) > 1:
+        return None
+    step = planned_step(
+        x, tables, parameters, [layer._scalings[0] for layer in layers], layers[0].training, options
+    )
+    if step is not None and step.scalings[0].tensors:
+        step.scalings = [layer._scaling_for(weight) for layer, weight in zip(layers, weights, strict=True)]
+    return step
+
+
+def planned_step(
+    x: Tensor,
+    tables: Sequence[Tensor | None],
+    parameters: tuple[Sequence[Any], Sequence[Any], Sequence[Any]],
+    scalings: Sequence[Scaling],
+    training: bool,
+    options: Options,
+) -> LayerStep | None:
+    """Return what `layer_step` does, from the norms' parameters, the weights and the biases."""
+    (norms, weights, biases), device = parameters, x.device
+    tensors = (*norms, *weights, *biases, *tables, x)
     held = type(weights[0]) is Fp8Weight and all(type(own) is Fp8Weight for own in weights)
-    if not are_plain(*(tensors[:4] + tensors[11:] if held else tensors)) or in_functorch_transform():
+    if not are_plain(*((*norms, *biases, *tables, x) if held else tensors)) or in_functorch_transform():
         return None
     if [own for own in tensors if own is not None and not own.is_contiguous()]:
         return None
-    device, scalings = x.device, [layer._scalings[0] for layer in layers]
     plan = _plan_layer(
         tuple(
             [own if own is None else (own.shape, own.dtype, own.device, own.requires_grad) for own in tensors]
@@ -169,12 +199,7 @@ def layer_step(
         torch.get_autocast_dtype(device.type) if torch.is_autocast_enabled(device.type) else None,
         held,
     )
-    training = layers[0].training
-    if plan is None or len({layer.training for layer in layers}) > 1:
-        return None
-    if scalings[0].tensors:
-        scalings = [layer._scaling_for(weight) for layer, weight in zip(layers, weights, strict=True)]
-    return LayerStep(plan, scalings, training, tensors)
+    return None if plan is None else LayerStep(plan, scalings, training, parameters)
 
 
 @registry.planner
@@ -189,15 +214,19 @@ def _plan_layer(
 ) -> LayerPlan | None:
     """Return the plan for tensors of these shapes and types, or None if half blocks cannot serve them."""
     infos: list[Any] = [own and TensorInfo(*own)._replace(requires_grad=grad and own[3]) for own in tensors]
-    norms, weights, biases, (cos, sin, x) = infos[:4], infos[4:11], infos[11:18], infos[18:]
+    norms, weights, biases, (cos, sin, x) = grouped(infos)
     recipe, dtype = scalings[0][0], autocast or x.dtype
-    if not is_one_layer(infos, options) or not _agree(weights, biases, scalings):
+    if not is_one_layer(infos, options) or not _agree(weights, biases, scalings, options.siblings):
         return None
     norm_dtypes = [
         norm_dtype(x.dtype, gain and gain.dtype, kind.dtype_rule, x.device)
         for gain, kind in zip(norms[::2], options.norms, strict=True)
     ]
-    if not autocast and {*norm_dtypes, weights[0].dtype, cos.dtype if cos else dtype} != {dtype}:
+    if not autocast and {
+        *norm_dtypes,
+        weights[0].dtype,
+        cos.dtype if cos and not options.any_tables else dtype,
+    } != {dtype}:
         return None
     if torch.promote_types(x.dtype, dtype) != x.dtype or (
         cos and not tables_fit(cos, sin, x, weights, options)
@@ -221,12 +250,16 @@ def _plan_layer(
     def norm(index: int) -> NormProblem:
         return norm_problem(infos, options, index, norm_dtypes[index], options.save_fp8[index] and tracked)
 
-    qkv, gate_up = (gemms(SIBLINGS[2 * index], norm_dtypes[index], options.merged[index]) for index in (0, 1))
+    qkv, gate_up = (
+        gemms(options.siblings[2 * index], norm_dtypes[index], options.merged[index]) for index in (0, 1)
+    )
     rope = cos and (options.head_size, cos.shape[-1], cos.dtype)
-    kind = Activation(GATED[options.activation], True, options.save_fp8[2] and tracked)
-    later = gemms(SIBLINGS[1], dtype), gate_up, gemms(SIBLINGS[3], dtype)
+    name = options.activation
+    kind = Activation(GATED.get(name, name), name in GATED, options.save_fp8[2] and tracked)
+    later = gemms(options.siblings[1], dtype), gate_up, gemms(options.siblings[3], dtype)
     return LayerPlan(
-        BeforeAttention(norm(0), qkv, x.dtype, rope), AfterAttention(norm(1), later, x.dtype, kind)
+        BeforeAttention(norm(0), qkv, x.dtype, rope, options.widths),
+        AfterAttention(norm(1), later, x.dtype, kind, options.dropout),
     )
 
 
@@ -249,7 +282,12 @@ def why_layers_differ(layers: Sequence[Any]) -> str | None:
     return None
 
 
-def _agree(weights: list[Any], biases: list[Any], scalings: tuple[tuple[str, bool, bool], ...]) -> bool:
+def _agree(
+    weights: list[Any],
+    biases: list[Any],
+    scalings: tuple[tuple[str, bool, bool], ...],
+    siblings: tuple[tuple[int, ...], ...],
+) -> bool:
     """Whether all layers cast all their operands by one recipe, and siblings are alike."""
     if not _casts_all(scalings[0][0]):
         return False
@@ -259,6 +297,6 @@ def _agree(weights: list[Any], biases: list[Any], scalings: tuple[tuple[str, boo
     ]
     return (
         len({(weight.dtype, scaling[0]) for weight, scaling in zip(weights, scalings, strict=True)}) == 1
-        and all(len({kinds[index] for index in members}) == 1 for members in SIBLINGS)
-        and all(keeps_codes for index, (_, keeps_codes, _) in enumerate(scalings) if index != 3)
+        and all(len({kinds[index] for index in members}) == 1 for members in siblings)
+        and all(keeps_codes for index, (_, keeps_codes, _) in enumerate(scalings) if index not in siblings[1])
     )

@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 import torch
 
 from octavo.kernels.common.fused import Norm
+from octavo.nn.fused.activation import GATED
 from octavo.nn.fused.norm import NormKind, epsilon
 from octavo.ops.half_block import NormProblem
 
@@ -21,6 +22,13 @@ class Options(NamedTuple):
     save_fp8: tuple[bool, bool, bool]  # for the two norms and the activation
     merged: tuple[bool, bool]  # q, k and v; gate and up
     head_size: int
+    # A layer may have one weight for q, k and v, and one for gate and up or for an activation with no gate.
+    siblings: tuple[tuple[int, ...], ...] = SIBLINGS
+    widths: tuple[int, ...] | None = (
+        None  # of the parts of the first GEMM's output, if not its weights' heights
+    )
+    dropout: float = 0.0  # before each residual addition
+    any_tables: bool = False  # RoPE's result keeps its input's type, whatever that of the tables
 
 
 class TensorInfo(NamedTuple):
@@ -30,19 +38,27 @@ class TensorInfo(NamedTuple):
     requires_grad: bool
 
 
+def grouped(tensors: Any) -> tuple[Any, Any, Any, Any]:
+    """Split a layer's tensors into the norms' parameters, the weights, the biases and the last three."""
+    end = (len(tensors) + 1) // 2
+    return tensors[:4], tensors[4:end], tensors[end:-3], tensors[-3:]
+
+
 def is_one_layer(infos: list[Any], options: Options) -> bool:
     """Whether the tensors have the shapes of a layer, on one device.
 
-    They are each norm's weight and bias, the seven weights, their biases, RoPE's two tables and the input.
+    They are each norm's weight and bias, the weights, their biases, RoPE's two tables and the input.
     """
-    norms, weights, biases, x = infos[:4], infos[4:11], infos[11:18], infos[-1]
+    norms, weights, biases, (_, _, x) = grouped(infos)
     given = [own for own in infos if own]
     if any(own.device != x.device or own.dtype not in _DTYPES or 0 in own.shape for own in given):
         return False
     if len(x.shape) != 3 or not all(weight and len(weight.shape) == 2 for weight in weights):
         return False
-    width, (q, k, v, _, ffn, _, _) = x.shape[2], (weight.shape[0] for weight in weights)
-    shapes = [(q, width), (k, width), (v, width), (width, q), (ffn, width), (ffn, width), (width, ffn)]
+    qkv, (o,), up, (down,) = ([weights[index].shape for index in own] for own in options.siblings)
+    width, inner = x.shape[2], down[1] * (1 + (options.activation in GATED)) // len(up)
+    shapes = [(own[0], width) for own in qkv] + [(width, (qkv[0][0] if len(qkv) > 1 else o[1]))]
+    shapes += [(inner, width)] * len(up) + [(width, down[1])]
     return (
         [weight.shape for weight in weights] == shapes
         and all(not bias or bias.shape == shape[:1] for bias, shape in zip(biases, shapes, strict=True))
@@ -55,11 +71,12 @@ def tables_fit(
 ) -> bool:
     """Whether the fused RoPE can take these cosine and sine tables."""
     size, (batch, tokens, _) = options.head_size, x.shape
+    q, k, *_ = options.widths or [own.shape[0] for own in weights]
     return (
         cos == sin
         and not cos.requires_grad
         and size > 0
-        and size % 2 == weights[0].shape[0] % size == weights[1].shape[0] % size == 0
+        and size % 2 == q % size == k % size == 0
         and cos.shape[:-1] in ((1, tokens), (batch, tokens))
         and cos.shape[-1] in (size, size // 2)
     )
