@@ -5,9 +5,10 @@ those ops on that same memory, and none of the Python around them.
 """
 
 import contextlib
+import sys
 
 import torch
-from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._python_dispatch import TorchDispatchMode, _get_current_dispatch_mode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 import octavo
@@ -44,6 +45,9 @@ class Graph(TorchDispatchMode):
 def simulated_graphs(monkeypatch):
     # Layers take the direct route, as in a real capture. Only the reference's work is then visible as ops.
     monkeypatch.setattr("octavo.ops.library.in_dispatch_mode", lambda: False)
+    for name, module in list(sys.modules.items()):
+        if name.startswith("octavo.te.") and hasattr(module, "is_capturing"):
+            monkeypatch.setattr(module, "is_capturing", lambda device: bool(_get_current_dispatch_mode()))
     monkeypatch.setattr("octavo.te.graph._on_gpu", lambda tensor: True)
     monkeypatch.setattr(torch.cuda.graphs, "graph_pool_handle", lambda: None)
     monkeypatch.setattr(torch.cuda, "CUDAGraph", Graph)

@@ -174,6 +174,31 @@ def test_an_inference_graph_keeps_torch_autocast_and_may_write_to_its_input(plac
         assert_all_same([*[layer(buffer).clone() for _ in range(2)], buffer], [*tokens, expected])
 
 
+def small_transformer(place, **options):
+    return te.TransformerLayer(32, 64, 2, hidden_dropout=0, attention_dropout=0, device=place, **options)
+
+
+def test_a_transformer_layer_trains_as_in_eager_code(simulated):
+    model = nn.Sequential(nn.Unflatten(0, (8, 2)), small_transformer("cpu"))
+    plain = copy.deepcopy(model)
+    te.make_graphed_callables(model, (batch(9),), 1, enabled=True, recipe=DELAYED)
+    assert_all_same(train(model, DELAYED, range(2)), train(plain, DELAYED, range(2)))
+
+
+@torch.no_grad()
+def test_a_decoding_graph_follows_the_kv_cache(place):
+    layer, x = small_transformer(place, attn_input_format="bshd").eval(), batch(0, place).view(2, 8, 32)
+    rope, cache = te.RotaryPositionEmbedding(16)(8).to(place), te.InferenceParams(2, 8, 2, 16, torch.float32)
+    expected = copy.deepcopy(layer).double()(x.double(), rotary_pos_emb=rope)
+    keywords = {"inference_params": cache, "rotary_pos_emb": rope, "self_attn_mask_type": "padding_causal"}
+    cache.pre_step({0: 1, 1: 1})
+    te.make_graphed_callables(layer, (torch.ones_like(x[:, :1]),), sample_kwargs=keywords)
+    cache.reset()
+    for at in range(8):
+        cache.pre_step({0: 1, 1: 1})
+        assert relative_error(layer(x[:, [at]], **keywords), expected[:, [at]]) < 1e-5
+
+
 @pytest.mark.parametrize(
     ("recipe", "args", "kwargs", "message"),
     [
