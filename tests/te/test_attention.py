@@ -222,6 +222,25 @@ def test_rope_from_given_start_positions(layout, interleaved):
     matches(ours, formula, torch.randn(8, 2, 8))
 
 
+@pytest.mark.parametrize(
+    ("starts", "words"), [([1], "each of the 2"), ([0, -1], "0 or more"), ([0, 3], "at least 7")]
+)
+def test_start_positions_that_do_not_fit_raise(starts, words):
+    with pytest.raises(octavo.OctavoError, match=words):
+        apply_rotary_pos_emb(
+            torch.ones(4, 2, 1, 8), te.RotaryPositionEmbedding(8)(6), "sbhd", torch.tensor(starts)
+        )
+
+
+def test_each_rank_takes_its_own_heads_default_slopes():
+    core, x = te.DotProductAttention(6, 4, tp_size=2), torch.randn(5, 1, 3, 4)
+    with pytest.raises(octavo.OctavoError, match="set_tensor_parallel_group"):
+        core(x, x, x, **ALIBI)
+    core.tp_group = SimpleNamespace(rank=lambda: 1)
+    expected = attention(*[x[:, 0].double()] * 3, after=0, slopes=SIX_SLOPES[3:])
+    assert relative_error(core(x, x, x, **ALIBI)[:, 0], expected) < 1e-5
+
+
 def layer_matches(layer, call, formula, *inputs):
     """Compare the outputs, and the gradients of the inputs and of all parameters."""
     names, count = [name for name, _ in layer.named_parameters()], len(inputs)
@@ -296,6 +315,24 @@ def test_qk_norms(kind, first):
     layer_matches(
         layer, lambda own, x: own(x[:, None], rotary_pos_emb=angles)[:, 0], formula, torch.randn(5, 16)
     )
+
+
+def test_every_linear_layer_gets_its_arguments():
+    options = {"activation": "clamped_swiglu", "activation_params": {"limit": 0.25}}
+    layer = build(layer_type="decoder", fuse_qkv_params=True, fuse_wgrad_accumulation=True, **options)
+    linears, flags = [own for own in layer.modules() if hasattr(own, "weight_names")], []
+    weights = [getattr(own, name) for own in linears for name in own.weight_names]
+    for weight in weights:
+        weight.main_grad = torch.zeros_like(weight)
+    for own in linears:
+        own.register_forward_pre_hook(lambda _, args, kwargs: flags.append(kwargs), with_kwargs=True)
+    x = torch.randn(3, 2, 16)
+    layer(x, encoder_output=x, is_first_microbatch=True).square().sum().backward()
+    assert flags == [{"is_first_microbatch": True}] * 6
+    assert [bool(weight.main_grad.any()) for weight in weights] == [True] * 7
+    alone = te.LayerNormMLP(16, 24, **options)
+    alone.load_state_dict(layer.layernorm_mlp.state_dict())
+    assert torch.equal(alone(x), layer.layernorm_mlp(x))
 
 
 def test_drop_path_drops_each_sublayer_for_whole_samples():
@@ -385,6 +422,19 @@ PACKED = {"attn_mask_type": "padding", **described("thd", [2, 3], [2, 3])}
 def test_calls_that_do_not_fit_raise(options, words):
     with pytest.raises(octavo.OctavoError, match=words):
         te.DotProductAttention(2, 4)(*torch.ones(3, 5, 2, 4), **PACKED | options)
+
+
+@pytest.mark.parametrize(
+    ("options", "words"),
+    [
+        (described("sbhd", [4, 5], [4, 4]), "at most the 4 tokens"),
+        (described("sbhd", [4], [4]), "3 entries"),
+        ({"attention_mask": torch.zeros(2, 1, 4, 4, dtype=torch.bool)}, "'arbitrary'"),
+    ],
+)
+def test_padding_that_does_not_fit_raises(options, words):
+    with pytest.raises(octavo.OctavoError, match=words):
+        te.DotProductAttention(2, 4, attn_mask_type="padding")(*torch.ones(3, 4, 2, 2, 4), **options)
 
 
 @pytest.mark.parametrize(

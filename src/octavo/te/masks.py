@@ -1,6 +1,7 @@
 """Transformer Engine's mask types, windows and ALiBi. In its masks True hides, and in Octavo's True keeps."""
 
 import functools
+import itertools
 import math
 import warnings
 from typing import NamedTuple
@@ -9,7 +10,7 @@ import torch
 from torch import Tensor
 
 from octavo.core.errors import TensorError, UsageError, require_choice
-from octavo.te.sequences import Lengths, check_offsets
+from octavo.te.sequences import Lengths, check_offsets, known_values
 
 Masks = Tensor | tuple[Tensor, Tensor] | None
 Window = tuple[int, int] | None
@@ -90,8 +91,12 @@ def real_tokens(x: Tensor, offsets: Tensor | None, mask: Tensor | None, kind: st
     """Return [batch or 1, tokens] flags for a `bshd` tensor, from its `cu_seqlens` or else its mask."""
     batch, tokens = x.shape[:2]
     if offsets is not None:
-        if len(check_offsets(offsets)) <= batch:
-            raise TensorError(f"cu_seqlens has {len(offsets)} entries, but the batch needs {batch + 1}.")
+        known = known_values(check_offsets(offsets), x.device)
+        if len(offsets) <= batch or not all(0 <= b - a <= tokens for a, b in itertools.pairwise(known)):
+            raise TensorError(
+                f"cu_seqlens must have {batch + 1} entries that rise by at most the {tokens} tokens of a "
+                f"sequence, not {offsets!r:.80}."
+            )
         return _below(offsets[: batch + 1].diff().to(x.device), tokens)
     real = kept(mask, kind)
     if (

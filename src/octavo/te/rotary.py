@@ -1,5 +1,7 @@
 """Implements RoPE as Transformer Engine passes it: as angles of shape [tokens, 1, 1, width]."""
 
+import operator
+
 import torch
 from torch import Tensor, nn
 from torch.utils.weak import WeakTensorKeyDictionary
@@ -9,7 +11,7 @@ from octavo.kernels.runtime.backends import is_capturing
 from octavo.nn.fused.rotary import apply_rope
 from octavo.ops.library import runs_directly
 from octavo.te.module import place
-from octavo.te.sequences import LAYOUTS, as_bshd, from_bshd, packing
+from octavo.te.sequences import LAYOUTS, as_bshd, from_bshd, known_values, packing
 
 _tables = WeakTensorKeyDictionary()  # the last cosines and sines of some angles, and what they were made for
 
@@ -149,7 +151,7 @@ def apply_rotary_pos_emb(
 
     Raises:
         UsageError: If an argument is refused.
-        TensorError: If the angles or `cu_seqlens` do not fit `t`.
+        TensorError: If the angles, `start_positions` or `cu_seqlens` do not fit `t`.
     """
     require_choice("tensor_format", tensor_format, LAYOUTS)
     if (cp_size, cp_rank) != (1, 0):
@@ -157,12 +159,22 @@ def apply_rotary_pos_emb(
     if t.ndim != len(tensor_format):
         raise TensorError(f"A tensor of shape {tuple(t.shape)} is not in the {tensor_format!r} layout.")
     x, positions, longest = as_bshd(t, tensor_format), None, 0
-    if tensor_format == "thd":
-        packed = packing(t, cu_seqlens)
-        sequence, position, real = packed.tokens
-        start = 0 if start_positions is None else start_positions.to(t.device)[sequence] * real
-        positions, longest = (position + start)[None], max(packed.lengths.on_host or [0])
-    elif start_positions is not None:
-        longest = x.shape[1]
-        positions = start_positions.to(t.device)[: len(x), None] + torch.arange(longest, device=t.device)
+    packed = packing(t, cu_seqlens) if tensor_format == "thd" else None
+    batch = len(x if packed is None else packed.lengths.on_device)
+    sizes = [x.shape[1]] * batch if packed is None else packed.lengths.on_host or []
+    if packed is not None:
+        positions, longest = packed.tokens.position[None], max(sizes, default=0)
+    if start_positions is not None:
+        known, starts = known_values(start_positions, t.device), start_positions.to(t.device)
+        if starts.ndim != 1 or len(starts) < batch or min(known, default=0) < 0:
+            raise TensorError(
+                f"start_positions needs a position of 0 or more for each of the {batch} sequences, not "
+                f"{starts!r:.80}."
+            )
+        longest = max(map(operator.add, known, sizes), default=0)
+        if packed is None:
+            positions = starts[:batch, None] + torch.arange(x.shape[1], device=t.device)
+        else:
+            sequence, position, real = packed.tokens
+            positions = (position + starts[sequence] * real)[None]
     return from_bshd(apply_angles(x, freqs, interleaved, positions, longest), tensor_format)

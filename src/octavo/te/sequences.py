@@ -73,6 +73,11 @@ def _read(offsets: Tensor) -> tuple[int, ...]:
     return values
 
 
+def known_values(counts: Tensor, device: torch.device) -> tuple[int, ...]:
+    """Return the values for a check, or none while work on `device` is being compiled or recorded."""
+    return () if torch.compiler.is_compiling() or is_capturing(device) else _read(counts)
+
+
 class Packing:
     """The sequences of a `thd` tensor."""
 
@@ -81,6 +86,8 @@ class Packing:
         self.tokens = locate(self.lengths.on_device, padded[:-1].long(), count)
 
 
+# Dynamo would trace through the caches below, and compile again for each set of lengths.
+@torch._disable_dynamo
 def packing(x: Tensor, offsets: Tensor | None, padded: Tensor | None = None) -> Packing:
     """Describe `x` from its `cu_seqlens` and, if there are gaps, its `cu_seqlens_padded`."""
     offsets = check_offsets(offsets)
@@ -145,6 +152,7 @@ class Buckets:
         return torch.cat([*rows, rows[0].new_zeros(1, *rows[0].shape[1:])]).index_select(0, self._slots)
 
 
+@torch._disable_dynamo
 def buckets(
     queries: Packing, keys: Packing, longest: tuple[int | None, int | None]
 ) -> tuple[Buckets, Buckets]:
