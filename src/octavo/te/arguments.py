@@ -17,28 +17,23 @@ def _all(default: object, names: str) -> dict[str, object]:
     return dict.fromkeys(names.split(), default)
 
 
-# These change no result here. They name things, size buffers, or matter only with a tensor-parallel group.
+# These change no result here. They name things, size buffers, or choose how the work is scheduled.
 _IGNORED = {
-    **_all(None, "name ub_name seq_length micro_batch_size is_first_microbatch"),
-    **_all(None, "use_grouped_tensor"),
-    **_all(None, "parallel_mode symmetric_ar_type rng_tracker_name"),
-    **_all(False, "sequence_parallel set_parallel_mode return_layernorm_output_gathered bf16_backward"),
+    **_all(None, "name ub_name seq_length micro_batch_size use_grouped_tensor symmetric_ar_type"),
     **_all(False, "ub_overlap_ag ub_overlap_rs ub_overlap_rs_dgrad ub_bulk_dgrad ub_bulk_wgrad"),
-    "ub_tp_comm_overlap": False,
+    **_all(False, "ub_tp_comm_overlap bf16_backward"),
     "fast_zero_fill": True,
     "cp_comm_type": "p2p",
 }
 # These are accepted only with their default value.
 _REFUSED = {
-    **_all(None, "tp_group get_rng_state_tracker cp_group cp_global_ranks cp_stream"),
-    **_all(
-        None, "score_mod score_mod_bprop score_mod_tensors score_mod_bprop_tensors thd_attention_policies"
-    ),
-    **_all(None, "out dgrad_out activation_params scaling_factor_compute_algo"),
-    **_all(False, "fuse_wgrad_accumulation delay_wgrad_compute fp8_output fp8_grad"),
+    **_all(None, "cp_group cp_global_ranks cp_stream thd_attention_policies"),
+    **_all(None, "score_mod score_mod_bprop score_mod_tensors score_mod_bprop_tensors"),
+    **_all(None, "out dgrad_out scaling_factor_compute_algo"),
+    **_all(False, "delay_wgrad_compute fp8_output fp8_grad"),
     **_all(False, "return_max_logit single_grouped_weight single_grouped_bias"),
     **_all(False, "distribute_saved_activations row_scaled_activation fp8_mha"),
-    **_all(1, "tp_size num_splits"),
+    "num_splits": 1,
     "thd_attention_policy_dispatch": "auto",
     "nvfp4_4over6": "none",
 }

@@ -93,7 +93,7 @@ def runs_own_forward(layer: nn.Module) -> bool:
         *(everywhere._global_forward_pre_hooks, everywhere._global_forward_hooks),
         *(everywhere._global_backward_pre_hooks, everywhere._global_backward_hooks),
     )
-    if any(len(own) for own in hooks) or "forward" in vars(layer) or layer._compiled_call_impl is not None:
+    if any(map(len, hooks)) or "forward" in vars(layer) or layer._compiled_call_impl is not None:
         return False
     return not isinstance(layer, _ONE_MAP) or any(type(layer).forward is cls.forward for cls in _ONE_MAP)
 
