@@ -279,7 +279,6 @@ def test_the_first_pickled_weight_still_loads():
         lambda model: model[0].weight.data.mul_(2),
         lambda model: model[0].weight.data[0].zero_(),
         lambda model: model[0].weight.data.copy_(model[0].weight.data - 1e-5 * model[0].weight.grad),
-        lambda model: nn.init.normal_(model[0].weight),
         lambda model: setattr(model[0].weight, "data", torch.zeros(160, 64)),
         lambda model: octavo.tune(model, batch()),
     ],

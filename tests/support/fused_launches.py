@@ -70,12 +70,28 @@ def layer_step(recipe, tokens=8192, steady=True, merged=True):
         empty(1, tokens, 128),
     )
     options = Options((NormKind((4096,), 1e-5, False),) * 2, "swiglu", (True,) * 3, (merged,) * 2, 128)
+    _through_half_blocks(x, (table, table), (gain, None) * 2, layers, options)
+
+
+def gpt_layer_step(recipe):
+    """`octavo.te`'s default layer: LayerNorm, biases, one weight for q, k and v, no gate, and dropout."""
+    sizes = [(4096, 3 * 4096), (4096, 4096), (4096, 16384), (16384, 4096)]
+    layers = [octavo.nn.Linear(*size, True, "meta", BF16, recipe=recipe) for size in sizes]
+    for scaling in [layer._scaling for layer in layers if layer._scaling.slots]:
+        scaling.note_filled_slots([1.0] * len(scaling.slots))
+    x, gain = empty(1, 8192, 4096).requires_grad_(), empty(4096).requires_grad_()
+    shape = 128, ((0,), (1,), (2,), (3,)), (4096,) * 3, 0.1, True
+    options = Options((NormKind((4096,), 1e-5, True),) * 2, "gelu_tanh", (True,) * 3, (False,) * 2, *shape)
+    _through_half_blocks(x, (empty(1, 8192, 128, dtype=torch.float32),) * 2, (gain,) * 4, layers, options)
+
+
+def _through_half_blocks(x, tables, norms, layers, options):
     with pytest.MonkeyPatch.context() as patch:  # meta tensors would take the registered ops
         patch.setattr(half_block, "are_plain", lambda *_: True)
         patch.setattr(library, "runs_directly", lambda *_: True)
         patch.setattr(torch, "is_autocast_enabled", lambda _: False)
-        step = half_block.layer_step(x, (table, table), (gain, None) * 2, layers, options)
-        x, q, _, _ = step.before(x, table, table)
+        step = half_block.layer_step(x, tables, norms, layers, options)
+        x, q, _, _ = step.before(x, *tables)
         step.after(q, x).backward(empty(*x.shape))
 
 
@@ -154,6 +170,8 @@ def layer_scenarios(arch):
         EVERY_LAYER if os.environ.get("OCTAVO_TEST_EVERY_CONFIGURATION") else LAYERS[arch]
     ):
         yield f"{recipe} layer {variant}", functools.partial(layer_step, recipe, *variant)
+    if arch == 90 or os.environ.get("OCTAVO_TEST_EVERY_CONFIGURATION"):
+        yield "GPT layer", functools.partial(gpt_layer_step, "mxfp8" if arch == 100 else "fp8-delayed")
     yield "stack", stack_step
 
 

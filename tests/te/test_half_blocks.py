@@ -10,7 +10,9 @@ from torch.utils._python_dispatch import TorchDispatchMode
 import octavo
 import octavo.te as te
 from octavo.te import recipe as recipes
-from tests.support.checks import assert_all_same, node_names
+from tests.support.checks import assert_all_same, node_names, relative_error
+from tests.support.simulated_gpu import simulated_gpu
+from tests.support.sweeps import sweep
 
 LLAMA = {"activation": "swiglu", "normalization": "RMSNorm", "bias": False, "num_gqa_groups": 2}
 FUSED = {"fuse_qkv_params": True}
@@ -52,12 +54,12 @@ def by_modules(layer):
     return duplicate
 
 
-def train(layer, name, call=lambda layer, *given, **named: layer(*given, **named)):
+def train(layer, name, call=lambda layer, *given, **named: layer(*given, **named), steps=2):
     (options, given, recipe), results = CASES[name], []
     shape = (32, 64) if name == "thd" else (16, 2, 64)
     for weight in layer.parameters():
         weight.main_grad = torch.zeros(weight.shape)
-    for step in range(2):
+    for step in range(steps):
         torch.manual_seed(step)
         x = torch.randn(shape, dtype=options.get("params_dtype")).mul(1 + step).requires_grad_()
         with te.autocast(recipe=recipe), torch.autocast("cpu", enabled=name == "autocast"):
@@ -104,6 +106,28 @@ def test_checkpointing_and_dispatch_modes_change_no_bit(name):
                 lambda *given, own=reentrant: te.checkpoint(*given, use_reentrant=own),
             )
         assert_all_same(actual, expected)
+
+
+def test_a_compiled_layer_is_one_graph_with_the_same_bits():
+    layer, x = build("llama"), torch.randn(2, 8, 64)
+    with te.autocast():
+        expected = layer(x, **ANGLES)
+        actual = torch.compile(layer, fullgraph=True, backend="eager")(x, **ANGLES, is_first_microbatch=True)
+    assert torch.equal(actual, expected)
+
+
+@pytest.mark.parametrize("name", sweep(CASES, usual=["default"]))
+def test_the_cuda_back_end_agrees_with_the_reference(name):
+    layer = build(name)
+    with octavo.backend("reference"):
+        _, expected = train(copy.deepcopy(layer), name, steps=1)
+    with simulated_gpu(90) as matmul:
+        y, actual = train(layer, name, steps=1)
+    assert node_names(y)["_AfterFunctionBackward"] == 1
+    assert matmul.calls or CASES[name][2].mxfp8()
+    for own, exact in zip(actual, expected, strict=True):
+        if exact.norm() > 1e-3:  # softmax cancels a bias of the keys, whose gradient is then only noise
+            assert relative_error(own, exact) < 2e-3
 
 
 def test_kept_rope_tables_follow_their_angles():

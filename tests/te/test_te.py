@@ -302,6 +302,10 @@ def test_positional_arguments_follow_the_documented_order():
         torch.bfloat16,
         24,
     )
+    sizes = 8, 2, None, 0.0, 1e-5, None, None, None, "causal", None, None
+    for later, softcap in (((None, 1, 1), 0), ((5.0, None, 1, 1), 5)):  # version 2.21 added the first
+        core = te.MultiheadAttention(*sizes, *later).core_attention
+        assert (core.softcap, core.num_gqa_groups) == (softcap, 1)
     assert list(inspect.signature(te.LayerNormMLP).parameters)[3:5] == ["sequence_parallel", "return_bias"]
     assert te.Linear(500, 500).weight.std().item() == pytest.approx(0.023, rel=0.02)
 

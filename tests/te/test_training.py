@@ -253,6 +253,16 @@ def test_held_weights_load_move_copy_and_reset(kind):
         torch.optim.SGD(layer.parameters()).step()
 
 
+@pytest.mark.parametrize("name", ["normal_", "uniform_", "ones_", "zeros_"])
+def test_a_held_weight_can_be_initialised_in_place(name):
+    with te.quantized_model_init():
+        weight = te.Linear(32, 8).weight
+    for own in (weight, expected := torch.empty(8, 32)):
+        torch.manual_seed(1)
+        getattr(torch.nn.init, name)(own)
+    assert torch.equal(weight.double(), fake_quantized(expected, BY_ROW))
+
+
 def test_a_norm_on_the_meta_device_gets_memory_when_it_is_reset():
     norm = te.RMSNorm(4, sequence_parallel=True, device="meta")
     assert norm.weight.is_meta

@@ -31,6 +31,8 @@ _ONLY_ADAMW = (
     "use that optimizer or load_state_dict, or call octavo.revert first on the model or on its averaged copy."
 )
 _aten = torch.ops.aten
+# These replace every value, so rounding loses no small change.
+_INITIALISERS = (_aten.fill_.Scalar, _aten.zero_.default, _aten.normal_.default, _aten.uniform_.default)
 _guard: weakref.ref[Listener] | None = None
 
 
@@ -147,6 +149,9 @@ class Fp8Weight(_Readable):
                 if own._would_round_away(args[1]):
                     raise UsageError(_ONLY_ADAMW)
                 own.round_from(args[1])
+                return own
+            if op in _INITIALISERS:
+                own.round_from(op(own.decoded(), *args[1:], **kwargs or {}))
                 return own
         return _on_values(op, args, kwargs or {})
 

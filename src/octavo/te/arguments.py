@@ -49,6 +49,10 @@ def refuse_unless_default(owner: str, name: str, given: object) -> None:
         )
 
 
+def _is_softcap(value: object, may_be_none: bool) -> bool:
+    return may_be_none if value is None else isinstance(value, int | float) and not isinstance(value, bool)
+
+
 def ordered(names: str) -> Callable[[Function], Function]:
     """Make a method that declares only its supported arguments take all of `names`, in that order.
 
@@ -60,17 +64,20 @@ def ordered(names: str) -> Callable[[Function], Function]:
         owner, own = method.__qualname__.partition(".")[0], inspect.signature(method).parameters
         used, kind = frozenset(own), inspect.Parameter.POSITIONAL_OR_KEYWORD
 
-        in_place = sum(1 for _ in itertools.takewhile(bool, map(operator.eq, order, list(own)[1:])))
+        # Positional arguments up to `direct` need no reordering.
+        direct = sum(1 for _ in itertools.takewhile(bool, map(operator.eq, order, list(own)[1:])))
+        before_softcap = [name for name in order if name != "softcap"]
+        softcap = order.index("softcap") if "softcap" in order else len(order)
+        may_be_none = "softcap" in own and own["softcap"].default is None
+        free = [used.difference(order[:count]) for count in range(min(direct, softcap) + 1)]
 
         @functools.wraps(method)
         def accepting(self: object, *args: Any, **kwargs: Any) -> Any:
-            if (
-                len(args) <= in_place
-                and used.issuperset(kwargs)
-                and kwargs.keys().isdisjoint(order[: len(args)])
-            ):
+            if len(args) < len(free) and set(kwargs) <= free[len(args)]:
                 return method(self, *args, **kwargs)
-            given = dict(zip(order, args, strict=False)) | kwargs
+            # Version 2.21 put `softcap` among older arguments. None of those at its place is a number.
+            is_older = softcap < min(len(args), len(order)) and not _is_softcap(args[softcap], may_be_none)
+            given = dict(zip(before_softcap if is_older else order, args, strict=False)) | kwargs
             if len(given) < len(args) + len(kwargs):
                 raise UsageError(f"octavo.te's {owner} got too many arguments, or one of them twice.")
             for name, value in given.items():
