@@ -263,6 +263,14 @@ def test_a_held_weight_can_be_initialised_in_place(name):
     assert torch.equal(weight.double(), fake_quantized(expected, BY_ROW))
 
 
+def test_a_layer_that_has_lost_its_codes_says_so():
+    with te.quantized_model_init():
+        layer = te.Linear(8, 8)
+    layer.weight = torch.nn.Parameter(torch.ones(8, 8))  # as `fully_shard` does
+    with te.autocast(), pytest.warns(UserWarning, match="cannot be held as codes"):
+        assert layer(torch.ones(8)).tolist() == [8] * 8
+
+
 def test_a_norm_on_the_meta_device_gets_memory_when_it_is_reset():
     norm = te.RMSNorm(4, sequence_parallel=True, device="meta")
     assert norm.weight.is_meta

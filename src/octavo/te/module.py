@@ -223,14 +223,8 @@ class GemmModule(Module, Fp8WeightLayer):
 
     def _hold(self, weight: Tensor, values: Tensor) -> None:
         """Make a matrix hold `values` as codes."""
-        if self._holding is None or weight.is_meta:
+        if self._holding is None or weight.is_meta or is_dtensor(weight):
             return
-        if is_dtensor(weight):
-            return warnings.warn(
-                "A sharded weight cannot be held as codes, so under fully_shard the weights of "
-                "quantized_model_init keep their params_dtype.",
-                stacklevel=1,
-            )
         first = [values.to("cpu", copy=True)] if self._holding.keeps_initial_values else None
         held = held_as_fp8(values, self._holding.is_tiled)
         if isinstance(weight, Fp8Weight):
@@ -240,7 +234,6 @@ class GemmModule(Module, Fp8WeightLayer):
         if first is not None:
             vars(weight)["get_high_precision_init_val"] = lambda: next(iter(first), None)
             vars(weight)["clear_high_precision_init_val"] = first.clear
-        return None
 
     def _load_from_state_dict(self, *args: Any) -> None:
         super()._load_from_state_dict(*args)
@@ -300,6 +293,12 @@ class GemmModule(Module, Fp8WeightLayer):
                 self._use(wanted)
             if not torch.compiler.is_compiling():
                 self._followed = recipe, is_held
+                if self._holding and not is_held and not self._modules:
+                    warnings.warn(
+                        "A layer from quantized_model_init has ordinary weights in its params_dtype. Weights "
+                        "that are sharded or replaced cannot be held as codes.",
+                        stacklevel=1,
+                    )
         if amax_group is not self._scalings[0].amax_group:
             for scaling in self._scalings:
                 scaling.amax_group = amax_group
