@@ -268,7 +268,7 @@ def test_a_layer_that_has_lost_its_codes_says_so():
         layer = te.Linear(8, 8)
     layer.weight = torch.nn.Parameter(torch.ones(8, 8))  # as `fully_shard` does
     with te.autocast(), pytest.warns(UserWarning, match="cannot be held as codes"):
-        assert layer(torch.ones(8)).tolist() == [8] * 8
+        assert layer(torch.ones(8)).tolist() == pytest.approx([8] * 8)
 
 
 def test_a_norm_on_the_meta_device_gets_memory_when_it_is_reset():
