@@ -38,6 +38,12 @@ def test_a_pickled_model_trains_on_from_its_amax_history(name):
     assert {int((history > 0).sum()) for history in histories} == {3}
 
 
+def test_pickled_3d_and_transposed_convolutions_give_the_output_that_they_gave():
+    for layer, x, y in opened("all-convolutions")[0]:
+        with octavo.backend("reference"):
+            assert relative_error(layer(x), y) < 1e-5
+
+
 def test_a_pickled_quantized_tensor_keeps_its_values():
     quantized, stored = opened("quantized")
     assert type(quantized) is octavo.Quantized

@@ -9,6 +9,7 @@ from octavo.bench import generation
 from octavo.bench.peak import largest_batch
 from octavo.cli import main
 from octavo.training.model import Size
+from tests.support.sweeps import sweep
 
 SECTIONS = ["fused", "llama", "token", "casts", "products", "linear", "block", "memory", "optimizer"]
 
@@ -41,8 +42,9 @@ def test_a_bad_option_is_one_line(capfd, options, message):
     assert message in err
 
 
-def test_the_convolution_benchmark_gives_time_and_memory(brief, capfd):
-    assert main(["bench", "--quick", "--json", "--device=cpu", "--recipes=fp8", "--only=conv"]) == 0
+@pytest.mark.parametrize("section", sweep(["conv", "conv3d", "transposed"], usual=["conv"]))
+def test_the_convolution_benchmark_gives_time_and_memory(section, brief, capfd):
+    assert main(["bench", "--quick", "--json", "--device=cpu", "--recipes=fp8", f"--only={section}"]) == 0
     rows = json.loads(capfd.readouterr().out)["tables"][0]["rows"]
     assert [(row["name"], row["error"]) for row in rows] == [("fp8", None), ("fp8, memory", None)]
 

@@ -117,7 +117,7 @@ def test_layers_that_cannot_be_converted_stay_with_a_reason():
         "hooked": "computed",
         "complex": "complex64",
         "lazy": "lazy",
-        "conv": "no adapter for Conv3d",
+        "conv": "all_convolutions=True",
         "causal": "own _conv_forward",
         "attention": "own forward",
         "attention.out_proj": "without calling it",

@@ -27,7 +27,7 @@ class Everything(nn.Module):
         self.load_state_dict(
             self.state_dict() | {"first.weight": batch(9, 48, 48) / 7, "first.bias": batch(9, 48)}
         )
-        octavo.convert(self, recipe)
+        octavo.convert(self, recipe, all_convolutions=True)
 
     def inner(self, x):
         x = self.first(self.norm(x))
@@ -68,11 +68,17 @@ def test_convolutions_and_groups_compile_once_for_ten_lengths(recipe):
     assert_agree(ten_steps(["convolution", "grouped"], recipe, "aot_eager"))
 
 
-def test_a_patch_convolution_compiles_once_whether_or_not_its_stride_divides_the_size():
-    layer = octavo.convert(nn.Conv1d(4, 8, 3, 3), "mxfp8")
+@pytest.mark.exhaustive
+def test_3d_and_transposed_convolutions_compile_once_for_ten_lengths():
+    assert_agree(ten_steps(["video"], "fp8-delayed", "aot_eager"))
+
+
+@pytest.mark.parametrize("cls", sweep([nn.Conv1d, nn.Conv3d, nn.ConvTranspose2d], usual=[nn.Conv1d]))
+def test_a_patch_convolution_compiles_once_whether_or_not_its_stride_divides_the_size(cls):
+    layer = octavo.convert(cls(4, 8, 3, 3), "mxfp8", all_convolutions=True)
     compiled = torch.compile(layer, fullgraph=True, dynamic=True, backend="aot_eager")
     for step, length in enumerate((12, 13, 17, 9)):
-        x = batch(step, 2, 4, length).requires_grad_()
+        x = batch(step, 2, 4, length, *(7, 10)[: layer.weight.ndim - 3]).requires_grad_()
         with torch.compiler.set_stance("fail_on_recompile" if step else "default"):
             outputs = compiled(x), layer(x)
         assert_all_same(*([y, *torch.autograd.grad(y, (x, layer.weight), y.detach())] for y in outputs))

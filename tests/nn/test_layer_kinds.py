@@ -147,7 +147,7 @@ def test_a_state_from_when_the_layer_was_left_alone_loads_with_a_warning(kind):
     def build():
         return torch.nn.ModuleList([layers.mlp(), model_of(kind)])
 
-    old, new = octavo.convert(build(), "fp8-delayed", skip="1"), octavo.convert(build(), "fp8-delayed")
+    old, new = (octavo.convert(build(), "fp8-delayed", skip=own, all_convolutions=True) for own in ("1", ()))
     layers.train(old[0], sgd(old), range(2))
     train(new[1], sgd(new), range(2))
     with pytest.warns(UserWarning, match="has nothing for '1.layer'"):
@@ -161,6 +161,8 @@ def test_a_state_from_when_the_layer_was_left_alone_loads_with_a_warning(kind):
 
 
 def test_tune_weighs_the_layer_and_a_plan_from_before_its_adapter_leaves_it_alone(kind):
+    if kind == "video":
+        pytest.skip("tune weighs these layers only once they are converted")
     model = torch.nn.Sequential(layers.mlp(), model_of(kind))
     plan = octavo.tune(model, batch(0, *SHAPE), recipe="fp8-delayed", quiet=True)
     assert "1.layer" in plan.overrides

@@ -26,6 +26,18 @@ def convolution_step(recipe, size=3, batch=32, side=56):
     convolution._backward(y, w, kept if keep else [x], *shared, *form, x.shape, *[DTYPE] * 3, True)
 
 
+def video_step(recipe, size=3, batch=2, side=24, transposed=False):
+    shared, keep = _shared(recipe)
+    x, w = empty(batch, side, side, side, 128).movedim(-1, 1), empty(128, 128, size, size, size)
+    form = ([*[size] * 3, *[1 + transposed] * 3, *[1] * 6, 1, *[1] * 3 * transposed], True)
+    y, *kept = convolution._forward(x, w, empty(128), *shared, *form, DTYPE, keep)
+    convolution._backward(y, w, kept if keep else [x], *shared, *form, x.shape, *[DTYPE] * 3, True)
+
+
+def upsampling_step(recipe, *sizes):
+    video_step(recipe, *sizes, transposed=True)
+
+
 def grouped_step(recipe, groups=8, rows=4096):
     shared, keep = _shared(recipe)
     x, w, sizes = empty(rows, 2048), empty(groups, 1024, 2048), empty(groups, dtype=torch.int64)

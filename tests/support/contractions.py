@@ -36,13 +36,42 @@ CONVOLUTIONS = {
         (2, 17, 40),
     ),
     "replicate-1d": (nn.Conv1d, (4, 4, 3), {"padding": "same", "padding_mode": "replicate"}, (4, 9)),
+    "3d": (nn.Conv3d, (34, 9, 3), {"padding": 1}, (2, 34, 4, 3, 5)),
+    "strided-3d": (
+        nn.Conv3d,
+        (6, 10, (3, 2, 3)),
+        {"stride": (2, 1, 3), "padding": (3, 0, 1), "dilation": (1, 2, 1), "groups": 2},
+        (2, 6, 6, 4, 7),
+    ),
+    "same-3d": (nn.Conv3d, (3, 4, (2, 3, 1)), {"padding": "same", "dilation": (3, 1, 1)}, (3, 5, 4, 3)),
+    "replicate-3d": (nn.Conv3d, (3, 4, 3), {"padding": 1, "padding_mode": "replicate"}, (1, 3, 2, 4, 3)),
+    "transposed-1d": (nn.ConvTranspose1d, (17, 5, 7), {"stride": 3, "padding": 2}, (17, 11)),
+    "transposed-2d": (
+        nn.ConvTranspose2d,
+        (36, 10, (4, 1)),
+        {"stride": 2, "padding": (1, 0), "output_padding": (0, 1), "groups": 2},
+        (2, 36, 5, 4),
+    ),
+    "transposed-3d": (
+        nn.ConvTranspose3d,
+        (6, 9, (3, 2, 2)),
+        {"stride": (2, 2, 1), "padding": (1, 0, 1), "output_padding": 1, "dilation": (1, 2, 2), "groups": 3},
+        (2, 6, 3, 2, 4),
+    ),
+    "dilated-transposed-3d": (
+        nn.ConvTranspose3d,
+        (3, 4, 2),
+        {"stride": (3, 1, 2), "dilation": (2, 1, 1), "output_padding": (2, 0, 0), "bias": False},
+        (1, 3, 4, 2, 3),
+    ),
 }
 
 
 def convolution(name, recipe):
     cls, arguments, options, shape = CONVOLUTIONS[name]
     torch.manual_seed(0)
-    return octavo.convert(cls(*arguments, **options), recipe), on_a_grid(layers.batch(0, *shape))
+    layer = octavo.convert(cls(*arguments, **options), recipe, all_convolutions=True)
+    return layer, on_a_grid(layers.batch(0, *shape))
 
 
 class Grouped(nn.Module):
@@ -77,6 +106,15 @@ class Convolving(nn.Module):
         return self.pointwise(self.layer(x.mT))
 
 
+class Upsampling(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.layer, self.up = nn.Conv3d(8, 6, 3, padding=1), nn.ConvTranspose3d(6, 4, 3, (2, 1, 1))
+
+    def forward(self, x):
+        return self.up(self.layer(x.unflatten(2, (8, 2, 3)).transpose(1, 2)))
+
+
 class Routing(nn.Module):
     def __init__(self):
         from transformers.models.mixtral import modeling_mixtral as mixtral
@@ -94,7 +132,13 @@ class Routing(nn.Module):
         return self.layer(rows, chosen, shares)
 
 
-KINDS = {"convolution": Convolving, "grouped": Grouped, "attention": AttentionOptions, "experts": Routing}
+KINDS = {
+    "convolution": Convolving,
+    "grouped": Grouped,
+    "attention": AttentionOptions,
+    "experts": Routing,
+    "video": Upsampling,
+}
 
 
 def model_of(kind, recipe=None, seed=0):
@@ -102,7 +146,7 @@ def model_of(kind, recipe=None, seed=0):
     if kind == "experts":
         pytest.importorskip("transformers")
     torch.manual_seed(seed)
-    return KINDS[kind]() if recipe is None else octavo.convert(KINDS[kind](), recipe)
+    return KINDS[kind]() if recipe is None else octavo.convert(KINDS[kind](), recipe, all_convolutions=True)
 
 
 def rounded(matrix, spec, recipe, rng):
@@ -129,7 +173,7 @@ def assert_convolution_matches(layer, x):
     recipe, device, rng = layer.recipe, layer.weight.device, _rng_state(layer)
     plan, layer.weight.data = plan_for(recipe.to_json()), on_a_grid(layer.weight.data)
     plain = octavo.revert(copy.deepcopy(layer)).cpu().double()
-    convolve = nn.functional.conv1d if isinstance(plain, nn.Conv1d) else nn.functional.conv2d
+    convolve = getattr(nn.functional, f"conv{'_transpose' * plain.transposed}{len(plain.kernel_size)}d")
     unpadded = x.double().reshape(-1, *x.shape[-plain.weight.ndim + 1 :]).requires_grad_()
     padding, amounts = plain.padding, plain._reversed_padding_repeated_twice
     source = unpadded
@@ -143,12 +187,19 @@ def assert_convolution_matches(layer, x):
         last = tensor.detach().movedim(1, -1)
         return rounded(last.flatten(0, -2), spec, recipe, rng).reshape(last.shape).movedim(-1, 1)
 
+    def out_first(w):
+        return torch.cat([own.transpose(0, 1) for own in w.chunk(plain.groups)]) if plain.transposed else w
+
     def by_tap(spec):
-        last = plain.weight.detach().movedim((0, 1), (-2, -1))
-        return rounded(last.flatten(0, -2), spec, recipe, rng).reshape(last.shape).movedim((-2, -1), (0, 1))
+        last = out_first(plain.weight.detach()).movedim((0, 1), (-2, -1))
+        values = rounded(last.flatten(0, -2), spec, recipe, rng)
+        return out_first(values.reshape(last.shape).movedim((-2, -1), (0, 1)))
 
     def contract(x, w, bias=None):
-        return convolve(x, w, bias, plain.stride, padding, plain.dilation, plain.groups)
+        extra = {"output_padding": plain.output_padding} if plain.transposed else {}
+        return convolve(
+            x, w, bias, plain.stride, padding, dilation=plain.dilation, groups=plain.groups, **extra
+        )
 
     y = contract(by_pixel(source, plan.x_forward), by_tap(plan.w_forward), plain.bias).detach()
     g = on_a_grid(layers.batch(1, *y.shape))

@@ -1,10 +1,10 @@
-"""Measures the time and peak memory of a 3×3 convolution, forward and backward."""
+"""Measures the time and peak memory of a convolution, forward and backward."""
 
 import functools
 import json
 import subprocess
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 import torch
 from torch import nn
@@ -13,26 +13,36 @@ from octavo.bench import resident
 from octavo.bench.measure import Row, Setting, narrowest_bits, ratio_rows
 from octavo.conversion import convert
 from octavo.core import presets
+from octavo.kernels.common.convolution import channels_last_format
 from octavo.kernels.runtime.timer import Work
 from octavo.nn.scaling.model_state import step
 
 _CPU_TARGET = 1.5
+_LAYERS: dict[str, Callable[..., nn.Module]] = {
+    "Conv2d": functools.partial(nn.Conv2d, kernel_size=3, padding=1),
+    "Conv3d": functools.partial(nn.Conv3d, kernel_size=3, padding=1),
+    "ConvTranspose2d": functools.partial(nn.ConvTranspose2d, kernel_size=4, stride=2, padding=1),
+}
 
 
-def shape_for(setting: Setting) -> tuple[int, ...]:
-    """Returns the input's shape, [batch, channels, height, width]."""
+def shape_for(setting: Setting, kind: str = "Conv2d") -> tuple[int, ...]:
+    """Returns the input's shape, [batch, channels, height, width]. A video also has a depth."""
+    batch, channels, side = (128, 256, 56) if setting.on_gpu else (8, 64, 56)
     if setting.model == "tiny":
-        return 2, 32, 32, 32
-    return (128, 256, 56, 56) if setting.on_gpu else (8, 64, 56, 56)
+        batch, channels, side = 2, 32, 32
+    return (1, channels, 2 * batch, side, side) if kind == "Conv3d" else (batch, channels, side, side)
 
 
-def _work(recipe: str | None, shape: tuple[int, ...], device: torch.device, dtype: torch.dtype) -> Work:
+def _work(
+    recipe: str | None, kind: str, shape: tuple[int, ...], device: torch.device, dtype: torch.dtype
+) -> Work:
     """Returns a forward and backward pass through a convolution, which is unconverted if `recipe` is None."""
-    layer = nn.Conv2d(shape[1], shape[1], 3, padding=1, device=device, dtype=dtype)
+    layer = _LAYERS[kind](shape[1], shape[1], device=device, dtype=dtype)
     if recipe is not None:
-        convert(layer, recipe)
-    layout = torch.channels_last if device.type == "cuda" else torch.contiguous_format
-    x, g = (torch.randn(shape, device=device, dtype=dtype).contiguous(memory_format=layout) for _ in range(2))
+        convert(layer, recipe, all_convolutions=True)
+    layout = channels_last_format(shape) if device.type == "cuda" else torch.contiguous_format
+    x = torch.randn(shape, device=device, dtype=dtype).contiguous(memory_format=layout)
+    g = torch.randn_like(layer(x))
     x.requires_grad_()
 
     def run() -> None:
@@ -45,10 +55,10 @@ def _work(recipe: str | None, shape: tuple[int, ...], device: torch.device, dtyp
     return run
 
 
-def convolution(setting: Setting) -> Iterator[Row]:
+def convolution(setting: Setting, kind: str = "Conv2d") -> Iterator[Row]:
     """Yields each recipe's time, and then its peak memory, as multiples of the unconverted layer's."""
-    shape = shape_for(setting)
-    arguments = (shape, setting.device, setting.dtype)
+    shape = shape_for(setting, kind)
+    arguments = (kind, shape, setting.device, setting.dtype)
     candidates = {name: functools.partial(_work, name, *arguments) for name in setting.recipes}
     with_target = [
         name for name in setting.recipes if narrowest_bits(presets.recipe(name)) and not setting.on_gpu
@@ -59,7 +69,7 @@ def convolution(setting: Setting) -> Iterator[Row]:
     if setting.on_gpu:
         peaks = [_peak_on_gpu(_work(name, *arguments), setting.device) for name in recipes]
     elif resident.can_measure():
-        peaks = _peaks_in_a_new_process(recipes, shape)
+        peaks = _peaks_in_a_new_process(recipes, kind, shape)
     else:
         yield Row("memory", None, unit, error=resident.NEEDS_LINUX)
         return
@@ -77,17 +87,17 @@ def _peak_on_gpu(work: Work, device: torch.device) -> int:
     return torch.cuda.max_memory_allocated(device) - before
 
 
-def _peaks_in_a_new_process(recipes: list[str | None], shape: tuple[int, ...]) -> list[int]:
-    command = [sys.executable, "-m", __name__, json.dumps([recipes, shape, torch.get_num_threads()])]
+def _peaks_in_a_new_process(recipes: list[str | None], kind: str, shape: tuple[int, ...]) -> list[int]:
+    command = [sys.executable, "-m", __name__, json.dumps([recipes, kind, shape, torch.get_num_threads()])]
     environment = resident.environment()
     return json.loads(subprocess.run(command, env=environment, capture_output=True, check=True).stdout)
 
 
-def _peak_on_cpu(recipe: str | None, shape: tuple[int, ...]) -> int:
+def _peak_on_cpu(recipe: str | None, kind: str, shape: tuple[int, ...]) -> int:
     """Measures over two steps, so that it counts the scratch memory that the first leaves behind."""
     from octavo.kernels.cpu.scratch import release_scratch
 
-    work = _work(recipe, shape, torch.device("cpu"), torch.float32)
+    work = _work(recipe, kind, shape, torch.device("cpu"), torch.float32)
     for _ in range(2):  # compiles and checks the kernels
         work()
     release_scratch()
@@ -95,6 +105,6 @@ def _peak_on_cpu(recipe: str | None, shape: tuple[int, ...]) -> int:
 
 
 if __name__ == "__main__":
-    _recipes, _shape, _threads = json.loads(sys.argv[1])
+    _recipes, _kind, _shape, _threads = json.loads(sys.argv[1])
     torch.set_num_threads(_threads)
-    print(json.dumps([_peak_on_cpu(recipe, tuple(_shape)) for recipe in _recipes]))
+    print(json.dumps([_peak_on_cpu(recipe, _kind, tuple(_shape)) for recipe in _recipes]))

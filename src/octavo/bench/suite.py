@@ -53,6 +53,16 @@ SECTIONS = {
     ),
     "step": _Section(layers.training_step, lambda s: f"training step of the {s.model} model"),
     "conv": _Section(convolution, lambda s: f"3×3 Conv2d forward and backward, input {list(shape_for(s))}"),
+    "conv3d": _Section(
+        functools.partial(convolution, kind="Conv3d"),
+        lambda s: f"3×3×3 Conv3d forward and backward, input {list(shape_for(s, 'Conv3d'))}",
+        by_default=False,
+    ),
+    "transposed": _Section(
+        functools.partial(convolution, kind="ConvTranspose2d"),
+        lambda s: f"4×4 ConvTranspose2d of stride 2, forward and backward, input {list(shape_for(s))}",
+        by_default=False,
+    ),
     "memory": _Section(layers.memory, lambda s: "input saved for backward", per_thread_count=False),
     "optimizer": _Section(optimizer, lambda s: f"AdamW on the {s.model} model's parameters"),
     "fused": _Section(fused_ops, lambda s: "fused ops, forward and backward"),

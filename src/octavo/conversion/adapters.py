@@ -7,10 +7,11 @@ import torch
 from torch import nn
 from torch.nn.utils import parametrize
 
+from octavo.conversion.bypass import defers_to_base
 from octavo.conversion.linear_subclasses import equivalent_mixin
 from octavo.conversion.wrappers import runs_class_forward
+from octavo.nn import convolution
 from octavo.nn.autograd import LAYER_DTYPES
-from octavo.nn.convolution import ConvolutionForward
 from octavo.nn.experts import ExpertsForward
 from octavo.nn.grouped import GroupedLinearForward
 from octavo.nn.layer import RecipeLayer
@@ -57,11 +58,26 @@ class _DecoratedAdapter(Adapter):
         return defining_module(vars(cls).get("forward")) == self.base
 
 
+class OptionalConvolution(Adapter):
+    """Converts only under `all_convolutions=True`. A subclass's `forward` then runs around the mixin's."""
+
+    def refusal(self, module: nn.Module) -> str | None:
+        cls: Any = type(module)
+        base: Any = next(filter(self.matches, cls.__mro__))
+        if cls.forward is base.forward or isinstance(module, RecipeLayer) or defers_to_base(cls, base):
+            return super().refusal(module)
+        return f"{cls.__name__} has its own forward, which does not leave the weight to super().forward"
+
+
 ADAPTERS = [
     Adapter("torch.nn.modules.linear.Linear", LinearForward),
     Adapter("transformers.pytorch_utils.Conv1D", TransposedLinearForward),
-    Adapter("torch.nn.modules.conv.Conv1d", ConvolutionForward, ("forward", "_conv_forward")),
-    Adapter("torch.nn.modules.conv.Conv2d", ConvolutionForward, ("forward", "_conv_forward")),
+    Adapter("torch.nn.modules.conv.Conv1d", convolution.ConvolutionForward, ("forward", "_conv_forward")),
+    Adapter("torch.nn.modules.conv.Conv2d", convolution.ConvolutionForward, ("forward", "_conv_forward")),
+    OptionalConvolution("torch.nn.modules.conv.Conv3d", convolution.Conv3dForward, ("_conv_forward",)),
+    OptionalConvolution("torch.nn.modules.conv.ConvTranspose1d", convolution.ConvTranspose1dForward, ()),
+    OptionalConvolution("torch.nn.modules.conv.ConvTranspose2d", convolution.ConvTranspose2dForward, ()),
+    OptionalConvolution("torch.nn.modules.conv.ConvTranspose3d", convolution.ConvTranspose3dForward, ()),
     Adapter("torch.nn.modules.activation.MultiheadAttention", MultiheadAttentionForward),
     Adapter("octavo.nn.grouped.PlainGroupedLinear", GroupedLinearForward),
     _DecoratedAdapter("transformers.integrations.moe", ExpertsForward),

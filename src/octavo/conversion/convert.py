@@ -54,6 +54,7 @@ def convert(
     merge_projections: bool = False,
     keep_weight_casts: bool = False,
     weights: str | None = None,
+    all_convolutions: bool = False,
 ) -> Model:
     """Make the model's GEMMs run in low precision, in place.
 
@@ -81,6 +82,8 @@ def convert(
             This takes more memory, and is meant for models that are not sharded.
         weights: "fp8" holds each converted `nn.Linear`'s weight only as E4M3 codes, which only
             `octavo.optim.AdamW` can train. This rounds the weights for good. None keeps their own type.
+        all_convolutions: Whether to convert `Conv3d` and the transposed convolutions too. One that is
+            converted already takes the new recipe even without it.
 
     Returns:
         `model` itself.
@@ -96,6 +99,7 @@ def convert(
     )
     for name, flag in options._asdict().items():
         require_flag(name, flag)
+    require_flag("all_convolutions", all_convolutions)
     if fp8_attention and not fuse:
         raise UsageError("fp8_attention is an option of the fused attention; pass fuse=True as well.")
     if weights is not None:
@@ -115,7 +119,7 @@ def convert(
         for pattern, choice in (overrides or {}).items()
     }
     skip_patterns = [] if callable(skip) and not isinstance(skip, type) else checked_patterns("skip", skip)
-    layers = survey(model)
+    layers = survey(model, all_convolutions)
 
     def is_skipped(layer: LayerInfo | fusion.Candidate) -> bool:
         if callable(skip):

@@ -140,7 +140,7 @@ def _packed_layers(model: nn.Module) -> Iterator[LayerSummary]:
 def execution(recipe: Recipe, device: torch.device, layer: nn.Module | None = None) -> Execution:
     """Return how `recipe` runs on `device` in `layer`, which by default is a linear layer."""
     name = backend_name(device)
-    convolves = isinstance(layer, nn.Conv1d | nn.Conv2d) and not is_linear_map(layer)
+    convolves = isinstance(layer, nn.modules.conv._ConvNd) and not is_linear_map(layer)
     describe = (convolution_backend if convolves else load_backend)(name).describe
     described: list[Any] = [(gemm, *describe(gemm, recipe.dtype, device)) for gemm in recipe.products]
     emulated = any(not native and (gemm.lhs or gemm.rhs) for gemm, native, _ in described)

@@ -4,11 +4,13 @@ from dataclasses import dataclass
 
 from torch import Tensor, nn
 
-from octavo.conversion.adapters import Adapter, adapter_for
+from octavo.conversion.adapters import Adapter, OptionalConvolution, adapter_for
 from octavo.nn.inference.packed import PackedLayer
 from octavo.nn.inference.packed_weight import PackedWeight
+from octavo.nn.layer import RecipeLayer
 from octavo.nn.module_names import named_modules, without_peft_wrapper
 
+NOT_REQUESTED = "it needs convert(..., all_convolutions=True)"
 _HEAD_NAMES = ("lm_head", "embed_out", "output_head", "classifier", "score", "qa_outputs")
 _TOP_LEVEL_HEAD_NAMES = ("head", "output")
 _ADAPTER_NAMES = ("lora_A", "lora_B", "lora_embedding_A", "lora_embedding_B", "lora_magnitude_vector")
@@ -32,8 +34,11 @@ class LayerInfo:
         return self.names[0]
 
 
-def survey(model: nn.Module) -> list[LayerInfo]:
-    """Return a `LayerInfo` for each module that owns weight matrices, in the model's order."""
+def survey(model: nn.Module, all_convolutions: bool = False) -> list[LayerInfo]:
+    """Return a `LayerInfo` for each module that owns weight matrices, in the model's order.
+
+    Without `all_convolutions`, a plain 3-D or transposed convolution has the obstacle `NOT_REQUESTED`.
+    """
     by_name, paths = dict(named_modules(model)), names_by_module(model)
     heads = {id(_declared_head(module)) for module in paths}
     layers = []
@@ -51,6 +56,10 @@ def survey(model: nn.Module) -> list[LayerInfo]:
         role = "output head" if is_head else _role(name, module, _parent(name, by_name))
         parent = _parent(names[0], by_name)
         obstacle = _obstacle(module, adapter, parent)
+        if isinstance(adapter, OptionalConvolution) and not (
+            all_convolutions or isinstance(module, RecipeLayer)
+        ):
+            obstacle = obstacle or NOT_REQUESTED
         layers.append(LayerInfo(names, module, weights, role, adapter, obstacle, parent))
     return layers
 

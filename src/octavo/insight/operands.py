@@ -43,7 +43,7 @@ def weight_matrix(module: nn.Module, weight: Tensor) -> Tensor:
     """Returns the weight as [out, in], with experts stacked along the rows."""
     weight = weight.decoded() if isinstance(weight, Fp8Weight) else local_tensor(weight)
     if isinstance(module, nn.modules.conv._ConvNd):
-        return weight.flatten(1)
+        return weight.flatten(1).mT if module.transposed else weight.flatten(1)
     is_conv1d = any(cls.__name__ == "Conv1D" for cls in type(module).__mro__)
     return (weight.mT if is_conv1d or getattr(module, "is_transposed", False) else weight).flatten(0, -2)
 

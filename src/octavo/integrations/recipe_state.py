@@ -99,7 +99,7 @@ class RecipeState:
         self, recipes: dict[str, Recipe], fusion: dict[str, Any], scaling: dict[str, Tensor]
     ) -> None:
         """Convert exactly the saved modules and load their scaling state, or revert if that fails."""
-        layers = survey(self._model)
+        layers = survey(self._model, all_convolutions=True)
         convertible = {layer.name for layer in layers if layer.adapter and not layer.obstacle}
         if missing := recipes.keys() - convertible:
             raise UsageError(
@@ -112,6 +112,7 @@ class RecipeState:
         # `convert` leaves heads and routers alone by itself, and then gives their role as the reason.
         changed |= {layer.module for layer in layers if layer.role}
         flags = {flag: fusion[flag] for flag in FusionOptions._fields}
+        flags["all_convolutions"] = True
         if any(map(reads_fp8_weights, recipes.values())):
             flags["weights"] = "fp8"
         convert(self._model, overrides=overrides, skip=lambda _, module: module not in changed, **flags)

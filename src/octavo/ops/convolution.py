@@ -1,4 +1,7 @@
-"""The three GEMMs of a 2-D convolution, as two registered ops. `linear.py` says why each pass is one op."""
+"""The three GEMMs of a 2-D or 3-D convolution, transposed or not, as two registered ops.
+
+`linear.py` says why each pass is one op.
+"""
 
 import functools
 import math
@@ -17,7 +20,6 @@ from octavo.kernels.common.convolution import (
     Window,
     empty_result,
     pixel_matrix,
-    tap_matrix,
 )
 from octavo.kernels.common.operands import CastRequest, CastResult, CastState, Operand
 from octavo.kernels.reference import convolution as definition
@@ -41,12 +43,19 @@ def convolve(backend: str, gemm: ConvolutionGemm, lhs: Operand, rhs: Operand, bi
     device, geometry = lhs.device, gemm.geometry
     if 0 in geometry.x or 0 in geometry.g:
         zeros = gemm.empty_result(device).zero_()
-        return zeros if bias is None else zeros.add_(bias[:, None, None])
+        return zeros if bias is None else zeros.add_(bias.view(-1, *[1] * (zeros.ndim - 2)))
     channels = tuple(
         [_check_channels(count // geometry.groups) for count in (geometry.x[1], geometry.out_channels)]
     )
     bias_dtype = None if bias is None else bias.dtype
-    subject = (gemm.role, geometry.window, channels, *gemm[3:], bias_dtype)
+    subject = (
+        gemm.role,
+        geometry.window,
+        channels,
+        *gemm[3:],
+        bias_dtype,
+        *["transposed"] * geometry.transposed,
+    )
 
     def describe() -> Entry:
         fallback = functools.partial(definition.convolve, load_backend(backend).values)
@@ -67,11 +76,16 @@ def _check_channels(count: int) -> int:
 
 def _check_geometry(geometry: Geometry, in_channels: int, out_channels: int) -> Geometry:
     window, groups = geometry.window, min(geometry.groups, 2)
-    height, width = (
-        dilation * (size - 1) + stride * extra + 2
-        for size, stride, _, dilation, extra in zip(*window, (3, 5), strict=True)
-    )
-    return Geometry((3, groups * in_channels, height, width), groups * out_channels, groups, window)
+    extents = [
+        extra + 2 * padding // stride + 1
+        if geometry.transposed
+        else dilation * (size - 1) + stride * extra + 2
+        for size, stride, padding, dilation, extra in zip(
+            *window, (1, 3, 5)[-len(window.size) :], strict=True
+        )
+    ]
+    x = (3, groups * in_channels, *extents)
+    return geometry._replace(x=x, out_channels=groups * out_channels, groups=groups)
 
 
 def _check(
@@ -99,9 +113,18 @@ def _check(
 
 
 def _geometry(x_shape: Any, out_channels: int, options: Sequence[int]) -> Geometry:
-    """Read `options`: the window's size, stride, padding and dilation, two numbers each, and the groups."""
-    window = Window(*[(options[index], options[index + 1]) for index in (0, 2, 4, 6)])
-    return Geometry(tuple(x_shape), out_channels, options[8], window)
+    """Read `options`: the window's size, stride, padding and dilation, one number an axis, then the groups.
+
+    A transposed convolution's output padding follows.
+    """
+    axes = len(x_shape) - 2
+    window = Window(*[tuple(options[field * axes : (field + 1) * axes]) for field in range(4)])
+    return Geometry(tuple(x_shape), out_channels, options[4 * axes], window, tuple(options[4 * axes + 1 :]))
+
+
+def _forward_geometry(x: Tensor, w: Tensor, options: Sequence[int]) -> Geometry:
+    geometry = _geometry(x.shape, w.shape[0], options)
+    return geometry._replace(out_channels=w.shape[1] * geometry.groups) if geometry.transposed else geometry
 
 
 @dataclass
@@ -130,12 +153,12 @@ class _Pass:
         return cast_matrix(self.backend, matrix, request, self.state)
 
     def cast_weight(self, w: Tensor, spec: OperandSpec) -> Operand:
-        matrix = casts.as_source(tap_matrix(w))
+        matrix = casts.as_source(self.geometry.tap_matrix(w))
         request = CastRequest(self._adapted(spec), matrix.dtype, self._plain)
         cast = functools.partial(cast_matrix, self.backend, matrix, request, self.state)
-        operands, _ = (
-            reused((self.backend, request), (w,), self.state, cast) if is_reusable(request) else cast()
-        )
+        # A transposed convolution may share its weight with an ordinary one, and casts another matrix of it.
+        purpose = self.backend, request, self.geometry.transposed, matrix.shape
+        operands, _ = reused(purpose, (w,), self.state, cast) if is_reusable(request) else cast()
         return operands[0]
 
     def restore(self, saved: list[Tensor], spec: OperandSpec) -> Operand:
@@ -173,7 +196,7 @@ def _forward(
     keep: bool,
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     """Return y and, with `keep`, the codes, scales and tensor scale of x for the weight gradient."""
-    plan, geometry = plan_for(recipe), _geometry(x.shape, len(w), options)
+    plan, geometry = plan_for(recipe), _forward_geometry(x, w, options)
     run = _Pass(plan, backend, dtype, cast_state(scales, amax, rng), geometry, channels_last, x.device)
     x_cast, _ = run.cast(x, (plan.x_forward, plan.x_for_weight) if keep else (plan.x_forward,))
     operands = (x_cast[0], run.cast_weight(w, plan.w_forward))
@@ -220,7 +243,7 @@ def _backward(
 
 def _forward_shapes(op: Arguments) -> Any:
     x, parts = op.x, None
-    geometry = _geometry(x.shape, op.w.shape[0], op.options)
+    geometry = _forward_geometry(x, op.w, op.options)
     if op.keep:
         spec = convolution_backend(op.backend).adapted(plan_for(op.recipe).x_for_weight, x.device)
         parts = load_backend(op.backend).empty_saved(geometry.matrix_shape("x"), spec, x.device)

@@ -76,7 +76,7 @@ def benchmark_block(
         for layer, recipe in recipes.items():
             revert(layer)
             if converted:
-                convert(layer, _without_collectives(recipe), keep_weight_casts=keep)
+                convert(layer, _without_collectives(recipe), keep_weight_casts=keep, all_convolutions=True)
         fusion.commit(block, chosen)
         return _work(block, Snapshot(modules), calls)
 

@@ -14,7 +14,7 @@ from octavo.conversion.fp8_weights import require_ordinary_weights
 from octavo.conversion.fusion.fusion_plan import fusion_options_of
 from octavo.conversion.fusion.module import REFUSAL_ATTRIBUTE
 from octavo.conversion.summary import REASON_ATTRIBUTE
-from octavo.conversion.survey import LayerInfo, survey
+from octavo.conversion.survey import NOT_REQUESTED, LayerInfo, survey
 from octavo.core.errors import OctavoError, UsageError
 from octavo.core.files import atomic_write
 from octavo.core.recipe import Recipe
@@ -59,7 +59,10 @@ class TuningPlan:
 
     @property
     def overrides(self) -> dict[str, Recipe | None]:
-        """The `overrides` for `octavo.convert`: each layer's recipe, or None to leave it unconverted."""
+        """The `overrides` for `octavo.convert`: each layer's recipe, or None to leave it unconverted.
+
+        If they name 3-D or transposed convolutions, pass `all_convolutions=True` too.
+        """
         return {glob.escape(name): choice.recipe for name, choice in self._layers.items()}
 
     @property
@@ -92,7 +95,10 @@ class TuningPlan:
         Raises:
             UsageError: If the plan was made for another model. Nothing is changed then.
         """
-        layers = {layer.name: layer for layer in survey(model) if is_open_to_choice(layer)}
+        layers = {own.name: own for own in survey(model, all_convolutions=True) if is_open_to_choice(own)}
+        # A 3-D or transposed convolution is in the plan only if it was converted when the model was tuned.
+        optional = [own.name for own in survey(model) if own.obstacle == NOT_REQUESTED]
+        unrequested = {name: layers.pop(name).module for name in optional if name not in self._layers}
         # A plan may be older than a layer's adapter. That layer was timed unconverted, and stays so.
         unplanned = {
             layer.module
@@ -112,9 +118,12 @@ class TuningPlan:
                 model,
                 recipes[0] if recipes else "fp32",  # this decides whether fused ops save in FP8
                 skip=lambda _, module: vars(module).get(REFUSAL_ATTRIBUTE, ())[1:] == (SKIPPED,),
-                overrides=left | self.overrides,
+                overrides=left | dict.fromkeys(map(glob.escape, unrequested)) | self.overrides,
+                all_convolutions=True,
                 **earlier._replace(fuse=fuse, keep_weight_casts=keep)._asdict(),
             )
+            for module in unrequested.values():
+                vars(module).pop(REASON_ATTRIBUTE, None)
         for module in unplanned:
             vars(module)[REASON_ATTRIBUTE] = "the tuning plan does not know it; tune again"
         for name, choice in self._layers.items():

@@ -13,7 +13,7 @@ from octavo.kernels.runtime import registry
 from tests.support import layers
 from tests.support.cases import UNUSUAL
 from tests.support.checks import relative_error
-from tests.support.contraction_steps import convolution_step, grouped_step
+from tests.support.contraction_steps import convolution_step, grouped_step, upsampling_step, video_step
 from tests.support.contractions import (
     assert_convolution_matches,
     assert_grouped_matches,
@@ -44,6 +44,29 @@ CASES = pytest.mark.parametrize(
 def test_a_convolution_gives_the_gemms_of_the_dequantised_operands(recipe, target, run_on):
     device, _ = run_on(target)
     layer, x = convolution("strided-dilated-grouped", UNUSUAL.get(recipe, recipe))
+    assert_convolution_matches(layer.to(device), x)
+
+
+@on_archs(90)
+@pytest.mark.usefixtures("unchecked")
+@pytest.mark.parametrize(
+    ("name", "recipe"),
+    [
+        ("strided-3d", "fp8"),
+        ("transposed-1d", "nvfp4"),
+        ("transposed-2d", "int8"),
+        ("dilated-transposed-3d", "fp8-rowwise"),
+        *[
+            pytest.param(name, recipe, marks=pytest.mark.exhaustive)
+            for name in ("transposed-2d", "transposed-3d")
+            for recipe in EVERY_RECIPE
+            if recipe != "int8" or name != "transposed-2d"
+        ],
+    ],
+)
+def test_3d_and_transposed_convolutions_give_them_too(name, recipe, target, run_on):
+    device, _ = run_on(target)
+    layer, x = convolution(name, UNUSUAL.get(recipe, recipe))
     assert_convolution_matches(layer.to(device), x)
 
 
@@ -87,14 +110,16 @@ def test_a_program_finds_its_group_among_more_than_it_reads_at_once(target, run_
 
 
 @on_archs(90)
-@pytest.mark.parametrize("kind", ["convolution", "grouped"])
+@pytest.mark.parametrize(
+    "kind", ["convolution", "grouped", pytest.param("video", marks=pytest.mark.exhaustive)]
+)
 def test_the_kernels_pass_their_self_checks_in_bfloat16(kind, target, run_on):
     device, _ = run_on(target)
     model, x = model_of(kind, "fp8-rowwise").bfloat16(), layers.batch(0, 2, 9, 48).bfloat16()
     with octavo.backend("reference"):
         expected = layers.forward_backward(copy.deepcopy(model), x)
     assert max(map(relative_error, layers.forward_backward(model.to(device), x.to(device)), expected)) < 2**-7
-    assert any(verdict.op.startswith(kind) for verdict in registry.verdicts())
+    assert any(verdict.op.startswith(kind.replace("video", "convolution")) for verdict in registry.verdicts())
     assert not [verdict for verdict in registry.verdicts() if verdict.problem]
 
 
@@ -125,9 +150,10 @@ def test_steps_read_no_value_and_launches_do_not_grow_with_groups_or_taps(recipe
     few = names(grouped_step, 2)
     assert few == names(grouped_step, 128)
     assert few.count("grouped_matmul_kernel") == 3
-    small = names(convolution_step, 3)
-    assert small == names(convolution_step, 7)
-    assert (small.count("convolution_kernel"), small.count("weight_gradient_kernel")) == (2, 1)
+    for step in (convolution_step, video_step, upsampling_step):
+        small = names(step, 3)
+        assert small == names(step, 7)
+        assert (small.count("convolution_kernel"), small.count("weight_gradient_kernel")) == (2, 1)
 
 
 def test_an_expert_layers_launches_do_not_grow_with_its_experts():
@@ -157,15 +183,26 @@ def test_compiled_code_predicts_the_kept_layout(recipe, target, run_on):
     ("size", "recipe", "emulated"),
     [(3, "fp8", False), (3, "int8", False), (3, "mxfp8", True), (1, "mxfp8", False)],
 )
-def test_summary_says_which_convolutions_are_emulated(size, recipe, emulated):
+@pytest.mark.parametrize("cls", [nn.Conv2d, nn.Conv3d, nn.ConvTranspose1d])
+def test_summary_says_which_convolutions_are_emulated(cls, size, recipe, emulated):
     with pretend(100):
-        assert (
-            octavo.summary(octavo.convert(nn.Conv2d(4, 4, size, device="meta"), recipe)).emulated == emulated
-        )
+        layer = octavo.convert(cls(4, 4, size, device="meta"), recipe, all_convolutions=True)
+        assert octavo.summary(layer).emulated == emulated
+
+
+@on_archs(100)
+@pytest.mark.usefixtures("unchecked")
+@pytest.mark.parametrize("cls", [nn.Conv3d, nn.ConvTranspose3d])
+def test_windows_that_do_not_overlap_take_block_scaled_gemms(cls, target, run_on):
+    device, _ = run_on(target)
+    layer, x = octavo.convert(cls(5, 3, 2, 2), "mxfp8", all_convolutions=True), layers.batch(0, 2, 5, 2, 4, 2)
+    with octavo.backend("reference"):
+        expected = layers.forward_backward(copy.deepcopy(layer), x)
+    assert max(map(relative_error, layers.forward_backward(layer.to(device), x.to(device)), expected)) < 2e-3
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("kind", ["convolution", "attention", "experts"])
+@pytest.mark.parametrize("kind", ["convolution", "attention", "experts", "video"])
 @pytest.mark.parametrize("recipe", ["fp8", "fp8-delayed", "fp8-rowwise", "nvfp4"])
 def test_a_step_never_waits_for_the_gpu(kind, recipe):
     model, x = model_of(kind, recipe).cuda(), layers.batch(0, 2, 9, 48).cuda()

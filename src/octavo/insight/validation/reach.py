@@ -6,7 +6,7 @@ from torch import nn
 
 from octavo.conversion.convert import LEFT_OUT, SKIPPED
 from octavo.conversion.summary import REASON_ATTRIBUTE, bypass_reason
-from octavo.conversion.survey import _MATRIX_CLASSES, LayerInfo, survey
+from octavo.conversion.survey import _MATRIX_CLASSES, NOT_REQUESTED, LayerInfo, survey
 from octavo.conversion.watch import Watch
 from octavo.core import presets
 from octavo.insight.findings import Finding
@@ -32,6 +32,8 @@ def check_reach(original: nn.Module, rounded: nn.Module, watch: Watch) -> Iterat
             if not layer.role and layer.name not in left_out and _is_matrix(layer, watch):
                 message = f"The recipe does not reach this layer: {layer.obstacle}."
                 remedy = f"Write an octavo.LayerAdapter for it, or {_ON_PURPOSE}"
+                if layer.obstacle == NOT_REQUESTED:
+                    remedy = f"Convert the model that way before you validate it, or {_ON_PURPOSE}"
                 yield Finding("unreached layer", layer.name, message, remedy, size)
         elif module.recipe == presets.recipe("fp32"):
             continue

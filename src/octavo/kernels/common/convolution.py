@@ -1,10 +1,12 @@
 """A convolution's geometry, and the matrices that its tensors are cast as.
 
 x is [pixels, in channels], g is [pixels, out channels] and w is [taps · out channels, a group's in channels].
-Each is cast as a linear layer's would be, and the GEMMs then convolve the rounded values.
+Each is cast as a linear layer's would be, and the GEMMs then convolve the rounded values. This holds for
+a transposed convolution too, so its blocks also run along the axes that its GEMMs sum over.
 """
 
 import math
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
@@ -12,72 +14,92 @@ from torch import Tensor
 
 from octavo.core.operand_plan import OperandSpec
 
-Shape = tuple[int, int, int, int]
+Shape = tuple[int, ...]
 OPERANDS = {"forward": ("x", "w"), "grad_input": ("g", "w"), "grad_weight": ("g", "x")}
 RESULTS = {"forward": "g", "grad_input": "x", "grad_weight": "w"}  # y has the shape of g
 
 
 class Window(NamedTuple):
-    """A 2-D convolution's window. Each field is (height, width), and padding is zeros at both ends."""
+    """A convolution's window. Each field is ([depth,] height, width), and padding is zeros at both ends."""
 
-    size: tuple[int, int]
-    stride: tuple[int, int]
-    padding: tuple[int, int]
-    dilation: tuple[int, int]
+    size: Shape
+    stride: Shape
+    padding: Shape
+    dilation: Shape
 
     @property
     def taps(self) -> int:
         """The number of positions in the window."""
         return math.prod(self.size)
 
-    def output_size(self, height: int, width: int) -> tuple[int, int]:
-        down, across = (
-            (extent + 2 * padding - dilation * (size - 1) - 1) // stride + 1
-            for extent, size, stride, padding, dilation in zip((height, width), *self, strict=True)
-        )
-        return down, across
+    def output_size(self, extents: Sequence[int], output_padding: Sequence[int] = ()) -> list[int]:
+        """Return the output's extents. With `output_padding`, they are those of a transposed convolution."""
+        sizes = []
+        for axis, extent in enumerate(extents):
+            lost = self.dilation[axis] * (self.size[axis] - 1) - 2 * self.padding[axis]
+            if output_padding:
+                sizes.append((extent - 1) * self.stride[axis] + lost + output_padding[axis] + 1)
+            else:
+                sizes.append((extent - lost - 1) // self.stride[axis] + 1)
+        return sizes
 
 
 class Geometry(NamedTuple):
-    """The shapes of a convolution's input x, weight w and output gradient g, all NCHW."""
+    """The shapes of a convolution's input x, weight w and output gradient g, as PyTorch has them."""
 
     x: Shape
     out_channels: int
     groups: int
     window: Window
+    output_padding: Shape = ()  # one for each axis of a transposed convolution, and empty for any other
+
+    @property
+    def transposed(self) -> bool:
+        return len(self.output_padding) > 0
 
     @property
     def w(self) -> Shape:
-        return self.out_channels, self.x[1] // self.groups, *self.window.size
+        whole, split = (self.x[1], self.out_channels) if self.transposed else (self.out_channels, self.x[1])
+        return whole, split // self.groups, *self.window.size
 
     @property
     def g(self) -> Shape:
-        return self.x[0], self.out_channels, *self.window.output_size(*self.x[2:])
+        return self.x[0], self.out_channels, *self.window.output_size(self.x[2:], self.output_padding)
 
     def matrix_shape(self, name: str) -> tuple[int, int]:
-        count, channels, height, width = getattr(self, name)
-        return count * height * width, channels
+        if name == "w":
+            return self.window.taps * self.out_channels, self.x[1] // self.groups
+        count, channels, *extents = getattr(self, name)
+        return count * math.prod(extents), channels
 
     def from_matrix(self, name: str, matrix: Tensor) -> Tensor:
-        """View a matrix as the tensor "x", "w" or "g". For x and g it may hold any number of samples."""
-        count, _, height, width = getattr(self, name)
-        if name == "w":
-            return matrix.unflatten(0, (height, width, count)).permute(2, 3, 0, 1)
-        return matrix.unflatten(0, (-1, height, width)).permute(0, 3, 1, 2)
+        """Return a matrix as the tensor "x", "w" or "g". For x and g it may hold any number of samples."""
+        if name != "w":
+            return matrix.unflatten(0, (-1, *getattr(self, name)[2:])).movedim(-1, 1)
+        w = matrix.unflatten(0, (*self.window.size, -1)).movedim((-2, -1), (0, 1))
+        return self._channels_swapped(w) if self.transposed else w
+
+    def tap_matrix(self, w: Tensor) -> Tensor:
+        """Return a weight as [taps · out channels, a group's in channels]."""
+        w = self._channels_swapped(w) if self.transposed else w
+        return w.movedim((0, 1), (-2, -1)).contiguous().flatten(0, -2)
+
+    def _channels_swapped(self, w: Tensor) -> Tensor:
+        """Turn a transposed weight, [in, a group's out, ...], into [out, a group's in, ...] or back."""
+        return w.unflatten(0, (self.groups, -1)).transpose(1, 2).flatten(0, 1)
 
 
 def pixel_matrix(x: Tensor) -> Tensor:
-    """Return an NCHW tensor as [pixels, channels]."""
-    return x.permute(0, 2, 3, 1).contiguous().flatten(0, 2)
+    """Return [samples, channels, ...] as [pixels, channels]."""
+    return x.movedim(1, -1).contiguous().flatten(0, -2)
 
 
-def tap_matrix(w: Tensor) -> Tensor:
-    """Return a weight as [taps · out channels, a group's in channels]."""
-    return w.permute(2, 3, 0, 1).contiguous().flatten(0, 2)
+def channels_last_format(shape: Sequence[int]) -> torch.memory_format:
+    return torch.channels_last if len(shape) == 4 else torch.channels_last_3d
 
 
 def empty_result(shape: Shape, dtype: torch.dtype, device: torch.device, channels_last: bool) -> Tensor:
-    layout = torch.channels_last if channels_last else torch.contiguous_format
+    layout = channels_last_format(shape) if channels_last else torch.contiguous_format
     return torch.empty(shape, dtype=dtype, device=device, memory_format=layout)
 
 

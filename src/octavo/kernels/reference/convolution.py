@@ -7,7 +7,7 @@ from torch import Tensor
 
 from octavo.core.operand_plan import OperandSpec
 from octavo.core.recipe import Product
-from octavo.kernels.common.convolution import OPERANDS, ConvolutionGemm
+from octavo.kernels.common.convolution import OPERANDS, ConvolutionGemm, empty_result
 from octavo.kernels.common.operands import HADAMARD_SIZE, NEGATIVE_SIGN_BITS, Operand, round_up
 from octavo.kernels.common.precision import float32_convolutions
 from octavo.kernels.reference.hadamard import hadamard
@@ -21,15 +21,16 @@ def inverse_hadamard(transformed: Tensor, axis: int) -> Tensor:
 
 
 def float32_convolution(gemm: ConvolutionGemm, a: Tensor, b: Tensor, bias: Tensor | None = None) -> Tensor:
-    """Compute one of the three GEMMs from two 4-D tensors, for as many samples as they hold."""
+    """Compute one of the three GEMMs from two tensors, for as many samples as they hold."""
     geometry = gemm.geometry
-    options = (*geometry.window[1:], False, (0, 0), geometry.groups)
+    output_padding = geometry.output_padding or (0,) * (a.ndim - 2)
+    options = (*geometry.window[1:], geometry.transposed, output_padding, geometry.groups)
     with float32_convolutions(a.device):
         if gemm.role == "forward":
             return torch.ops.aten.convolution(a, b, None if bias is None else bias.float(), *options)
         for_input = gemm.role == "grad_input"
         shape = (len(a), *geometry.x[1:]) if for_input else geometry.w
-        unread = torch.empty(shape, dtype=a.dtype, device=a.device, memory_format=torch.channels_last)
+        unread = empty_result(shape, a.dtype, a.device, channels_last=True)
         x, w = (unread, b) if for_input else (b, unread)
         wanted = (for_input, not for_input, False)
         return torch.ops.aten.convolution_backward(a, x, w, None, *options, wanted)[0 if for_input else 1]
@@ -38,7 +39,7 @@ def float32_convolution(gemm: ConvolutionGemm, a: Tensor, b: Tensor, bias: Tenso
 def rounded_tensors(
     values: Callable[[Operand], Tensor], gemm: ConvolutionGemm, *operands: Operand
 ) -> list[Tensor]:
-    """Return the operands' values as 4-D tensors. `values` decodes the back end's operands."""
+    """Return the operands' values as 4-D or 5-D tensors. `values` decodes the back end's operands."""
     tensors = []
     for name, spec, operand in zip(OPERANDS[gemm.role], gemm.specs, operands, strict=True):
         shape = gemm.geometry.matrix_shape(name)
