@@ -7,7 +7,13 @@ import os
 import sys
 
 from octavo import RECIPES
-from tests.support.contraction_steps import convolution_step, grouped_step, upsampling_step, video_step
+from tests.support.contraction_steps import (
+    convolution_step,
+    grouped_step,
+    strided_step,
+    upsampling_step,
+    video_step,
+)
 from tests.support.machine_code import (
     compiled,
     every_turn,
@@ -21,6 +27,7 @@ KERNELS = ("convolution", "weight_gradient", "pad_groups", "scale_groups", "grou
 # By default the recipes take turns over the architectures.
 RECIPES_OF = {
     convolution_step: {89: ["fp8"], 90: ["fp8"], 100: ["int8"], 120: ["mxfp8"]},
+    strided_step: {89: [], 90: [], 100: [], 120: ["fp8"]},
     video_step: {89: [], 90: ["fp8"], 100: [], 120: []},
     upsampling_step: {89: [], 90: [], 100: ["fp8-rowwise"], 120: []},
     grouped_step: {89: ["fp8-block"], 90: ["fp8-rowwise"], 100: ["mxfp8"], 120: ["fp8"]},

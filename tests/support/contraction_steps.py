@@ -18,12 +18,17 @@ def _shared(recipe):
     return (*scales_and_amax(plan), rng, text, "cuda"), plan.x_for_weight.cast is not None
 
 
-def convolution_step(recipe, size=3, batch=32, side=56):
+def convolution_step(recipe, size=3, batch=32, side=56, stride=1):
     shared, keep = _shared(recipe)
     x, w = empty(batch, side, side, 128).permute(0, 3, 1, 2), empty(128, 128, size, size)
-    form = ([size, size, 1, 1, 1, 1, 1, 1, 1], True)
+    form = ([size, size, stride, stride, 1, 1, 1, 1, 1], stride == 1)
     y, *kept = convolution._forward(x, w, empty(128), *shared, *form, DTYPE, keep)
     convolution._backward(y, w, kept if keep else [x], *shared, *form, x.shape, *[DTYPE] * 3, True)
+
+
+def strided_step(recipe):
+    """Its results are not channels-last."""
+    convolution_step(recipe, stride=2)
 
 
 def video_step(recipe, size=3, batch=2, side=24, transposed=False):
