@@ -184,9 +184,10 @@ def test_stacked_inputs(axis):
         ("causal", (2, 3), {"before": 2, "after": 0}),
         ("causal", (2, -1), {"before": 2, "after": 0}),
         ("no_mask", (-1, 0), {}),
-        ("causal", (-1, 3), None),
-        ("no_mask", (-1, 3), None),
-        ("no_mask", (3, -1), None),
+        ("causal", (-1, 3), {"after": 0}),
+        ("no_mask", (-1, 3), {"after": 3}),
+        ("no_mask", (3, -1), {"before": 3}),
+        ("no_mask", (3, -2), None),
     ],
 )
 def test_windows_are_corrected_with_a_warning_or_refused(kind, window, meaning):
@@ -194,6 +195,35 @@ def test_windows_are_corrected_with_a_warning_or_refused(kind, window, meaning):
     with pytest.raises(octavo.OctavoError) if meaning is None else pytest.warns(match="window_size"):
         y = te.DotProductAttention(2, 4)(x, x, x, attn_mask_type=kind, window_size=window)
     assert meaning is None or relative_error(y[:, 0], attention(*[x[:, 0].double()] * 3, **meaning)) < 1e-5
+
+
+@pytest.mark.parametrize("shape", [(1, 1, 6, 6), (1, 2, 1, 6)])
+def test_a_padding_mask_may_be_spread_over_heads_or_queries_and_values_may_be_narrower(shape):
+    x, hidden = torch.randn(6, 1, 2, 4), (torch.arange(6) >= 4).expand(shape)
+    y, real = (
+        te.DotProductAttention(2, 4, attn_mask_type="padding")(x, x, x[..., :3], hidden),
+        x[:4, 0].double(),
+    )
+    assert relative_error(y[:4, 0], attention(real, real, real[..., :3])) < 1e-5
+    assert not y[4:].any()
+
+
+def test_options_can_be_set_as_attributes():
+    options = {"hidden_dropout": 0.0, "attention_dropout": 0.0, "layer_type": "decoder"}
+    changes = {"self_attn_mask_type": "no_mask", "window_size": (1, 1), "softcap": 0.01, "layer_number": 3}
+    changes |= {"enc_dec_attn_mask_type": "causal"}
+    changed, x = shaken(te.TransformerLayer(8, 8, 2, **options)), torch.randn(5, 2, 8)
+    built = te.TransformerLayer(
+        8, 8, 2, **options, **changes, layernorm_epsilon=0.5, zero_centered_gamma=True
+    )
+    built.load_state_dict(changed.state_dict())
+    for name, value in changes.items():
+        setattr(changed, name, value)
+        assert getattr(built, name) == value
+    for module in changed.modules():
+        if hasattr(module, "layer_norm_weight"):
+            module.eps, module.zero_centered_gamma = 0.5, True
+    assert torch.equal(changed(x, encoder_output=x), built(x, encoder_output=x))
 
 
 def test_a_padding_mask_may_have_only_batch_and_token_axes():
@@ -429,7 +459,7 @@ def test_calls_that_do_not_fit_raise(options, words):
     [
         (described("sbhd", [4, 5], [4, 4]), "at most the 4 tokens"),
         (described("sbhd", [4], [4]), "3 entries"),
-        ({"attention_mask": torch.zeros(2, 1, 4, 4, dtype=torch.bool)}, "'arbitrary'"),
+        ({"attention_mask": torch.zeros(2, 1, 3, 4, dtype=torch.bool)}, "'arbitrary'"),
     ],
 )
 def test_padding_that_does_not_fit_raises(options, words):

@@ -19,9 +19,9 @@ def compare(dtype, smoothing, reduces, overwrites, group=None, device="cpu"):
     target[0, :2], target[2, 0], logits[1, 1, [4, 70]] = 7, 0, 99
     if not smoothing:
         logits[2, 0, 26:] = -math.inf  # whole shards of padding
-    wide, weights = logits.double().requires_grad_(), torch.randn(() if reduces else (3, 5))
+    wide, weights = logits.double().requires_grad_(), torch.randn((1,) if reduces else (3, 5))
     options = {"ignore_index": 7, "label_smoothing": smoothing, "reduction": "mean" if reduces else "none"}
-    expected = F.cross_entropy(wide.movedim(2, 1), target, **options)
+    expected = F.cross_entropy(wide.movedim(2, 1), target, **options).view_as(weights)
     expected.backward(weights.double())
     rank, ranks = (0, 1) if group is None else (dist.get_rank(group), dist.get_world_size(group))
     shard = logits.chunk(ranks, 2)[rank]

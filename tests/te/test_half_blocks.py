@@ -37,7 +37,7 @@ CASES = {
     "main_grad": (FUSED | {"fuse_wgrad_accumulation": True, "params_dtype": torch.bfloat16}, {}, DELAYED),
     "held": (LLAMA, ANGLES, DELAYED),
     "held, mxfp8": (FUSED, {}, MXFP8),
-    "autocast": (LLAMA | {"hidden_dropout": 0.5}, ANGLES, DELAYED),
+    "autocast": (LLAMA | {"hidden_dropout": 0.1}, ANGLES, DELAYED),
 }
 
 
@@ -106,6 +106,17 @@ def test_checkpointing_and_dispatch_modes_change_no_bit(name):
                 lambda *given, own=reentrant: te.checkpoint(*given, use_reentrant=own),
             )
         assert_all_same(actual, expected)
+
+
+@pytest.mark.parametrize("change", ["bias", "class"])
+def test_a_bias_that_is_no_parameter_and_a_patched_class_take_effect(change, monkeypatch):
+    layer, x = build("llama"), torch.randn(2, 8, 64)
+    if change == "bias":
+        layer.self_attention.proj.bias = torch.ones(64)
+    else:
+        monkeypatch.setattr(te.LayerNormMLP, "forward", lambda self, x, **_: x)
+    with te.autocast():
+        assert torch.equal(layer(x), by_modules(layer)(x))
 
 
 def test_a_compiled_layer_is_one_graph_with_the_same_bits():

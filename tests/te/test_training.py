@@ -2,6 +2,7 @@
 
 import copy
 import pickle
+import weakref
 
 import pytest
 import torch
@@ -126,6 +127,31 @@ def test_the_first_microbatch_sees_a_write_that_leaves_no_trace():
         assert torch.equal(layer(x, is_first_microbatch=True), 2 * before)
         layer.weight.data *= 2
         assert torch.equal(layer(x), 4 * before)
+
+
+def test_kept_casts_do_not_reach_a_tied_layer_or_outlive_their_weight():
+    first, second, x = te.Linear(8, 8, bias=False), te.Linear(8, 8, bias=False), torch.randn(3, 8)
+    second.weight = first.weight
+    with te.autocast(recipe=recipes.Float8CurrentScaling()):
+        before = second(x, is_first_microbatch=True).detach()
+        first.weight.data *= 2
+        assert torch.equal(first(x), 2 * before)
+        second(x, is_first_microbatch=False)
+    memory = weakref.ref(second.weight.untyped_storage())
+    second.bfloat16()
+    assert memory() is None
+
+
+@pytest.mark.parametrize("kind", LAYERS)
+def test_casts_from_inference_mode_are_not_reused_in_training(kind):
+    layer, x = LAYERS[kind](), torch.randn(4, 32, requires_grad=True)
+    with te.autocast(recipe=recipes.Float8CurrentScaling()):
+        expected = outputs_and_gradients(lambda x: call(layer, x), x)
+        with torch.inference_mode():
+            call(layer, x, is_first_microbatch=False)
+        assert_all_same(
+            outputs_and_gradients(lambda x: call(layer, x, is_first_microbatch=False), x), expected
+        )
 
 
 def with_main_grads(layer, value=0.0):
@@ -263,6 +289,29 @@ def test_a_held_weight_can_be_initialised_in_place(name):
     assert torch.equal(weight.double(), fake_quantized(expected, BY_ROW))
 
 
+@pytest.mark.parametrize("device", ["cpu", "meta"])
+def test_loading_leaves_a_tied_embedding_unrounded(device):
+    with te.quantized_model_init():
+        head = te.Linear(8, 4, bias=False, device=device)
+    head.weight = tied = torch.nn.Embedding(4, 8).weight
+    head.load_state_dict({"weight": (values := torch.randn(4, 8))})
+    assert torch.equal(tied, values)
+
+
+def test_a_held_weight_of_any_width_is_written_or_refused():
+    with te.quantized_model_init():
+        weight = te.Linear(40, 8, params_dtype=torch.bfloat16).weight
+    values = torch.randn(8, 40)
+    assert torch.equal(
+        weight.quantize_(values).quantize_(values).dequantize(dtype=torch.float64),
+        fake_quantized(values, BY_ROW),
+    )
+    assert (type(weight.dequantize()), weight.dequantize().dtype) == (torch.Tensor, torch.bfloat16)
+    weight.grad = values.bfloat16()
+    with pytest.raises(octavo.OctavoError, match="multiple of 32"):
+        octavo.optim.AdamW([weight]).step()
+
+
 def test_a_layer_that_has_lost_its_codes_says_so():
     with te.quantized_model_init():
         layer = te.Linear(8, 8)
@@ -276,6 +325,8 @@ def test_a_norm_on_the_meta_device_gets_memory_when_it_is_reset():
     assert norm.weight.is_meta
     norm.reset_parameters()
     assert (norm.weight.tolist(), norm.weight.sequence_parallel) == ([1] * 4, True)
+    norm.load_state_dict({"weight": torch.ones(4)}, assign=True)
+    assert all(own.weight.sequence_parallel for own in (norm, copy.deepcopy(norm)))
 
 
 def test_the_tracker_keeps_its_stream_apart_and_checkpoint_rewinds_it():

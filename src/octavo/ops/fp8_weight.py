@@ -28,7 +28,9 @@ RECIPE_SUFFIX = "+fp8-weights"
 _STRIP_ELEMENTS = {"cpu": 1 << 20, "cuda": 1 << 24}
 _ONLY_ADAMW = (
     "A weight that is held as FP8 would round small changes away, so only octavo.optim.AdamW can make them; "
-    "use that optimizer or load_state_dict, or call octavo.revert first on the model or on its averaged copy."
+    "use that optimizer or load_state_dict, or call octavo.revert first on the model or on its averaged "
+    "copy. With octavo.te, use FusedAdam or the weight's quantize_, or build the layers outside "
+    "quantized_model_init."
 )
 _aten = torch.ops.aten
 # These replace every value, so rounding loses no small change.
@@ -126,6 +128,16 @@ class Fp8Weight(_Readable):
             strip.scales.copy_(
                 torch.where(_all_zero(codes, self.is_tiled) & (scales == 1), LEAST_SCALE, scales)
             )
+
+    def dequantize(self, *, dtype: torch.dtype | None = None) -> Tensor:
+        """Return the values, with a gradient, as Transformer Engine's method of this name does."""
+        return self.to(dtype or self.dtype, copy=True)
+
+    def quantize_(self, tensor: Tensor) -> "Fp8Weight":
+        """Round `tensor` into the weight, however small the change. The name is Transformer Engine's."""
+        self.round_from(tensor)
+        torch.autograd.graph.increment_version(self)
+        return self
 
     def _would_round_away(self, source: Tensor) -> bool:
         """Whether rounding would lose much of the change to `source`, as it would of a step or an average."""
@@ -288,5 +300,5 @@ def _refuse_other_optimizers(optimizer: torch.optim.Optimizer, *_: object) -> No
         if any(type(own) is Fp8Weight and own.requires_grad for own in group["params"]):
             raise UsageError(
                 f"{type(optimizer).__name__} from {type(optimizer).__module__} cannot update a weight that "
-                "is held as FP8; use octavo.optim.AdamW, or convert without weights='fp8'."
+                "is held as FP8; use octavo.optim.AdamW or octavo.te's FusedAdam, or keep ordinary weights."
             )

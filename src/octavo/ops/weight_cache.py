@@ -21,8 +21,9 @@ Made = TypeVar("Made")
 _open_scopes = Counter[int]()  # by thread
 _scopes_lock = threading.Lock()
 # The table of each `KeptCasts`, with one entry for each purpose, and whose table each weight's casts go to.
+# Weights are found by storage and offset, since a flat buffer may hold several.
 _kept_tables: dict[int, dict[Hashable, tuple[Any, ...]]] = {}
-_keeper_of: weakref.WeakKeyDictionary[torch.UntypedStorage, int] = weakref.WeakKeyDictionary()
+_keeper_of: weakref.WeakKeyDictionary[torch.UntypedStorage, dict[Any, int]] = weakref.WeakKeyDictionary()
 _keepers = itertools.count()
 
 
@@ -61,11 +62,23 @@ class KeptCasts:
         weakref.finalize(self, _kept_tables.pop, self._number)
 
     def keep(self, weight: Tensor) -> None:
-        _keeper_of[weight.untyped_storage()] = self._number
+        _keeper_of.setdefault(weight.untyped_storage(), {})[weight.storage_offset()] = self._number
+
+    def keeps(self, weight: Tensor) -> bool:
+        return _keeper(weight) == self._number
 
     def __reduce__(self) -> tuple[Any, ...]:
         """Become None in a copy or a pickle."""
         return type(None), ()
+
+
+def _keeper(weight: Tensor) -> int:
+    return _keeper_of.get(weight.untyped_storage(), {}).get(weight.storage_offset(), -1)
+
+
+def stop_keeping(weights: Sequence[Tensor]) -> None:
+    for weight in weights:
+        _keeper_of.get(weight.untyped_storage(), {}).pop(weight.storage_offset(), None)
 
 
 def drop_weight_casts() -> None:
@@ -85,7 +98,7 @@ def is_reusing() -> bool:
 def reused(purpose: Hashable, weights: Sequence[Tensor], state: CastState, make: Callable[[], Made]) -> Made:
     """Return `make()`, which derives something from `weights`. It runs once while their casts are kept."""
     casts = _casts
-    kept = _kept_tables.get(_keeper_of.get(weights[0].untyped_storage(), -1)) if _kept_tables else None
+    kept = _kept_tables.get(_keeper(weights[0])) if _kept_tables else None
     if casts is None and kept is None:
         return make()
     # Storages keep their identity through recomputation, FSDP's gathers and torch.compile; tensors do not.
@@ -93,7 +106,8 @@ def reused(purpose: Hashable, weights: Sequence[Tensor], state: CastState, make:
     views = [
         (w.storage_offset(), w.shape, w.stride(), None if w.is_inference() else w._version) for w in weights
     ]
-    key = (purpose, *map(id, owners), *views, state.amax is None, is_capturing(weights[0].device))
+    modes = state.amax is None, is_capturing(weights[0].device), torch.is_inference_mode_enabled()
+    key = (purpose, *map(id, owners), *views, modes)
     if kept is not None:  # nothing ends this table's life, so a new cast must replace the old
         if (last := kept.get(place := (purpose, id(owners[0]), views[0][0]))) is None or last[2] != key:
             last = kept[place] = make(), owners, key

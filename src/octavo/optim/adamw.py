@@ -12,7 +12,14 @@ from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
 from octavo.core.errors import TensorError, UsageError, require_choice, require_flag
-from octavo.kernels.common.adamw import STATE_DTYPES, Formats, Hyperparameters, ParameterState, moment_shape
+from octavo.kernels.common.adamw import (
+    BLOCK,
+    STATE_DTYPES,
+    Formats,
+    Hyperparameters,
+    ParameterState,
+    moment_shape,
+)
 from octavo.nn.shards import is_dtensor, local_part
 from octavo.ops.adamw import update
 from octavo.ops.fp8_weight import Fp8Weight
@@ -233,6 +240,11 @@ class AdamW(torch.optim.Optimizer):
                 if type(parameter) not in _PLAIN_TYPES or type(grad) is not Tensor:
                     held, grad = type(parameter) is Fp8Weight, _own_memory(grad, parameter)
                     weight = parameter if held else _own_memory(parameter, parameter)
+                    if held and weight.shape[1] % BLOCK:
+                        raise UsageError(
+                            "AdamW cannot update a weight held as FP8 whose width is not a "
+                            f"multiple of {BLOCK}; use octavo.te's FusedAdam with master_weights=True."
+                        )
                     if (factors or guarded) and is_dtensor(parameter):
                         raise UsageError(_NOT_SHARDED)
                 _check_tensors(weight, grad)

@@ -89,6 +89,9 @@ def ordered(names: str) -> Callable[[Function], Function]:
                     refuse_unless_default(owner, name, value)
             return method(self, **{name: value for name, value in given.items() if name in used})
 
+        # torch.compile counts recompilations for each code object, which all these methods would share.
+        wrapper: Any = accepting
+        wrapper.__code__ = wrapper.__code__.replace(co_name=f"{owner}_{method.__name__}")
         defaults = _IGNORED | _REFUSED
         listed = [own.get(name) or inspect.Parameter(name, kind, default=defaults[name]) for name in order]
         vars(accepting)["__signature__"] = inspect.Signature([own["self"], *listed])

@@ -144,7 +144,7 @@ def parallel_cross_entropy(
     group = dist_process_group if is_split else None
     losses, argmax = _CrossEntropy.apply(inp, target, options, group, overwrite_input)
     loss = (
-        losses.sum() / (target != ignore_idx).sum().clamp(min=1)
+        losses.sum() / (target != ignore_idx).sum(0, keepdim=True).clamp(min=1)
         if reduce_loss
         else losses.view(inp.shape[:2])
     )

@@ -129,7 +129,7 @@ class DotProductAttention(Module):
                 f"num_gqa_groups={self.num_gqa_groups} must divide the {num_attention_heads} heads, "
                 f"and be a multiple of tp_size={self.tp_size}."
             )
-        widths = (kv_channels, kv_channels) if isinstance(kv_channels, int) else kv_channels
+        widths = (kv_channels, None) if isinstance(kv_channels, int) else kv_channels
         self.key_width, self.value_width = widths
         self.softmax_scale = 1 / math.sqrt(self.key_width) if softmax_scale is None else softmax_scale
         self.attention_dropout, self.softcap, self.softmax_type = attention_dropout, softcap, softmax_type
@@ -249,7 +249,9 @@ class DotProductAttention(Module):
         else:
             q, k, v = (as_bshd(part, layout) for part in (q, k, v))
             pair = attention_mask if isinstance(attention_mask, tuple | list) else (attention_mask,) * 2
-            if "padding" in kind:
+            if "padding" in kind and cu_seqlens_q is None and any(map(masks.spans_scores, pair)):
+                y = self._attend(q, k, v, masks.padded_scores(pair[0], pair[1], kind), scoring)
+            elif "padding" in kind:
                 real_q = masks.real_tokens(q, cu_seqlens_q, pair[0], kind)
                 y = self._padded(q, k, v, real_q, masks.real_tokens(k, cu_seqlens_kv, pair[1], kind), scoring)
             else:

@@ -22,6 +22,7 @@ from octavo.te.multihead import MultiheadAttention, Projected
 from octavo.te.rotary import tables_for
 
 _KINDS = (MultiheadAttention, LayerNormLinear, Linear, LayerNormMLP)
+_FORWARDS = tuple([kind.forward for kind in _KINDS])
 _NORM = ("layer_norm_weight", "layer_norm_bias")
 
 
@@ -32,6 +33,8 @@ def _parts(layer: Any) -> tuple[Any, ...] | None:
         return None
     parts: Any = attention, attention._modules.get("layernorm_qkv"), attention._modules["proj"], mlp
     if tuple(map(type, parts)) != _KINDS or not all(map(runs_own_forward, parts)):
+        return None
+    if tuple([kind.forward for kind in _KINDS]) != _FORWARDS:  # a class was patched
         return None
     _, qkv, proj, _ = parts
     unusual = (
@@ -90,7 +93,9 @@ def in_half_blocks(layer: Any, x: Tensor, is_first: bool | None, given: dict[str
         for index, name in enumerate(module.weight_names):
             scalings.append(scaling := module._scaling_for(own[name], index))
             weights.append(module._for_gemm(own[name], scaling, is_first))
-            biases.append(own.get(name[:-6] + "bias"))
+            biases.append(own.get(bias := name.removesuffix("weight") + "bias"))
+            if (other := vars(module).get(bias)) is not None and other.numel():  # not a parameter
+                return None
     tables, merged = _fused_rope(attention, core, rows, given), qkv.merges()
     keys = core.num_gqa_groups * core.key_width
     widths: tuple[int, ...] = (core.num_attention_heads * core.key_width, keys, keys)

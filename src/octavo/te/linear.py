@@ -19,6 +19,7 @@ from octavo.ops.grouped import require_sizes
 from octavo.ops.weight_cache import reused
 from octavo.te.activations import FUSED, check_activation, is_gated, unfused
 from octavo.te.arguments import ordered
+from octavo.te.attributes import norm_option
 from octavo.te.context import checkpoint as recomputed
 from octavo.te.context import region
 from octavo.te.distributed import shard_size
@@ -77,6 +78,7 @@ class _Projection(GemmModule):
             self._add(
                 prefix + "bias", (share,), nn.init.zeros_, bias, 0 if self.parallel_mode == "column" else None
             )
+        self.use_bias = bias
         self.bias_names = [prefix + "bias" for prefix in parts]
         self._finish([prefix + "weight" for prefix in parts])
 
@@ -127,9 +129,11 @@ class _NormFirst(GemmModule):
     layer_norm_bias: Tensor | None
     return_layernorm_output: bool
     return_layernorm_output_gathered = False
+    eps, zero_centered_gamma = norm_option("eps"), norm_option("zero_centered_gamma")
 
     def _add_norm(self, width: int, eps: float, normalization: str, zero_centered: bool) -> None:
         require_choice("normalization", normalization, ("LayerNorm", "RMSNorm"))
+        self.normalization = normalization
         self._norm = NormKind((width,), eps, normalization == "LayerNorm", zero_centered, "input")
         self._add("layer_norm_weight", (width,), nn.init.zeros_ if zero_centered else nn.init.ones_)
         if self._norm.centred:
@@ -391,7 +395,7 @@ class LayerNormMLP(_NormFirst):
         self.activation, self.activation_params, self.checkpoint = activation, activation_params, checkpoint
         self.return_bias, self.return_layernorm_output = return_bias, return_layernorm_output
         self.return_layernorm_output_gathered = return_layernorm_output_gathered
-        self.set_parallel_mode = set_parallel_mode
+        self.set_parallel_mode, self.use_bias = set_parallel_mode, bias
         width = shard_size("ffn_hidden_size", ffn_hidden_size, self.tp_size)
         inner = width * (1 + is_gated(activation))
         first, second = (
@@ -509,7 +513,7 @@ class GroupedLinear(GemmModule):
         self.num_gemms, initialiser = num_gemms, forked(init_method, get_rng_state_tracker, rng_tracker_name)
         self.parallel_mode, sizes = parallel_mode, (in_features, out_features)
         self.in_features, self.out_features = _shard_sizes(sizes, parallel_mode, self.tp_size)
-        self.apply_bias, self.return_bias = bias and not return_bias, return_bias
+        self.use_bias, self.apply_bias, self.return_bias = bias, bias and not return_bias, return_bias
         for group in range(num_gemms):
             self._add(
                 f"weight{group}",

@@ -35,18 +35,19 @@ def band(kind: str, window: Window, bottom_right: bool | None) -> Band:
     causal = "causal" in kind
     whole = (-1, 0 if causal else -1)
     before, after = given = whole if window is None else tuple(window)
-    if given in ((-1, -1), (-1, 0)):
+    if min(given) < -1:
+        raise UsageError(f"Each side of window_size is a number of keys, or -1 for all; got {given}.")
+    if given == (-1, 0):
         before, after = whole
-    elif before < 0 or (after < 0 and not causal):
-        raise UsageError(
-            f"Under attn_mask_type={kind!r}, window_size must be {whole} or (0 or more, "
-            f"{'0' if causal else '0 or more'}), not {given}."
-        )
     elif causal:
         after = 0
+    elif (before < 0) != (after < 0):
+        warnings.warn(
+            f"Transformer Engine refuses window_size={given}. Here, -1 leaves that side open.", stacklevel=2
+        )
     if (before, after) != given:
         warnings.warn(
-            f"As in Transformer Engine, attn_mask_type={kind!r} turns window_size={given} into "
+            f"attn_mask_type={kind!r} turns window_size={given} into "
             f"{before, after}. Only a causal type hides all later keys, and it always does.",
             stacklevel=2,
         )
@@ -85,6 +86,23 @@ def kept(mask: object, kind: str) -> Tensor:
         other = "" if kind == "arbitrary" else ", or cu_seqlens_q and cu_seqlens_kv"
         raise TensorError(f"attn_mask_type={kind!r} needs a bool attention_mask, in which True hides{other}.")
     return ~mask
+
+
+def spans_scores(mask: object) -> bool:
+    """Whether a padding mask has rows for several heads or queries, and not only a flag for each token."""
+    return isinstance(mask, Tensor) and mask.shape[1:-1].numel() > 1
+
+
+def padded_scores(for_queries: object, for_keys: object, kind: str) -> Visible:
+    """Combine two such masks. That of the queries hides rows, and so is transposed."""
+    rows, columns = kept(for_queries, kind), kept(for_keys, kind)
+    try:
+        return Visible(columns & rows.mT, columns.sum(-1, keepdim=True) - rows.sum(-1, keepdim=True))
+    except RuntimeError:
+        raise TensorError(
+            f"A padding mask must have shape [batch, 1, 1, tokens], not {tuple(columns.shape)}; use "
+            "attn_mask_type='arbitrary' for a mask of all scores."
+        ) from None
 
 
 def real_tokens(x: Tensor, offsets: Tensor | None, mask: Tensor | None, kind: str) -> Tensor:
@@ -154,5 +172,5 @@ def with_sink(q: Tensor, k: Tensor, mask: Tensor | None, causal: bool, offset: T
         bias = bias.masked_fill(_distance(q, k, 0) > 0, -math.inf)
     if mask is not None:
         bias = bias.where(mask, -math.inf) if mask.dtype == torch.bool else bias + mask
-    bias, column = torch.broadcast_tensors(bias, offset[:, None, None])
-    return torch.cat([bias, column[..., :1]], -1)
+    rows = torch.broadcast_shapes(bias.shape[:-1], (len(offset), 1))
+    return torch.cat([bias.expand(*rows, -1), offset[:, None, None].expand(*rows, 1)], -1)

@@ -26,7 +26,7 @@ from octavo.nn.scaling.state import Scaling
 from octavo.nn.shards import is_dtensor
 from octavo.ops.fp8_weight import Fp8Weight, held_as_fp8, reads_fp8_weights
 from octavo.ops.library import are_plain
-from octavo.ops.weight_cache import KeptCasts
+from octavo.ops.weight_cache import KeptCasts, is_reusing, stop_keeping
 from octavo.te.context import region
 from octavo.te.distributed import from_rows, tensor_parallel_size, to_columns
 from octavo.te.main_grad import into_main_grad
@@ -91,6 +91,9 @@ class Module(nn.Module):
 
     tp_group: Any = None
     tp_size = 1
+    _marks: Mapping[str, dict[str, Any]] = MappingProxyType(
+        {}
+    )  # attributes that Megatron reads on parameters
 
     def set_tensor_parallel_group(self, tp_group: Any) -> None:
         """Give the module and those inside it their process group, if they were built with only its size."""
@@ -103,6 +106,20 @@ class Module(nn.Module):
         for own in modules:
             own.tp_group = tp_group
 
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        self._mark_parameters()
+
+    def _apply(self, *args: Any, **kwargs: Any) -> Self:
+        super()._apply(*args, **kwargs)
+        self._mark_parameters()  # `to_empty` makes new ones
+        return self
+
+    def _mark_parameters(self) -> None:
+        for name, marks in self._marks.items():
+            if (own := self._parameters.get(name)) is not None:
+                vars(own).update(marks | vars(own))
+
     def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any) -> None:
         for key in [key for key in state_dict if key.startswith(prefix)]:
             name, value = key.removeprefix(prefix), state_dict[key]
@@ -110,6 +127,7 @@ class Module(nn.Module):
             if name.rpartition(".")[2] == "_extra_state" or (unused_bias and value.numel() == 0):
                 del state_dict[key]
         super()._load_from_state_dict(state_dict, prefix, *args)
+        self._mark_parameters()  # with `assign`, they are new
 
 
 class GemmModule(Module, Fp8WeightLayer):
@@ -123,9 +141,7 @@ class GemmModule(Module, Fp8WeightLayer):
     fuse_wgrad_accumulation = sequence_parallel = False
     _holding: Holding | None = None
     _kept_casts: KeptCasts | None = None
-    _marks: Mapping[str, dict[str, Any]] = MappingProxyType(
-        {}
-    )  # attributes that Megatron reads on parameters
+    _to_hold: frozenset[str] = frozenset()  # matrices that become codes once they have values
     _followed: tuple[Recipe | None, bool] = (
         None,
         False,
@@ -178,6 +194,7 @@ class GemmModule(Module, Fp8WeightLayer):
     def _finish(self, weight_names: Sequence[str]) -> None:
         """End construction: initialise the parameters, and create the scaling state of the default recipe."""
         self.weight_names = list(weight_names)
+        self._to_hold = frozenset(self._matrix_names() if self._holding else ())
         device = self.get_parameter(weight_names[0]).device
         self.reset_parameters(defer_init=device.type == "meta")
         self._seed = seed_from_generator(device)
@@ -188,19 +205,13 @@ class GemmModule(Module, Fp8WeightLayer):
         picklable = self._initialisers | dict.fromkeys(self._matrix_names(), DEFAULT_INITIALISER)
         return super().__getstate__() | {"_initialisers": picklable}
 
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        super().__setstate__(state)
-        self._mark_parameters()
-
     def _apply(self, *args: Any, **kwargs: Any) -> Self:
-        super()._apply(*args, **kwargs)
-        self._mark_parameters()  # `to_empty` makes new ones
-        return self
+        self._kept_casts = None  # they would keep the old weights' memory
+        return super()._apply(*args, **kwargs)
 
-    def _mark_parameters(self) -> None:
-        for name, marks in self._marks.items():
-            if (own := self._parameters.get(name)) is not None:
-                vars(own).update(marks | vars(own))
+    def register_parameter(self, name: str, param: nn.Parameter | None) -> None:
+        super().register_parameter(name, param)
+        self._to_hold -= {name}  # the user's own tensor may be tied to another layer
 
     @torch.no_grad()
     def reset_parameters(self, defer_init: bool = False) -> None:
@@ -213,12 +224,11 @@ class GemmModule(Module, Fp8WeightLayer):
         if defer_init:
             return
         materialise(self)
-        matrices = self._matrix_names() if self._holding else ()
         for name, initialiser in self._initialisers.items():
             own = getattr(self, name)
             values = own.decoded() if isinstance(own, Fp8Weight) else own
             initialiser(values)
-            if name in matrices:
+            if name in self._to_hold or isinstance(own, Fp8Weight):
                 self._hold(own, values.detach())
 
     def _hold(self, weight: Tensor, values: Tensor) -> None:
@@ -236,8 +246,10 @@ class GemmModule(Module, Fp8WeightLayer):
             vars(weight)["clear_high_precision_init_val"] = first.clear
 
     def _load_from_state_dict(self, *args: Any) -> None:
+        to_hold = self._to_hold  # `assign` would count as a replacement
         super()._load_from_state_dict(*args)
-        for name in self._matrix_names() if self._holding else ():
+        self._to_hold = to_hold
+        for name in to_hold:
             if type(weight := self._parameters.get(name)) is nn.Parameter:  # it was built on the meta device
                 self._hold(weight, weight.data)
                 step_hook.accept_weight(self)
@@ -310,23 +322,26 @@ class GemmModule(Module, Fp8WeightLayer):
 
     def _start_microbatch(self, is_first: bool | None) -> None:
         """Keep the weights' casts from the first micro-batch for the others. With None, keep nothing."""
-        if (is_first is None and self._kept_casts is None) or torch.compiler.is_compiling():
+        if torch.compiler.is_compiling() or (is_first is None and not is_reusing()):
             return
-        weights = [self._parameters.get(name) for name in self._matrix_names()]
+        given = [self._parameters.get(name) for name in self._matrix_names()]
+        weights = [own for own in given if own is not None and are_plain(own)]
         # Kept casts would undo FSDP's sharding, and a CUDA graph must hold the casts that it needs.
         if (
             is_first is None
-            or not all(own is not None and are_plain(own) and not is_capturing(own.device) for own in weights)
+            or len(weights) < len(given)
+            or is_capturing(weights[0].device)
             or getattr(self, "_is_fsdp_managed_module", False)
         ):
-            self._kept_casts = None
+            vars(self)["_kept_casts"] = None
+            stop_keeping(weights)  # another layer may share them
             return
         if self._kept_casts is None:
             self._kept_casts = KeptCasts()
-        elif is_first:
+        if is_first or not all(map(self._kept_casts.keeps, weights)):
             self._kept_casts.clear()
-        for weight in weights:
-            self._kept_casts.keep(weight)  # type: ignore[arg-type]
+            for weight in weights:
+                self._kept_casts.keep(weight)
 
     def _for_gemm(self, weight: Tensor, scaling: Scaling | None, is_first: bool | None) -> Tensor:
         """Return the weight as the next GEMM under `scaling` must be given it."""

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from octavo.core.errors import TensorError, UsageError, require_choice
 from octavo.nn.norm import Device
 from octavo.te.arguments import ordered
+from octavo.te.attributes import forwarded
 from octavo.te.dot_product import DotProductAttention
 from octavo.te.inference import InferenceParams
 from octavo.te.linear import LayerNormLinear, Linear
@@ -71,6 +72,13 @@ class MultiheadAttention(Module):
     """
 
     qk_norm_type: str | None = None  # pickles from earlier releases lack it
+    attn_mask_type = forwarded("core_attention", "attn_mask_type")
+    window_size = forwarded("core_attention", "window_size")
+    bottom_right_diagonal = forwarded("core_attention", "bottom_right_diagonal")
+    softcap = forwarded("core_attention", "softcap")
+    qkv_format = forwarded("core_attention", "qkv_format")
+    layer_number = forwarded("core_attention", "layer_number")
+    return_bias = forwarded("proj", "return_bias")
 
     @ordered(
         """hidden_size num_attention_heads kv_channels attention_dropout layernorm_epsilon init_method

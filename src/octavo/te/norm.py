@@ -17,6 +17,9 @@ class _Norm(Module):
 
     weight: Any
     sequence_parallel: bool | None = None
+    zero_centered_gamma = property(
+        lambda self: self.zero_centered, lambda self, value: setattr(self, "zero_centered", value)
+    )
 
     def __init__(
         self,
@@ -35,17 +38,17 @@ class _Norm(Module):
             raise UsageError(f"{type(self).__name__} takes one of normalized_shape and hidden_size.")
         shape, base = hidden_size if normalized_shape is None else normalized_shape, super().__init__
         base(shape, eps, zero_centered=zero_centered_gamma, **place(device, dtype or params_dtype))
-        self.sequence_parallel, self._is_built = sequence_parallel, True
-        self.reset_parameters(defer_init=True)
+        self.sequence_parallel = sequence_parallel
+        marks = {} if sequence_parallel is None else {"sequence_parallel": sequence_parallel}
+        self._marks = {"weight": marks, "bias": marks}
+        self._mark_parameters()
 
     def reset_parameters(self, defer_init: bool = False) -> None:
         """Initialise the parameters again, unless `defer_init`. Those on the meta device first get memory."""
         if not defer_init:
-            if "_is_built" in vars(self):
+            if self._marks:  # PyTorch's constructor calls this too
                 materialise(self)
             super().reset_parameters()  # type: ignore[misc]
-        for own in () if self.sequence_parallel is None else self.parameters():
-            vars(own)["sequence_parallel"] = self.sequence_parallel
 
     def forward(self, input: Tensor) -> Tensor:
         """Normalise `input` over its last axes. The result has the weight's dtype, or that of autocast."""

@@ -10,6 +10,7 @@ from torch import Tensor
 from octavo.core.errors import UsageError, require_choice
 from octavo.nn.norm import Device
 from octavo.te.arguments import ordered
+from octavo.te.attributes import forwarded
 from octavo.te.distributed import tensor_parallel_size
 from octavo.te.half_blocks import in_half_blocks
 from octavo.te.inference import InferenceParams
@@ -62,6 +63,14 @@ class TransformerLayer(Module):
     """
 
     drop_path_rate = 0.0  # pickles from earlier releases lack it
+    self_attn_mask_type = forwarded("self_attention", "attn_mask_type")
+    window_size = forwarded("self_attention", "window_size")
+    bottom_right_diagonal = forwarded("self_attention", "bottom_right_diagonal")
+    layer_number = forwarded("self_attention", "layer_number")
+    enc_dec_attn_mask_type = forwarded("inter_attention", "attn_mask_type")
+    enc_dec_window_size = forwarded("inter_attention", "window_size")
+    enc_dec_bottom_right_diagonal = forwarded("inter_attention", "bottom_right_diagonal")
+    softcap = forwarded("self_attention", "softcap")
 
     @ordered(
         """hidden_size ffn_hidden_size num_attention_heads num_gqa_groups layernorm_epsilon hidden_dropout
@@ -254,7 +263,7 @@ class TransformerLayer(Module):
             "core_attention_bias_type": core_attention_bias_type,
             "core_attention_bias": core_attention_bias,
             "alibi_slopes": alibi_slopes,
-            "softcap": softcap,
+            "softcap": self.softcap if softcap is None and self.inter_attention is not None else softcap,
             "is_first_microbatch": is_first_microbatch,
             "inference_params": inference_params,
             "pad_between_seqs": pad_between_seqs,
@@ -280,7 +289,10 @@ class TransformerLayer(Module):
     def _added(self, result: Any, x: Tensor, drops_path: bool = True) -> Tensor:
         """Add a sublayer's output to its norm's output if it returned that too, and otherwise to `x`."""
         y, residual = result if isinstance(result, tuple) else (result, x)
-        y = F.dropout(y, self.hidden_dropout, self.training)
+        if self.training and 0 < self.hidden_dropout < 1:  # on a CPU, `F.dropout` would round its factor
+            y = torch.native_dropout(y, self.hidden_dropout, True)[0]
+        else:
+            y = F.dropout(y, self.hidden_dropout, self.training)
         if drops_path and self.drop_path_rate and self.training:
             y = y * F.dropout(y.new_ones(len(y), *(1,) * (y.ndim - 1)), self.drop_path_rate)
         return residual + y
