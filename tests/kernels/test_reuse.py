@@ -10,6 +10,7 @@ from torch.optim.optimizer import register_optimizer_step_post_hook
 from torch.utils.checkpoint import checkpoint
 
 import octavo
+from octavo.ops import weight_cache
 from tests.support import layers
 from tests.support.checks import assert_all_same, cpu_casts
 from tests.support.layers import batch
@@ -113,3 +114,11 @@ def test_scales_that_are_loaded_inside_the_scope_are_used():
         torch.testing.assert_close(layer(identity).abs().max(), amax)
         octavo.load_scaling_state(layer, state)
         torch.testing.assert_close(layer(identity).abs().max(), amax / 4)
+
+
+def test_the_casts_of_a_weight_that_is_made_in_each_pass_do_not_pile_up():
+    layer = octavo.convert(torch.nn.Conv2d(8, 8, 2, 2)).to(memory_format=torch.channels_last)
+    with octavo.reuse_weight_casts():
+        for _ in range(3):
+            layer(torch.randn(1, 8, 4, 4, requires_grad=True)).sum().backward()
+        assert weight_cache._casts == {}

@@ -146,11 +146,21 @@ def test_a_weight_that_a_transposed_convolution_shares_keeps_two_casts():
         assert torch.equal(model(x), expected)
 
 
-@pytest.mark.parametrize("padding", [0, (2, 0)])
+@pytest.mark.parametrize("padding", [0, (2, 0), "valid", "same"])
 def test_padding_that_is_changed_after_the_layer_was_built_applies(padding):
-    plain, x = nn.Conv2d(4, 6, 3, padding=1), layers.batch(0, 2, 4, 5, 5)
+    plain, x = nn.Conv2d(4, 6, (3, 5), padding=1), layers.batch(0, 2, 4, 5, 5)
     plain.padding = padding
     torch.testing.assert_close(octavo.convert(copy.deepcopy(plain), "fp32")(x), plain(x))
+
+
+@pytest.mark.parametrize("size", [2, 3])
+@pytest.mark.parametrize("cls", [nn.Conv2d, nn.Conv3d, nn.ConvTranspose2d, nn.ConvTranspose3d])
+def test_a_tuple_of_one_serves_every_axis(cls, size):
+    extra = {"output_padding": (1,)} if "Transpose" in cls.__name__ else {}
+    plain = cls(4, 6, size, (2,), (1,), dilation=(1,), **extra)
+    x = layers.batch(0, 2, 4, *(4, 5, 7)[-len(plain.kernel_size) :])
+    converted = octavo.convert(copy.deepcopy(plain), "fp32", all_convolutions=True)
+    torch.testing.assert_close(converted(x), plain(x))
 
 
 @pytest.mark.parametrize("size", [1, 3])

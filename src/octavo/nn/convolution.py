@@ -51,9 +51,17 @@ class _ConvolutionFunction(torch.autograd.Function):
         return *grads, *[None] * 5
 
 
+def _per_axis(layer: Any, numbers: Any) -> tuple[int, ...]:
+    """Spread one number, or a tuple of one, over the layer's axes, as PyTorch does."""
+    given = (numbers,) if isinstance(numbers, int) else tuple(numbers)
+    return given * len(layer.kernel_size) if len(given) == 1 else given
+
+
 def is_linear_map(layer: Any) -> bool:
     """Whether the convolution is a plain GEMM, as 1×1 and patch convolutions are: no two windows overlap."""
-    axes = zip(layer.kernel_size, layer.stride, layer.dilation, strict=True)
+    axes = zip(
+        layer.kernel_size, _per_axis(layer, layer.stride), _per_axis(layer, layer.dilation), strict=True
+    )
     return layer.groups == 1 and all(
         (size == stride and gap == 1) or (size == 1 and not layer.transposed) for size, stride, gap in axes
     )
@@ -102,11 +110,12 @@ def _convolve(layer: Any, input: Tensor, output_size: list[int] | None = None) -
     channels_last = axes > 1 and ((batched and _is_channels_last(input)) or _is_channels_last(weight))
     x = input if batched else input.unsqueeze(0)
     if layer.transposed:
-        padding, output_padding = layer.padding, _at_least_2d(_output_padding(layer, input, output_size), 0)
+        padding: Any = _per_axis(layer, layer.padding)
+        output_padding = _at_least_2d(_output_padding(layer, input, output_size), 0)
     else:
         (x, padding), output_padding = _padded(layer, x), ()
     size, stride, dilation = [
-        _at_least_2d(own, 1) for own in (weight.shape[2:], layer.stride, layer.dilation)
+        _at_least_2d(_per_axis(layer, own), 1) for own in (weight.shape[2:], layer.stride, layer.dilation)
     ]
     window = Window(size, stride, _at_least_2d(padding, 0), dilation)
     if axes == 1:
@@ -143,9 +152,14 @@ def _is_channels_last(x: Tensor) -> bool:
 
 def _output_padding(layer: Any, x: Tensor, output_size: list[int] | None) -> list[int]:
     """Return what a transposed convolution adds at the end of each axis. `output_size` overrides its own."""
-    size, stride, dilation = layer.kernel_size, layer.stride, layer.dilation
+    size = layer.kernel_size
+    stride, padding, dilation = [
+        _per_axis(layer, own) for own in (layer.stride, layer.padding, layer.dilation)
+    ]
     try:
-        amounts = layer._output_padding(x, output_size, stride, layer.padding, size, len(size), dilation)
+        amounts = _per_axis(
+            layer, layer._output_padding(x, output_size, stride, padding, size, len(size), dilation)
+        )
     except ValueError as error:
         raise UsageError(f"output_size does not fit {layer}: {error}.") from error
     if not all(0 <= amounts[axis] < max(stride[axis], dilation[axis]) for axis in range(len(size))):
@@ -156,9 +170,13 @@ def _output_padding(layer: Any, x: Tensor, output_size: list[int] | None) -> lis
 def _padded(layer: Any, x: Tensor) -> tuple[Tensor, list[int]]:
     """Return the input, and the zero padding that is left for the GEMM to apply at both ends of each axis."""
     amounts = layer._reversed_padding_repeated_twice
-    if layer.padding_mode == "zeros" and not isinstance(layer.padding, str):
-        # PyTorch then reads only `padding`, which causal convolutions change after they are built.
-        padding = [layer.padding] * (x.ndim - 2) if isinstance(layer.padding, int) else layer.padding
+    # With zeros, PyTorch reads only `padding`, which causal convolutions change after they are built.
+    if layer.padding_mode == "zeros" and layer.padding == "same":
+        gaps = zip(layer.kernel_size, _per_axis(layer, layer.dilation), strict=True)
+        spans = [(size - 1) * gap for size, gap in gaps]
+        amounts = [amount for span in reversed(spans) for amount in (span // 2, span - span // 2)]
+    elif layer.padding_mode == "zeros":
+        padding = _per_axis(layer, 0 if layer.padding == "valid" else layer.padding)
         amounts = [amount for amount in reversed(padding) for _ in range(2)]
     if layer.padding_mode == "zeros" and amounts[::2] == amounts[1::2] and not is_linear_map(layer):
         return x, list(amounts[::-2])

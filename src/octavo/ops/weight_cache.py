@@ -1,6 +1,7 @@
 """Casts a weight once for all micro-batches: inside a scope, or for as long as its layer asks."""
 
 import contextlib
+import functools
 import itertools
 import threading
 import weakref
@@ -15,7 +16,7 @@ from octavo.kernels.common.operands import CastRequest, CastState
 from octavo.kernels.runtime.backends import is_capturing
 from octavo.ops.process_hooks import after_step
 
-# Each entry holds the storages whose identities are in its key, so that those cannot pass to others.
+# An entry goes when a storage whose identity is in its key does, since that identity may pass to another.
 _casts: dict[Hashable, tuple[Any, object]] | None = None
 Made = TypeVar("Made")
 _open_scopes = Counter[int]()  # by thread
@@ -114,8 +115,14 @@ def reused(purpose: Hashable, weights: Sequence[Tensor], state: CastState, make:
         return last[0]
     assert casts is not None
     if (entry := casts.get(key)) is None:
-        entry = casts[key] = make(), owners
+        forget = functools.partial(_forget, key)
+        entry = casts[key] = make(), [weakref.ref(owner, forget) for owner in owners]
     return entry[0]
+
+
+def _forget(key: Hashable, _: object) -> None:
+    if (casts := _casts) is not None:
+        casts.pop(key, None)
 
 
 def is_reusable(request: CastRequest) -> bool:
