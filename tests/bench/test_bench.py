@@ -67,7 +67,10 @@ def test_a_llama_layer_keeps_to_its_calls_launches_bytes_and_instructions(capfd)
         assert main(f"bench --quick --json --device cpu {options}".split()) == 0
         rows = [row for table in json.loads(capfd.readouterr().out)["tables"] for row in table["rows"]]
         assert [row["error"] for row in rows if row["error"]] == []
-        return {(row["name"].split(",")[0], row["unit"].split()[0]): row["value"] for row in rows}
+        names = [
+            row["name"] if "TransformerLayer" in row["name"] else row["name"].split(",")[0] for row in rows
+        ]
+        return {(name, row["unit"].split()[0]): row["value"] for name, row in zip(names, rows, strict=True)}
 
     found = figures("--only host,launches")
     for recipe, launches, moved in (("fp8-delayed", 39, 5.5), ("fp8", 54, 7.4), ("fp8-block", 39, 5.6)):
@@ -75,6 +78,10 @@ def test_a_llama_layer_keeps_to_its_calls_launches_bytes_and_instructions(capfd)
         # The weights alone are 0.436 GB, and each of two casts reads them and writes half as much.
         assert 3 * 0.436 < found[recipe, "GB"] <= moved
         assert found["stock BF16", "Python"] < found[recipe, "Python"] <= 500
+        layer = f"{recipe}, TransformerLayer"
+        assert found[layer, "launches"] == launches + 1  # it saves the codes of attention's output
+        assert 3 * 0.436 < found[layer, "GB"] <= moved
+        assert found[recipe, "Python"] < found[layer, "Python"] <= 600
     assert found["stock BF16", "GB"] > 14.5
     assert 0.3 < figures("--only instructions --recipes fp8-delayed")["fp8-delayed", "×"] <= 0.6
 

@@ -157,9 +157,9 @@ def llama_step(recipe: str | None, size: Size, kv_heads: int, batch: int, length
     return _llama_step(layers, size, batch, length)
 
 
-def te_step(recipe: str, size: Size, kv_heads: int, batch: int, length: int, **options: Any) -> Work:
+def te_step(recipe: str, size: Size, kv_heads: int, batch: int, length: int) -> Work:
     """Returns that pass through `octavo.te`'s `TransformerLayer`, set up as a Llama's."""
-    options |= {
+    options: dict[str, Any] = {
         "activation": "swiglu",
         "normalization": "RMSNorm",
         "attn_input_format": "bshd",

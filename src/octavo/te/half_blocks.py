@@ -110,15 +110,12 @@ def in_half_blocks(layer: Any, x: Tensor, is_first: bool | None, given: dict[str
     ) is None:
         return None
 
+    step.head_axis = (core.key_width,) if len(widths) > 1 else ()
     rows, *projected = step.before(rows, *tables)
-    if len(projected) == 1:
-        mixed = projected.pop()
-        projected = attention._heads(
-            mixed if x.ndim == 3 else mixed[0], (core.num_attention_heads // core.num_gqa_groups, 1, 1)
-        )
-        del mixed
-    else:
-        projected = [own.view(*x.shape[:-1], -1, core.key_width) for own in projected]
+    if x.ndim == 2:
+        projected = [own[0] for own in projected]
+    if len(widths) == 1:
+        projected = attention._heads(*projected, (core.num_attention_heads // core.num_gqa_groups, 1, 1))
     context = attention.forward(
         Projected(projected), **given if tables[0] is None else given | {"rotary_pos_emb": None}
     )

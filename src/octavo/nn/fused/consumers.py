@@ -88,12 +88,14 @@ def has_pre_hook(layer: nn.Module) -> bool:
 def runs_own_forward(layer: nn.Module) -> bool:
     """Whether calling the layer runs its class's own forward pass and nothing else."""
     everywhere = nn.modules.module
-    hooks = (
-        *(layer._forward_pre_hooks, layer._forward_hooks, layer._backward_pre_hooks, layer._backward_hooks),
-        *(everywhere._global_forward_pre_hooks, everywhere._global_forward_hooks),
-        *(everywhere._global_backward_pre_hooks, everywhere._global_backward_hooks),
-    )
-    if any(map(len, hooks)) or "forward" in vars(layer) or layer._compiled_call_impl is not None:
+    if (
+        len(layer._forward_pre_hooks) + len(layer._forward_hooks)
+        or len(layer._backward_pre_hooks) + len(layer._backward_hooks)
+        or len(everywhere._global_forward_pre_hooks) + len(everywhere._global_forward_hooks)
+        or len(everywhere._global_backward_pre_hooks) + len(everywhere._global_backward_hooks)
+        or "forward" in vars(layer)
+        or layer._compiled_call_impl is not None
+    ):
         return False
     return not isinstance(layer, _ONE_MAP) or any(type(layer).forward is cls.forward for cls in _ONE_MAP)
 

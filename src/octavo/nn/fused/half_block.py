@@ -49,12 +49,13 @@ class _BeforeFunction(torch.autograd.Function):
             )
             ctx.run = functools.partial(plan.backward, step.state_of(0, "backward"))
         batch, tokens, _ = x.shape
-        return x, *[part.view(batch, tokens, -1) for part in results[:count]]
+        return x, *[part.view(batch, tokens, -1, *step.head_axis) for part in results[:count]]
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
         refuse_second_derivative()
-        rows = [grad.flatten(0, -2) for grad in grads]
+        batch, tokens, _ = grads[0].shape
+        rows = [grad.reshape(batch * tokens, -1) for grad in grads]
         grad_x, for_gain, for_shift, *for_gemms = as_one_op(ctx.run, grads, *rows, *ctx.saved_tensors)
         return None, grad_x.view_as(grads[0]), for_gain, for_shift, None, None, *for_gemms
 
@@ -94,6 +95,8 @@ _apply_before, _apply_after = direct_apply(_BeforeFunction), direct_apply(_After
 
 class LayerStep:
     """One call of one layer: `before`, the caller's attention, and then `after`."""
+
+    head_axis: tuple[int, ...] = ()  # the size of a head, if `before` is to split q, k and v into heads
 
     def __init__(
         self,
