@@ -42,9 +42,9 @@ $(ENGINES)/.installed: Makefile | $(VENV)/.installed-dev
 
 $(VENV)/.installed: pyproject.toml
 	test -x $(BIN)/pip || $(PYTHON) -m venv $(VENV)
-	$(BIN)/pip install torch==2.13.0 -e .
+	$(BIN)/pip install $(PIP_FLAGS) torch==2.13.0 -e .
 	touch $@
 
 $(VENV)/.installed-dev: $(VENV)/.installed
-	$(BIN)/pip install -e ".[dev]"
+	$(BIN)/pip install $(PIP_FLAGS) -e ".[dev]"
 	touch $@

@@ -35,7 +35,7 @@ def _linears(setting: Setting, count: int | None = None) -> str:
 
 
 _DRY_TITLES = {
-    "host": "the host's share of a fused Llama layer, a TransformerLayer and a Linear, with launches left out",
+    "host": "the host's share of a fused Llama layer, a TransformerLayer and a Linear, without launches",
     "launches": "a Llama 3 8B layer at 8,192 tokens on an H100, fused and merged, on paper",
     "instructions": "the time to issue the instructions of that layer's worst pass, on paper",
     "lora": "those two layers with LoRA over a packed base, against stock PEFT in BF16",
