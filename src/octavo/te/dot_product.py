@@ -247,7 +247,7 @@ class DotProductAttention(Module):
             )
             y = self._packed(q, k, v, *buckets(*sides, (max_seqlen_q, max_seqlen_kv)), scoring)
         else:
-            q, k, v = (as_bshd(part, layout) for part in (q, k, v))
+            q, k, v = as_bshd(q, layout), as_bshd(k, layout), as_bshd(v, layout)
             pair = attention_mask if isinstance(attention_mask, tuple | list) else (attention_mask,) * 2
             if "padding" in kind and cu_seqlens_q is None and any(map(masks.spans_scores, pair)):
                 y = self._attend(q, k, v, masks.padded_scores(pair[0], pair[1], kind), scoring)
@@ -340,7 +340,7 @@ class DotProductAttention(Module):
         forks = self.training and self.attention_dropout > 0
         tracker = self._dropout_tracker if forks else None
         with tracker().fork() if tracker else contextlib.nullcontext():
-            q, k, v = (part.transpose(1, 2) for part in (q, k, v))
+            q, k, v = q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2)
             if scoring.recompute:
                 y = checkpoint(self._weigh, q, k, v, visible, scoring, use_reentrant=False)
             else:
@@ -353,7 +353,8 @@ class DotProductAttention(Module):
         if scoring.slopes is not None:
             bias = masks.alibi(q, k, scoring.slopes, visible, scoring.band)
         for given in (bias, visible.keep):
-            check_mask(given, (*q.shape[:3], k.shape[2]), q.device)
+            if given is not None:
+                check_mask(given, (*q.shape[:3], k.shape[2]), q.device)
         if scoring.softcap and scoring.bias_is_capped:
             bias, capped = None, bias
         mask, causal = masks.scores_mask(q, k, visible, scoring.band)

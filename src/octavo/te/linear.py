@@ -87,7 +87,10 @@ class _Projection(GemmModule):
 
     def merges(self) -> bool:
         """Whether the parts of a split weight run as one GEMM, under one scale, in the enclosing region."""
-        weights, recipe = [getattr(self, name) for name in self.weight_names], region().recipe
+        recipe, given = region().recipe, self._parameters  # `getattr` finds a parameter slowly
+        weights: list[Any] = [
+            given[name] if name in given else getattr(self, name) for name in self.weight_names
+        ]
         return (
             len(weights) > 1
             and recipe is not None

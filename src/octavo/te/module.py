@@ -65,7 +65,7 @@ def forked(initialiser: Initialiser | None, get_tracker: Any, name: str | None =
 
 def in_activation_dtype(x: Tensor) -> Tensor:
     """Return `x` in the dtype of `torch.autocast`, or unchanged outside it."""
-    return x.to(autocast_dtype(x.device) or x.dtype)
+    return x if (dtype := autocast_dtype(x.device)) is None else x.to(dtype)
 
 
 def biased(y: Tensor, bias: Tensor | None) -> Tensor:

@@ -89,9 +89,9 @@ def attend(
         raise TensorError(
             f"Queries, keys and values are {q.dtype}, {k.dtype} and {v.dtype}; give them one type."
         )
-    options = options._replace(
-        scale=1 / math.sqrt(max(q.shape[3], 1)) if options.scale is None else float(options.scale)
-    )
+    if type(options.scale) is not float:
+        scale = 1 / math.sqrt(max(q.shape[3], 1)) if options.scale is None else float(options.scale)
+        options = options._replace(scale=scale)
     if mask is not None:
         mask = mask[(None,) * (4 - mask.ndim)]
     learned_mask = mask is not None and mask.requires_grad
@@ -112,6 +112,7 @@ def _check(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, options: Attent
             "Attention takes [batch, heads, tokens, width], with key heads that divide the query heads; got "
             f"queries {tuple(q.shape)}, keys {tuple(k.shape)} and values {tuple(v.shape)}."
         )
-    check_mask(mask, (*q.shape[:3], k.shape[2]), q.device)
+    if mask is not None:
+        check_mask(mask, (*q.shape[:3], k.shape[2]), q.device)
     if not 0 <= options.dropout <= 1:
         raise UsageError(f"Dropout is a probability from 0 to 1, not {options.dropout!r}.")

@@ -12,7 +12,7 @@ from octavo.kernels.common.fused import Activation
 from octavo.kernels.runtime import registry
 from octavo.kernels.runtime.backends import backend_name
 from octavo.kernels.runtime.torch_internals import direct_apply, in_functorch_transform
-from octavo.nn.autograd import refuse_second_derivative
+from octavo.nn.autograd import autocast_dtype, refuse_second_derivative
 from octavo.nn.fused.activation import GATED
 from octavo.nn.fused.layer_shapes import (
     SIBLINGS,
@@ -199,7 +199,7 @@ def planned_step(
         options,
         backend_name(device),
         torch.is_grad_enabled(),
-        torch.get_autocast_dtype(device.type) if torch.is_autocast_enabled(device.type) else None,
+        autocast_dtype(device),
         held,
     )
     return None if plan is None else LayerStep(plan, scalings, training, parameters)
