@@ -9,6 +9,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from octavo.te.attention.rope import apply_rotary_pos_emb
+from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.nn.utils.rnn import pad_sequence
 
@@ -206,6 +207,57 @@ def test_a_padding_mask_may_be_spread_over_heads_or_queries_and_values_may_be_na
     )
     assert relative_error(y[:4, 0], attention(real, real, real[..., :3])) < 1e-5
     assert not y[4:].any()
+
+
+@pytest.mark.parametrize("kind", ["padding", "padding_causal"])
+@pytest.mark.parametrize("head_axis", [True, False])
+def test_a_padding_mask_of_all_scores_hides_what_it_marks(kind, head_axis):
+    x, padding = torch.randn(2, 6, 2, 4), torch.arange(6) >= torch.tensor([[6], [4]])
+    later = torch.ones(6, 6, dtype=torch.bool).triu(1)
+    hidden = padding[:, None] | later
+    scores = torch.einsum("bqhd,bkhd->bhqk", x.double(), x.double()) / 2
+    weights = scores.masked_fill(hidden[:, None], -torch.inf).softmax(-1)
+    expected = torch.einsum("bhqk,bkhd->bqhd", weights, x.double()).flatten(2)
+    x[padding], expected[padding] = torch.nan, 0
+    layer = te.DotProductAttention(2, 4, qkv_format="bshd", attn_mask_type=kind)
+    assert relative_error(layer(x, x, x, hidden[:, None] if head_axis else hidden), expected) < 1e-5
+
+
+def test_an_option_reaches_attention_through_a_wrapper():
+    options = {"hidden_dropout": 0.0, "attention_dropout": 0.0, "layer_type": "decoder"}
+    changed, x = shaken(te.TransformerLayer(8, 8, 2, **options)), torch.randn(5, 2, 8)
+    built = te.TransformerLayer(8, 8, 2, **options, self_attn_mask_type="no_mask")
+    built.load_state_dict(changed.state_dict())
+    changed.self_attention = checkpoint_wrapper(changed.self_attention)
+    changed.self_attn_mask_type = "no_mask"
+    assert torch.equal(changed(x, encoder_output=x), built(x, encoder_output=x))
+
+
+@pytest.mark.parametrize(
+    ("base", "name", "value"),
+    [
+        (te.TransformerLayer, "layer_number", 2),
+        (te.TransformerLayer, "enc_dec_window_size", (2, 2)),
+        (te.MultiheadAttention, "window_size", (2, 0)),
+        (te.LayerNormLinear, "eps", 0.5),
+        (te.LayerNormMLP, "normalization", "RMSNorm"),
+    ],
+)
+@pytest.mark.filterwarnings("error")
+def test_a_subclass_may_set_an_option_before_the_constructor_runs(base, name, value):
+    class Subclass(base):
+        def __init__(self):
+            setattr(self, name, value)
+            super().__init__(8, 8, *[2] * (base is te.TransformerLayer), **{name: getattr(self, name)})
+
+    assert getattr(Subclass(), name) == value
+
+
+@pytest.mark.parametrize(("name", "value"), [("normalization", "RMSNorm"), ("use_bias", False)])
+@pytest.mark.parametrize("kind", [te.LayerNormLinear, te.LayerNormMLP])
+def test_setting_an_option_that_only_the_constructor_reads_warns(kind, name, value):
+    with pytest.warns(UserWarning, match=f"Setting {name} does not change"):
+        setattr(kind(8, 8), name, value)
 
 
 def test_options_can_be_set_as_attributes():

@@ -298,6 +298,27 @@ def test_loading_leaves_a_tied_embedding_unrounded(device):
     assert torch.equal(tied, values)
 
 
+def test_assigning_a_live_parameter_from_a_state_dict_leaves_it_unrounded():
+    with te.quantized_model_init():
+        head = te.Linear(8, 4, bias=False, device="meta")
+    tied = torch.nn.Parameter((values := torch.randn(4, 8)).clone())
+    head.load_state_dict({"weight": tied}, assign=True)
+    assert head.weight is tied
+    assert torch.equal(tied, values)
+
+
+def test_a_held_weight_is_replaced_together_with_its_master():
+    with te.quantized_model_init():
+        layer = te.Linear(32, 4, bias=False)
+    optimizer = te.optimizers.FusedAdam(layer.parameters(), lr=1e-6, master_weights=True)
+    layer(torch.randn(2, 32)).sum().backward()
+    optimizer.step()
+    layer.weight.quantize_(values := torch.randn(4, 32))
+    optimizer.set_scaled_state(layer.weight, "master_param", values)
+    optimizer.step()
+    assert (layer.weight.dequantize() - values).norm() < 0.05 * values.norm()
+
+
 def test_a_held_weight_of_any_width_is_written_or_refused():
     with te.quantized_model_init():
         weight = te.Linear(40, 8, params_dtype=torch.bfloat16).weight

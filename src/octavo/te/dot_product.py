@@ -249,11 +249,11 @@ class DotProductAttention(Module):
         else:
             q, k, v = as_bshd(q, layout), as_bshd(k, layout), as_bshd(v, layout)
             pair = attention_mask if isinstance(attention_mask, tuple | list) else (attention_mask,) * 2
-            if "padding" in kind and cu_seqlens_q is None and any(map(masks.spans_scores, pair)):
-                y = self._attend(q, k, v, masks.padded_scores(pair[0], pair[1], kind), scoring)
-            elif "padding" in kind:
+            if "padding" in kind:
                 real_q = masks.real_tokens(q, cu_seqlens_q, pair[0], kind)
-                y = self._padded(q, k, v, real_q, masks.real_tokens(k, cu_seqlens_kv, pair[1], kind), scoring)
+                real_k = masks.real_tokens(k, cu_seqlens_kv, pair[1], kind)
+                finer = masks.finer_than_padding(q, k, pair[1], kind) if cu_seqlens_kv is None else None
+                y = self._padded(q, k, v, real_q, real_k, finer, scoring)
             else:
                 keep = masks.kept(pair[1], kind) if kind == "arbitrary" else None
                 y = self._attend(q, k, v, Visible(keep, k.shape[1] - q.shape[1]), scoring)
@@ -296,10 +296,18 @@ class DotProductAttention(Module):
         return bias, False, slopes
 
     def _padded(
-        self, q: Tensor, k: Tensor, v: Tensor, real_q: Tensor, real_k: Tensor, scoring: _Scoring
+        self,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        real_q: Tensor,
+        real_k: Tensor,
+        finer: Tensor | None,
+        scoring: _Scoring,
     ) -> Tensor:
         """Attend within the real tokens of a `bshd` batch. The others may hold anything, even NaN."""
-        visible = Visible(real_k[:, None, None], (real_k.sum(1) - real_q.sum(1)).view(-1, 1, 1, 1))
+        keep = real_k[:, None, None] if finer is None else finer
+        visible = Visible(keep, (real_k.sum(1) - real_q.sum(1)).view(-1, 1, 1, 1))
         real_q, real_k = real_q[..., None, None], real_k[..., None, None]
         y = self._attend(q.where(real_q, 0), k.where(real_k, 0), v.where(real_k, 0), visible, scoring)
         return y.where(real_q, 0)

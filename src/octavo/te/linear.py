@@ -19,7 +19,7 @@ from octavo.ops.grouped import require_sizes
 from octavo.ops.weight_cache import reused
 from octavo.te.activations import FUSED, check_activation, is_gated, unfused
 from octavo.te.arguments import ordered
-from octavo.te.attributes import norm_option
+from octavo.te.attributes import fixed, norm_option
 from octavo.te.context import checkpoint as recomputed
 from octavo.te.context import region
 from octavo.te.distributed import shard_size
@@ -62,6 +62,7 @@ class _Projection(GemmModule):
 
     parallel_mode: str | None = None
     return_bias: bool
+    use_bias = fixed("use_bias")
 
     def _add_weights(
         self, out_features: int, split: Split, initialiser: Initialiser | None, bias: bool
@@ -133,6 +134,7 @@ class _NormFirst(GemmModule):
     return_layernorm_output: bool
     return_layernorm_output_gathered = False
     eps, zero_centered_gamma = norm_option("eps"), norm_option("zero_centered_gamma")
+    normalization = fixed("normalization")
 
     def _add_norm(self, width: int, eps: float, normalization: str, zero_centered: bool) -> None:
         require_choice("normalization", normalization, ("LayerNorm", "RMSNorm"))
@@ -353,6 +355,7 @@ class LayerNormMLP(_NormFirst):
         UsageError: If an argument is refused or unknown.
     """
 
+    use_bias = fixed("use_bias")
     fc1_bias: Tensor
     fc2_bias: Tensor
     activation_params: Mapping[str, float] | None = None
@@ -477,6 +480,8 @@ class GroupedLinear(GemmModule):
     Raises:
         UsageError: If an argument is refused or unknown, or `num_gemms` is not a positive integer.
     """
+
+    use_bias = fixed("use_bias")
 
     @ordered(
         """num_gemms in_features out_features sequence_parallel fuse_wgrad_accumulation tp_group tp_size

@@ -88,21 +88,31 @@ def kept(mask: object, kind: str) -> Tensor:
     return ~mask
 
 
-def spans_scores(mask: object) -> bool:
-    """Whether a padding mask has rows for several heads or queries, and not only a flag for each token."""
-    return isinstance(mask, Tensor) and mask.shape[1:-1].numel() > 1
+def _misfit(real: Tensor, x: Tensor) -> TensorError:
+    return TensorError(
+        f"A padding mask must have shape {(len(x), 1, 1, x.shape[1])}, not {tuple(real.shape)}. Give a pair "
+        "if queries and keys differ, and use attn_mask_type='arbitrary' for a mask of all scores."
+    )
 
 
-def padded_scores(for_queries: object, for_keys: object, kind: str) -> Visible:
-    """Combine two such masks. That of the queries hides rows, and so is transposed."""
-    rows, columns = kept(for_queries, kind), kept(for_keys, kind)
-    try:
-        return Visible(columns & rows.mT, columns.sum(-1, keepdim=True) - rows.sum(-1, keepdim=True))
-    except RuntimeError:
-        raise TensorError(
-            f"A padding mask must have shape [batch, 1, 1, tokens], not {tuple(columns.shape)}; use "
-            "attn_mask_type='arbitrary' for a mask of all scores."
-        ) from None
+def _padding(x: Tensor, mask: object, kind: str) -> Tensor:
+    """Return what a `bshd` tensor's padding mask keeps, as [batch or 1, heads or 1, queries or 1, tokens]."""
+    real, (batch, tokens) = kept(mask, kind), x.shape[:2]
+    if real.ndim > 2 and real.shape[-2:] == (tokens, 1):  # the flags stand in a column
+        real = real.mT
+    if real.shape[-1:] != (tokens,) or real.shape[:-1][:1].numel() not in (1, batch):
+        raise _misfit(real, x)
+    return real[None, None, None] if real.ndim == 1 else real[(slice(None), *(None,) * (4 - real.ndim))]
+
+
+def finer_than_padding(q: Tensor, k: Tensor, mask: object, kind: str) -> Tensor | None:
+    """Return what the keys' padding mask keeps, if it has rows for several heads or queries."""
+    real = _padding(k, mask, kind)
+    if real.shape[1:-1].numel() == 1:
+        return None
+    if real.ndim > 4 or real.shape[1] not in (1, q.shape[2]) or real.shape[2] not in (1, q.shape[1]):
+        raise _misfit(real, k)
+    return real.to(k.device)
 
 
 def real_tokens(x: Tensor, offsets: Tensor | None, mask: Tensor | None, kind: str) -> Tensor:
@@ -116,17 +126,9 @@ def real_tokens(x: Tensor, offsets: Tensor | None, mask: Tensor | None, kind: st
                 f"sequence, not {offsets!r:.80}."
             )
         return _below(offsets[: batch + 1].diff().to(x.device), tokens)
-    real = kept(mask, kind)
-    if (
-        real.shape[-1:] != (tokens,)
-        or real.shape[1:-1].numel() != 1
-        or real.shape[:-1].numel() not in (1, batch)
-    ):
-        raise TensorError(
-            f"A padding mask must have shape {(batch, 1, 1, tokens)}, not {tuple(real.shape)}. Give a pair "
-            "if queries and keys differ, and use attn_mask_type='arbitrary' for a mask of all scores."
-        )
-    return real.reshape(real.shape[:-1].numel(), tokens).to(x.device)
+    real = _padding(x, mask, kind).flatten(1, -2)
+    # Padding is what no head of any query sees.
+    return (real[:, 0] if real.shape[1] == 1 else real.any(1)).to(x.device)
 
 
 def _distance(q: Tensor, k: Tensor, shift: int | Tensor) -> Tensor:

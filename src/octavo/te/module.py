@@ -245,11 +245,16 @@ class GemmModule(Module, Fp8WeightLayer):
             vars(weight)["get_high_precision_init_val"] = lambda: next(iter(first), None)
             vars(weight)["clear_high_precision_init_val"] = first.clear
 
-    def _load_from_state_dict(self, *args: Any) -> None:
-        to_hold = self._to_hold  # `assign` would count as a replacement
-        super()._load_from_state_dict(*args)
-        self._to_hold = to_hold
-        for name in to_hold:
+    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any) -> None:
+        before = {name: self._parameters.get(name) for name in self._to_hold}
+        super()._load_from_state_dict(state_dict, prefix, *args)
+        # `assign` counts as a replacement only if it brings a parameter, which may be another layer's.
+        self._to_hold = frozenset(
+            name
+            for name, own in before.items()
+            if (now := self._parameters.get(name)) is own or now is not state_dict.get(prefix + name)
+        )
+        for name in self._to_hold:
             if type(weight := self._parameters.get(name)) is nn.Parameter:  # it was built on the meta device
                 self._hold(weight, weight.data)
                 step_hook.accept_weight(self)

@@ -186,6 +186,8 @@ class TransformerLayer(Module):
         )
         cross = (enc_dec_attn_mask_type, enc_dec_window_size, enc_dec_bottom_right_diagonal)
         self.inter_attention = attention("cross", True, *cross) if layer_type == "decoder" else None
+        if self.inter_attention is None:
+            self.enc_dec_attn_mask_type, self.enc_dec_window_size, self.enc_dec_bottom_right_diagonal = cross
         self.layernorm_mlp = LayerNormMLP(
             *(hidden_size, ffn_hidden_size, layernorm_epsilon),
             activation=activation,
