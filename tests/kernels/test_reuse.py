@@ -116,8 +116,9 @@ def test_scales_that_are_loaded_inside_the_scope_are_used():
         torch.testing.assert_close(layer(identity).abs().max(), amax / 4)
 
 
-def test_the_casts_of_a_weight_that_is_made_in_each_pass_do_not_pile_up():
-    layer = octavo.convert(torch.nn.Conv2d(8, 8, 2, 2)).to(memory_format=torch.channels_last)
+@pytest.mark.parametrize("recipe", ["fp8", "fp32"])
+def test_the_casts_of_a_weight_that_is_made_in_each_pass_do_not_pile_up(recipe):
+    layer = octavo.convert(torch.nn.Conv2d(8, 8, 2, 2), recipe).to(memory_format=torch.channels_last)
     with octavo.reuse_weight_casts():
         for _ in range(3):
             layer(torch.randn(1, 8, 4, 4, requires_grad=True)).sum().backward()

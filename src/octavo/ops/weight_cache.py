@@ -126,5 +126,9 @@ def _forget(key: Hashable, _: object) -> None:
 
 
 def is_reusable(request: CastRequest) -> bool:
-    """Whether the cast gives the same codes each time, which stochastic rounding does not."""
-    return not any(spec.cast and spec.cast.stochastic for spec in request.specs)
+    """Whether the cast gives the same codes each time, which stochastic rounding does not.
+
+    An operand that is the weight itself is not worth keeping, and would keep a temporary weight alive.
+    """
+    unchanged = request.source_dtype == request.plain_dtype
+    return not any(spec.cast.stochastic if spec.cast else unchanged for spec in request.specs)
