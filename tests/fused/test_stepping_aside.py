@@ -261,3 +261,25 @@ def test_the_check_calls_no_python_function_and_holds_no_module():
         assert not any(own() for own in copies)
     finally:
         gc.enable()
+
+
+@pytest.mark.parametrize("held_as", ["buffer", "tensor", "parametrisation"])
+@pytest.mark.parametrize("change", ["fuse", "pack", "pack and fuse"])
+def test_a_bias_that_is_no_parameter_is_added(change, held_as):
+    stock, ids = tiny_model("Llama").eval(), tokens()
+    model = copy.deepcopy(stock)
+    if "pack" in change:
+        octavo.pack(model, "fp8")
+    if "fuse" in change:
+        octavo.convert(model, "bf16" if "pack" in change else "fp8", fuse=True)
+    for own in (stock, model):
+        layer = own.model.layers[0].self_attn.o_proj
+        bias = torch.linspace(-1, 1, own.config.hidden_size)
+        del layer.bias
+        if held_as == "tensor":
+            layer.bias = bias
+        else:
+            layer.register_buffer("bias", bias)
+        if held_as == "parametrisation":
+            parametrize.register_parametrization(layer, "bias", nn.Tanh())
+    assert relative_error(model(ids).logits, stock(ids).logits) < 0.1

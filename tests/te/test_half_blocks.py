@@ -108,11 +108,14 @@ def test_checkpointing_and_dispatch_modes_change_no_bit(name):
         assert_all_same(actual, expected)
 
 
-@pytest.mark.parametrize("change", ["bias", "class"])
+@pytest.mark.parametrize("change", ["bias", "buffer", "class"])
 def test_a_bias_that_is_no_parameter_and_a_patched_class_take_effect(change, monkeypatch):
     layer, x = build("llama"), torch.randn(2, 8, 64)
     if change == "bias":
         layer.self_attention.proj.bias = torch.ones(64)
+    elif change == "buffer":
+        del layer.self_attention.proj.bias
+        layer.self_attention.proj.register_buffer("bias", torch.ones(64))
     else:
         monkeypatch.setattr(te.LayerNormMLP, "forward", lambda self, x, **_: x)
     with te.autocast():

@@ -18,6 +18,7 @@ from octavo.nn.layer import RecipeLayer
 from octavo.nn.linear import LinearForward
 from octavo.nn.linear_maps import TransposedLinearForward
 from octavo.nn.multihead import MultiheadAttentionForward
+from octavo.nn.operands import bias_of
 from octavo.nn.transformers_internals import defining_module
 from octavo.ops.fp8_weight import Fp8Weight
 
@@ -94,7 +95,7 @@ def adapter_for(module: nn.Module) -> Adapter | None:
     adapter = next((each for base in cls.__mro__ for each in reversed(ADAPTERS) if each.matches(base)), None)
     if adapter and adapter.mixin is LinearForward and cls.forward is not nn.Linear.forward:
         plain = not isinstance(module, RecipeLayer)
-        if plain and (mixin := equivalent_mixin(cls, module._parameters.get("bias") is not None)):
+        if plain and (mixin := equivalent_mixin(cls, bias_of(module) is not None)):
             return Adapter(adapter.base, mixin, replaces=())
     return adapter
 

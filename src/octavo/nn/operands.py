@@ -1,9 +1,19 @@
-"""Checks of the tensors that converted layers are given."""
+"""Finds and checks the tensors that converted layers are given."""
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from octavo.core.errors import TensorError
+
+
+def bias_of(layer: nn.Module) -> Tensor | None:
+    """Return a layer's bias, and quickly if it is a parameter.
+
+    It may instead be a buffer, or come from pruning, a parametrisation or FSDP.
+    """
+    if "bias" in layer._parameters:
+        return layer._parameters["bias"]
+    return bias if isinstance(bias := getattr(layer, "bias", None), Tensor) else None
 
 
 def require_dense(x: Tensor) -> None:

@@ -94,7 +94,8 @@ def in_half_blocks(layer: Any, x: Tensor, is_first: bool | None, given: dict[str
             scalings.append(scaling := module._scaling_for(own[name], index))
             weights.append(module._for_gemm(own[name], scaling, is_first))
             biases.append(own.get(bias := name.removesuffix("weight") + "bias"))
-            if (other := vars(module).get(bias)) is not None and other.numel():  # not a parameter
+            other = module._buffers.get(bias) if module._buffers else None
+            if (other := vars(module).get(bias, other)) is not None and other.numel():  # not a parameter
                 return None
     tables, merged = _fused_rope(attention, core, rows, given), qkv.merges()
     keys = core.num_gqa_groups * core.key_width

@@ -9,6 +9,7 @@ from octavo.conversion.fusion.probe import agree, probing, spread_input
 from octavo.nn.fused.lora_block import FrozenLayer
 from octavo.nn.inference.packed import PackedLinear
 from octavo.nn.linear import LinearForward
+from octavo.nn.operands import bias_of
 from octavo.nn.transformers_internals import is_from
 from octavo.ops.lora import Adapter
 
@@ -63,7 +64,7 @@ def _with_adapter(layer: Any, children: dict[str, Any]) -> FrozenLayer | None:
         return None
     rate = dropout.p if type(dropout) is nn.Dropout and dropout.training else 0.0
     a, b = down._parameters.get("weight"), up._parameters.get("weight")
-    if a is None or b is None or up._parameters.get("bias") is not None or rate == 1:
+    if a is None or b is None or bias_of(up) is not None or rate == 1:
         return None
     if type(scaling := layer.scaling[name]) not in (int, float) or 0 in a.shape:
         return None

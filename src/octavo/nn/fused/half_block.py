@@ -24,6 +24,7 @@ from octavo.nn.fused.layer_shapes import (
     tables_fit,
 )
 from octavo.nn.fused.norm import norm_dtype
+from octavo.nn.operands import bias_of
 from octavo.nn.scaling.state import Scaling
 from octavo.ops.fp8_weight import Fp8Weight
 from octavo.ops.half_block import AfterAttention, BeforeAttention, LayerPlan, NormProblem, Pass, Siblings
@@ -164,7 +165,7 @@ def layer_step(
     `tables` are RoPE's cosines and sines, or Nones. `norms` is each norm's weight and bias.
     """
     weights = [layer._parameters.get("weight") for layer in layers]
-    parameters = norms, weights, [layer._parameters.get("bias") for layer in layers]
+    parameters = norms, weights, [*map(bias_of, layers)]
     if len({layer.training for layer in layers}) > 1:
         return None
     step = planned_step(

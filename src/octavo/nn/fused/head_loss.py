@@ -13,6 +13,7 @@ from octavo.nn.autograd import autocast_dtype, output_dtype, refuse_second_deriv
 from octavo.nn.fused.consumers import backend_for, is_plain, require_floats, runs_own_forward
 from octavo.nn.inference.packed import PackedLinear
 from octavo.nn.linear import LinearForward
+from octavo.nn.operands import bias_of
 from octavo.ops import cross_entropy as cross_entropy_ops
 from octavo.ops.cross_entropy import chunk_rows
 from octavo.ops.library import runs_directly
@@ -88,7 +89,7 @@ def layer_loss(head: Any, x: Tensor, target: Tensor, loss: Loss) -> Tensor | Non
     ) or not runs_own_forward(head):
         return None
     if forward is PackedLinear.forward:
-        packed, bias = head.packed, head._parameters.get("bias")
+        packed, bias = head.packed, bias_of(head)
         # The layer itself says what is wrong with an input that does not fit.
         if x.dtype == torch.float64 or x.shape[-1:] != packed.shape[1:] or not is_plain(x, *packed.parts()):
             return None

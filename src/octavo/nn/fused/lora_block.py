@@ -16,6 +16,7 @@ from octavo.nn.autograd import autocast_dtype, refuse_second_derivative
 from octavo.nn.fused.activation import GATED
 from octavo.nn.fused.layer_shapes import SIBLINGS, Options, TensorInfo, is_one_layer, norm_problem, tables_fit
 from octavo.nn.fused.norm import norm_dtype
+from octavo.nn.operands import bias_of
 from octavo.ops.library import are_plain, as_one_op
 from octavo.ops.lora import Adapter, Base, Projection, Setting
 from octavo.ops.lora_block import AfterAttention, BeforeAttention
@@ -125,7 +126,7 @@ def lora_step(
     factors: list[Tensor] = []
     stored: list[Any] = []
     for layer, adapter, own_factors, _ in layers:
-        packed, bias = layer._modules.get("packed"), layer._parameters.get("bias")
+        packed, bias = layer._modules.get("packed"), bias_of(layer)
         bias_dtype = None if bias is None else bias.dtype
         if packed is None:
             weight = layer._parameters["weight"]

@@ -19,6 +19,7 @@ from octavo.kernels.runtime import registry
 from octavo.kernels.runtime.backends import backend_name, is_capturing
 from octavo.nn.inference.packed import PackedLinear
 from octavo.nn.inference.packed_weight import forget_with
+from octavo.nn.operands import bias_of
 from octavo.nn.transformers_internals import defining_module, is_output_hook
 from octavo.ops.packed_step import PlannedStep, Projection
 
@@ -245,7 +246,7 @@ class _Step:
             stock = own_class and name in _STOCK_PARTS and cls.__name__.endswith(_STOCK_PARTS[name])
             if not (isinstance(part, PackedLinear) if name in _PROJECTIONS else stock):
                 return False
-            if part.training or "forward" in vars(part):
+            if part.training or "forward" in vars(part) or bias_of(part) is not part._parameters.get("bias"):
                 return False
         if getattr(getattr(vars(self._attention).get("_fusion"), "config", None), "fp8", False):
             return False  # it attends in FP8

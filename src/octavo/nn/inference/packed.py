@@ -13,6 +13,7 @@ from octavo.nn.grouped import add_group_bias
 from octavo.nn.inference.expert_stack import ExpertStack
 from octavo.nn.inference.packed_weight import PackedWeight
 from octavo.nn.inference.placeholder import READ_ONLY, DecodedOnDemand
+from octavo.nn.operands import bias_of
 
 # Up to here each row gets its own copy of its expert's LoRA factors, and the host need not know the routing.
 _MOST_GATHERED_ROWS = 128
@@ -72,7 +73,7 @@ class PackedLinear(PackedLayer):
 
     def forward(self, *args: Tensor, **kwargs: Tensor) -> Tensor:
         (x,) = (*args, *kwargs.values()) if kwargs else args
-        return self._modules["packed"].linear(x, self._parameters.get("bias"))  # type: ignore[union-attr, operator]
+        return self._modules["packed"].linear(x, bias_of(self))  # type: ignore[union-attr, operator]
 
 
 class PackedTransposedLinear(PackedLinear):
