@@ -6,14 +6,14 @@ from torch import Tensor, nn
 from octavo.core.errors import TensorError
 
 
-def bias_of(layer: nn.Module) -> Tensor | None:
+def bias_of(layer: nn.Module, name: str = "bias") -> Tensor | None:
     """Return a layer's bias, and quickly if it is a parameter.
 
     It may instead be a buffer, or come from pruning, a parametrisation or FSDP.
     """
-    if "bias" in layer._parameters:
-        return layer._parameters["bias"]
-    return bias if isinstance(bias := getattr(layer, "bias", None), Tensor) else None
+    if name in layer._parameters:
+        return layer._parameters[name]
+    return bias if isinstance(bias := getattr(layer, name, None), Tensor) else None
 
 
 def require_dense(x: Tensor) -> None:

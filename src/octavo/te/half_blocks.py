@@ -15,6 +15,7 @@ from octavo.kernels.runtime.torch_internals import in_dispatch_mode
 from octavo.nn.fused.consumers import runs_own_forward
 from octavo.nn.fused.half_block import planned_step
 from octavo.nn.fused.layer_shapes import Options
+from octavo.nn.operands import bias_of
 from octavo.te.activations import FUSED
 from octavo.te.context import region
 from octavo.te.linear import LayerNormLinear, LayerNormMLP, Linear
@@ -94,8 +95,7 @@ def in_half_blocks(layer: Any, x: Tensor, is_first: bool | None, given: dict[str
             scalings.append(scaling := module._scaling_for(own[name], index))
             weights.append(module._for_gemm(own[name], scaling, is_first))
             biases.append(own.get(bias := name.removesuffix("weight") + "bias"))
-            other = module._buffers.get(bias) if module._buffers else None
-            if (other := vars(module).get(bias, other)) is not None and other.numel():  # not a parameter
+            if bias not in own and (other := bias_of(module, bias)) is not None and other.numel():
                 return None
     tables, merged = _fused_rope(attention, core, rows, given), qkv.merges()
     keys = core.num_gqa_groups * core.key_width

@@ -107,9 +107,9 @@ def _padding(x: Tensor, mask: object, kind: str) -> Tensor:
 
 def finer_than_padding(q: Tensor, k: Tensor, mask: object, kind: str) -> Tensor | None:
     """Return what the keys' padding mask keeps, if it has rows for several heads or queries."""
-    real = _padding(k, mask, kind)
-    if real.shape[1:-1].numel() == 1:
+    if isinstance(mask, Tensor) and mask.shape[1:-1].numel() == 1:
         return None
+    real = _padding(k, mask, kind)
     if real.ndim > 4 or real.shape[1] not in (1, q.shape[2]) or real.shape[2] not in (1, q.shape[1]):
         raise _misfit(real, k)
     return real.to(k.device)
